@@ -1,0 +1,1 @@
+"""Real child processes on the `host`, `sim` and `gpu` back ends."""
