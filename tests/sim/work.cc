@@ -1,0 +1,228 @@
+// What a stream can do: copies, memsets, writing and awaiting a word, and a delay.
+//
+// An address is checked when the work is queued and looked up again when it runs, so memory that
+// was unmapped in between faults the context.
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <string>
+
+#include "api.h"
+#include "region.h"
+#include "stream.h"
+
+namespace sim {
+namespace {
+
+constexpr unsigned kWaitGeq = 0, kWaitEq = 1, kWaitAnd = 2, kWaitNor = 3;
+
+// Contiguous bytes that the CPU can reach, valid while `block` is held.
+struct Piece {
+  char* data;
+  std::size_t size;
+  std::shared_ptr<Block> block;
+};
+
+// As much of the range as lies in its first region.
+Piece reach(Address address, std::size_t size, Access needed) {
+  const Region* region = region_at(address);
+  require(region && (region->access & needed) == needed, kIllegalAddress);
+  char* data = region->block ? region->block->data() + (address - region->start)
+                             : reinterpret_cast<char*>(address);
+  return {data, std::min(size, region->end() - address), region->block};
+}
+
+// A range lies in one allocation, or in VMM mappings side by side.
+void check_range(Address start, std::size_t size) {
+  for (Address at = start; at - start < size;) {
+    const Region* region = region_at(at);
+    require(region && region->access != kNoAccess &&
+            (at == start || region->kind == Region::Kind::kVmm));
+    at = region->end();
+  }
+}
+
+bool is_pageable(Address address) { return !is_device_address(address) && !region_at(address); }
+
+// One end of a copy.
+struct End {
+  End(Address address, std::size_t size) : address(address), pageable(is_pageable(address)) {
+    require(address != 0);
+    if (!pageable) check_range(address, size);
+  }
+
+  Piece piece(std::size_t offset, std::size_t size, Access needed) const {
+    if (pageable) return {reinterpret_cast<char*>(address + offset), size, nullptr};
+    return reach(address + offset, size, needed);
+  }
+
+  Address address;
+  bool pageable;
+};
+
+void transfer(const End& to, const End& from, std::size_t size) {
+  for (std::size_t done = 0; done < size;) {
+    const Piece source = from.piece(done, size - done, kRead);
+    const Piece target = to.piece(done, source.size, kReadWrite);
+    done += target.size;
+    Unlocked unlocked;
+    std::memmove(target.data, source.data, target.size);
+  }
+}
+
+enum Route { kAnyRoute = 0, kFromDevice = 1, kToDevice = 2, kDeviceToDevice = 3 };
+enum class Timing { kSync, kAsync };
+
+// Follows the documented rules: a copy between devices never waits, a copy into pageable memory
+// always does, and an asynchronous copy out of pageable memory takes its bytes at once.
+Status copy(Address target, Address source, std::size_t size, void* handle, Route route,
+            Timing timing) {
+  return call([&] {
+    const auto stream = stream_of(handle);
+    if (size == 0) return;
+    End to(target, size), from(source, size);
+    require(!(route & kToDevice && to.pageable) && !(route & kFromDevice && from.pageable));
+    const bool on_device = is_device_address(target) && is_device_address(source);
+    const bool waits = to.pageable || (timing == Timing::kSync && !on_device);
+
+    std::shared_ptr<std::string> staged;
+    if (from.pageable && !waits) {
+      Unlocked unlocked;
+      staged = std::make_shared<std::string>(reinterpret_cast<const char*>(source), size);
+      from.address = reinterpret_cast<Address>(staged->data());
+    }
+    const Marker marker = stream->launch([to, from, size, staged] { transfer(to, from, size); });
+    if (waits) finish(marker);
+  });
+}
+
+template <class Element>
+Status fill(Address start, Element value, std::size_t count, void* handle) {
+  return call([&] {
+    const auto stream = stream_of(handle);
+    const std::size_t size = count * sizeof value;
+    require(start % sizeof value == 0);
+    check_range(start, size);
+    stream->launch([=] {
+      for (std::size_t done = 0; done < size;) {
+        const Piece piece = reach(start + done, size - done, kReadWrite);
+        done += piece.size;
+        Unlocked unlocked;
+        if constexpr (sizeof value == 1) {
+          std::memset(piece.data, value, piece.size);
+        } else {
+          std::fill_n(reinterpret_cast<Element*>(piece.data), piece.size / sizeof value, value);
+        }
+      }
+    });
+  });
+}
+
+template <class Word>
+std::atomic<Word>& word_at(Address address, Access needed) {
+  return *reinterpret_cast<std::atomic<Word>*>(reach(address, sizeof(Word), needed).data);
+}
+
+template <class Word>
+Status write_value(void* handle, Address address, Word value, unsigned flags) {
+  return call([&] {
+    const auto stream = stream_of(handle);
+    require(address % sizeof value == 0 && flags <= 1);
+    check_range(address, sizeof value);
+    stream->enqueue([=] { word_at<Word>(address, kReadWrite) = value; });
+  });
+}
+
+bool satisfies(std::uint64_t word, unsigned comparison, std::uint64_t value) {
+  switch (comparison) {
+    case kWaitGeq:
+      return static_cast<std::int64_t>(word - value) >= 0;
+    case kWaitEq:
+      return word == value;
+    case kWaitAnd:
+      return word & value;
+    default:
+      return ~(word | value);
+  }
+}
+
+}  // namespace
+
+Status delay(void* handle, unsigned milliseconds) {
+  return call([&] {
+    const auto stream = stream_of(handle);
+    stream->launch([&context = stream->context, milliseconds] {
+      the<Progress>().wait_for(big_lock, std::chrono::milliseconds(milliseconds),
+                               [&] { return context.fault != kSuccess; });
+    });
+  });
+}
+
+extern "C" {
+
+Status cuMemcpy(Address to, Address from, std::size_t size) {
+  return copy(to, from, size, nullptr, kAnyRoute, Timing::kSync);
+}
+
+Status cuMemcpyHtoD_v2(Address to, Address from, std::size_t size) {
+  return copy(to, from, size, nullptr, kToDevice, Timing::kSync);
+}
+
+Status cuMemcpyDtoH_v2(Address to, Address from, std::size_t size) {
+  return copy(to, from, size, nullptr, kFromDevice, Timing::kSync);
+}
+
+Status cuMemcpyDtoD_v2(Address to, Address from, std::size_t size) {
+  return copy(to, from, size, nullptr, kDeviceToDevice, Timing::kSync);
+}
+
+Status cuMemcpyAsync(Address to, Address from, std::size_t size, void* stream) {
+  return copy(to, from, size, stream, kAnyRoute, Timing::kAsync);
+}
+
+Status cuMemcpyHtoDAsync_v2(Address to, Address from, std::size_t size, void* stream) {
+  return copy(to, from, size, stream, kToDevice, Timing::kAsync);
+}
+
+Status cuMemcpyDtoHAsync_v2(Address to, Address from, std::size_t size, void* stream) {
+  return copy(to, from, size, stream, kFromDevice, Timing::kAsync);
+}
+
+Status cuMemcpyDtoDAsync_v2(Address to, Address from, std::size_t size, void* stream) {
+  return copy(to, from, size, stream, kDeviceToDevice, Timing::kAsync);
+}
+
+Status cuMemsetD8_v2(Address to, unsigned char value, std::size_t count) {
+  return fill(to, value, count, nullptr);
+}
+
+Status cuMemsetD8Async(Address to, unsigned char value, std::size_t count, void* stream) {
+  return fill(to, value, count, stream);
+}
+
+Status cuMemsetD32Async(Address to, std::uint32_t value, std::size_t count, void* stream) {
+  return fill(to, value, count, stream);
+}
+
+Status cuStreamWriteValue32_v2(void* stream, Address address, std::uint32_t value, unsigned flags) {
+  return write_value(stream, address, value, flags);
+}
+
+Status cuStreamWriteValue64_v2(void* stream, Address address, std::uint64_t value, unsigned flags) {
+  return write_value(stream, address, value, flags);
+}
+
+Status cuStreamWaitValue64_v2(void* handle, Address address, std::uint64_t value, unsigned flags) {
+  return call([&] {
+    const auto stream = stream_of(handle);
+    require(address % sizeof value == 0 && flags <= kWaitNor);
+    check_range(address, sizeof value);
+    stream->enqueue([&context = stream->context, address, value, flags] {
+      poll_until(context,
+                 [&] { return satisfies(word_at<std::uint64_t>(address, kRead), flags, value); });
+    });
+  });
+}
+
+}  // extern "C"
+}  // namespace sim
