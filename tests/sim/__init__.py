@@ -1,0 +1,1 @@
+"""The simulated CUDA, its ctypes binding and the tests that keep it honest."""
