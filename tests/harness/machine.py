@@ -10,6 +10,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+on_cuda = pytest.mark.parametrize("backend", ["sim", "gpu"])
+on_host = pytest.mark.parametrize("backend", ["host"])
+on_sim = pytest.mark.parametrize("backend", ["sim"])
+on_gpu = pytest.mark.parametrize("backend", ["gpu"])
 VERSIONS = ["2.1", "2.3", "2.5", "2.11", "2.16"]
 CONTAINER = [
     "unshare",

@@ -26,7 +26,7 @@ class Process:
 
     def __init__(self, backend, version=None, *, env=None, container=False, wrapper=()):
         command = [*machine.prefix(backend, container), *wrapper, machine.python(version)]
-        self.backend, self.version = backend, version
+        self.backend, self.version, self.unanswered = backend, version, 0
         ours, theirs = socket.socketpair()
         with theirs:
             self.child = subprocess.Popen(
@@ -40,10 +40,18 @@ class Process:
     def _path():
         return os.pathsep.join(filter(None, [str(WORKER.parents[1]), os.getenv("PYTHONPATH")]))
 
-    def start(self, code, **names):
+    def start(self, code, *, unanswered=False, **names):
+        """Sends code. Its `result` must be taken, unless it is `unanswered`."""
         self.channel.send((textwrap.dedent(code), names))
+        self.unanswered += unanswered
 
     def result(self, timeout=90):
+        while self.unanswered:
+            self.unanswered -= 1
+            self._next(timeout)
+        return self._next(timeout)
+
+    def _next(self, timeout):
         if not self.channel.poll(timeout):
             self.kill()
             raise TimeoutError(f"the child gave no answer in {timeout} s")
@@ -63,6 +71,12 @@ class Process:
         except RemoteError as error:
             return error
         raise AssertionError(f"expected an error, got {value!r}")
+
+    def refuses(self, code, kind, *phrases, **names):
+        """Asserts that the code raises that class of ours, with every phrase in its message."""
+        error = self.error(code, **names)
+        assert error.kinds[:2] == [kind, "Error"], error
+        assert all(phrase in error.message for phrase in phrases), error
 
     def signal(self, number):
         self.child.send_signal(number)

@@ -1,0 +1,215 @@
+// The only code that links libtorch. It translates between tensors and plain structs, and decides
+// nothing. This one source is built for each minor version and string ABI of torch.
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <torch/library.h>
+
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "tables.h"
+
+namespace cudashare {
+namespace {
+
+const Core* core;
+thread_local std::string last_message;
+
+// c10::optional in torch 2.1 and std::optional later, whichever this libtorch's operators take.
+template <typename Some>
+struct OptionalLike;
+template <template <typename> class Wrapper, typename T>
+struct OptionalLike<Wrapper<T>> {
+  template <typename U>
+  using Of = Wrapper<U>;
+};
+template <typename T>
+using Optional = OptionalLike<decltype(c10::TensorOptions().device_opt())>::Of<T>;
+
+// Calls from the core: no exception may pass.
+
+template <typename Work>
+int guard(Work work) noexcept {
+  try {
+    work();
+    return 0;
+  } catch (const c10::Error& error) {
+    last_message = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    last_message = error.what();
+  }
+  return 1;
+}
+
+at::Tensor adopt(void* tensor) {
+  using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  return at::Tensor(Pointer::reclaim(static_cast<c10::TensorImpl*>(tensor)));
+}
+
+const char* last_error() { return last_message.c_str(); }
+
+const char* scalar_type_name(int32_t type) {
+  const bool exists = type < static_cast<int32_t>(c10::ScalarType::Undefined);
+  return exists ? c10::toString(static_cast<c10::ScalarType>(type)) : nullptr;
+}
+
+// What kind of tensor this is, if it is not strided memory of the CPU or a GPU.
+std::string oddity(const c10::TensorImpl& tensor) {
+  if (tensor.is_python_dispatch()) return "a tensor subclass with its own __torch_dispatch__";
+  if (tensor.is_nested()) return "a nested tensor";
+  if (tensor.is_quantized()) return "a quantized tensor";
+  if (tensor.is_mkldnn()) return "an MKL-DNN tensor";
+  if (tensor.key_set().empty()) return "an undefined tensor";
+  if (tensor.layout() != c10::kStrided) return "a sparse tensor";
+  if (!tensor.is_cpu() && !tensor.is_cuda()) return "a tensor on device " + tensor.device().str();
+  if (!tensor.has_storage()) return "a tensor with no storage";
+  return {};
+}
+
+int describe(void* impl, Layout* layout, Bytes* bytes, void** storage) {
+  return guard([&] {
+    const auto& tensor = *static_cast<c10::TensorImpl*>(impl);
+    if (const auto odd = oddity(tensor); !odd.empty()) throw std::invalid_argument(odd);
+    const auto& held = tensor.unsafe_storage();
+    // This also ends copy-on-write, which would otherwise move the memory at the next write.
+    void* data = held.mutable_data();
+    if (!data && tensor.numel() > 0) throw std::invalid_argument("a tensor with no storage");
+    const bool ours = held.data_ptr().get_deleter() == core->release;
+    *bytes = {data, data ? held.nbytes() : 0, tensor.is_cuda() ? tensor.device().index() : -1,
+              ours ? held.data_ptr().get_context() : nullptr};
+    *layout = {static_cast<int32_t>(c10::typeMetaToScalarType(tensor.dtype())),
+               tensor.is_conj(),
+               tensor.is_neg(),
+               tensor.sizes().size(),
+               tensor.sizes().data(),
+               tensor.strides().data(),
+               tensor.storage_offset()};
+    *storage = new c10::Storage(held);
+  });
+}
+
+int prepare_gpu(int32_t* ordinal) {
+  return guard([&] {
+    const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(*ordinal));
+    *ordinal = at::empty({0}, c10::TensorOptions(device)).device().index();
+  });
+}
+
+int make_storage(const Bytes* bytes, void** storage) {
+  return guard([&] {
+    const auto device = bytes->device < 0
+                            ? c10::Device(c10::kCPU)
+                            : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(bytes->device));
+    const int64_t size = static_cast<int64_t>(bytes->size);
+    // The builder behind from_blob, whose deleter is a plain function that `describe` can spot.
+    const auto whole = at::for_blob(bytes->data, size)
+                           .context(bytes->view, core->release)
+                           .options(c10::TensorOptions(device).dtype(c10::kByte))
+                           .target_device(device)
+                           .make_tensor();
+    *storage = new c10::Storage(whole.storage());
+  });
+}
+
+int make_tensor(void* storage, const Layout* layout, void** result) {
+  return guard([&] {
+    c10::Storage held = *static_cast<c10::Storage*>(storage);
+    const bool on_gpu = held.device_type() == c10::kCUDA;
+    auto tensor = at::detail::make_tensor_base<c10::TensorImpl>(
+        std::move(held),
+        c10::DispatchKeySet(on_gpu ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU),
+        c10::scalarTypeToTypeMeta(static_cast<c10::ScalarType>(layout->scalar_type)));
+    auto* impl = tensor.unsafeGetTensorImpl();
+    impl->set_sizes_and_strides(c10::IntArrayRef(layout->shape, layout->dimensions),
+                                c10::IntArrayRef(layout->strides, layout->dimensions),
+                                layout->offset);
+    if (layout->conjugate) impl->_set_conj(true);
+    if (layout->negative) impl->_set_neg(true);
+    *result = tensor.unsafeReleaseTensorImpl();
+  });
+}
+
+int to_python(void* impl, void* wrap, void** object) {
+  return guard([&] {
+    // It takes the tensor by value or by reference, and the Itanium ABI passes both by address.
+    at::Tensor tensor = adopt(impl);
+    *object = reinterpret_cast<void* (*)(at::TensorBase*)>(wrap)(&tensor);
+  });
+}
+
+void drop_storage(void* storage) { delete static_cast<c10::Storage*>(storage); }
+
+// The operators: calls into the core.
+
+void check(int status) {
+  if (status != 0) throw std::runtime_error(core->last_error());
+}
+
+template <typename Some>
+auto pointer(const Some& some) {
+  return some.has_value() ? &*some : nullptr;
+}
+
+Text text(const std::string& string) { return {string.data(), string.size()}; }
+
+std::string share(const at::Tensor& x, Optional<int64_t> readers, Optional<double> ttl,
+                  Optional<bool> copy) {
+  char token[kTokenCapacity];
+  check(core->share(x.unsafeGetTensorImpl(), pointer(readers), pointer(ttl), pointer(copy), token));
+  return token;
+}
+
+at::Tensor open(const std::string& source, Optional<double> timeout) {
+  void* tensor;
+  check(core->open(text(source), pointer(timeout), &tensor));
+  return adopt(tensor);
+}
+
+int64_t publish(const std::string& name, const at::Tensor& x, Optional<bool> copy) {
+  int64_t version;
+  check(core->publish(text(name), x.unsafeGetTensorImpl(), pointer(copy), &version));
+  return version;
+}
+
+void unpublish(const std::string& name) { check(core->unpublish(text(name))); }
+
+at::Tensor empty(c10::IntArrayRef size, c10::ScalarType dtype, c10::Device device) {
+  void* tensor;
+  check(core->empty(size.data(), size.size(), static_cast<int32_t>(dtype), text(device.str()),
+                    &tensor));
+  return adopt(tensor);
+}
+
+template <typename Function>
+void define(torch::Library& library, const std::string& schema, Function* function) {
+  // Under the default alias analysis, TorchScript drops, merges and pre-runs operators.
+  library.def(torch::schema(schema.c_str(), c10::AliasAnalysisKind::CONSERVATIVE));
+  library.impl(schema.substr(0, schema.find('(')).c_str(),
+               torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, function));
+}
+
+void define_operators() {
+  // Never destroyed, since that would take the operators away.
+  auto& library =
+      *new torch::Library(torch::Library::FRAGMENT, "cudashare", {}, __FILE__, __LINE__);
+  define(library, "share(Tensor x, int? readers=1, float? ttl=300., bool? copy=None) -> str",
+         share);
+  define(library, "open(str source, float? timeout=10.) -> Tensor", open);
+  define(library, "publish(str name, Tensor x, bool? copy=None) -> int", publish);
+  define(library, "unpublish(str name) -> ()", unpublish);
+  define(library, "empty(int[] size, ScalarType dtype, Device device) -> Tensor", empty);
+}
+
+const Shim kShim = {last_error,   scalar_type_name, describe,  prepare_gpu,
+                    make_storage, make_tensor,      to_python, drop_storage};
+
+}  // namespace
+}  // namespace cudashare
+
+const cudashare::Shim* cudashare_shim_start(const cudashare::Core* core) {
+  if (core->version != cudashare::kTablesVersion) return nullptr;
+  cudashare::core = core;
+  return cudashare::guard(cudashare::define_operators) == 0 ? &cudashare::kShim : nullptr;
+}

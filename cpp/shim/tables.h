@@ -1,0 +1,70 @@
+// The functions that the core and a shim pass to each other. src/libtorch/tables.rs mirrors this.
+// Those that return an int give 0 on success, and leave a message for `last_error` otherwise.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace cudashare {
+
+constexpr uint32_t kTablesVersion = 1;
+constexpr size_t kTokenCapacity = 513;
+
+// A tensor is a c10::TensorImpl, and a storage is a c10::Storage on the heap.
+struct Layout {
+  int32_t scalar_type;
+  bool conjugate;
+  bool negative;
+  size_t dimensions;
+  const int64_t* shape;
+  const int64_t* strides;
+  int64_t offset;
+};
+
+struct Bytes {
+  void* data;
+  size_t size;
+  int32_t device;  // A GPU's ordinal, or -1 for the CPU.
+  void* view;      // The core's handle, if the core made this storage.
+};
+
+struct Text {
+  const char* data;
+  size_t size;
+};
+
+// Optional arguments are null when absent.
+struct Core {
+  uint32_t version;
+  const char* (*last_error)();
+  void (*release)(void* view);
+  int (*share)(void* tensor, const int64_t* readers, const double* ttl, const bool* copy,
+               char* token);
+  int (*open)(Text source, const double* timeout, void** tensor);
+  int (*publish)(Text name, void* tensor, const bool* copy, int64_t* version);
+  int (*unpublish)(Text name);
+  int (*empty)(const int64_t* shape, size_t dimensions, int32_t scalar_type, Text device,
+               void** tensor);
+};
+
+struct Shim {
+  const char* (*last_error)();
+  // Null past the last scalar type.
+  const char* (*scalar_type_name)(int32_t scalar_type);
+  // Fails with a phrase such as "a sparse tensor". The layout borrows from the tensor.
+  int (*describe)(void* tensor, Layout* layout, Bytes* bytes, void** storage);
+  // Initialises torch's CUDA for a GPU, or for the current one given -1, and gives its ordinal.
+  int (*prepare_gpu)(int32_t* ordinal);
+  // Takes over the view even if it fails.
+  int (*make_storage)(const Bytes* bytes, void** storage);
+  int (*make_tensor)(void* storage, const Layout* layout, void** tensor);
+  // Gives up the tensor to `wrap`, which is libtorch_python's THPVariable_Wrap.
+  int (*to_python)(void* tensor, void* wrap, void** object);
+  void (*drop_storage)(void* storage);
+};
+
+}  // namespace cudashare
+
+// Registers the operators. Returns null if the versions differ or torch refuses them.
+extern "C" __attribute__((visibility("default"))) const cudashare::Shim* cudashare_shim_start(
+    const cudashare::Core* core);

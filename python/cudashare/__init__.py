@@ -1,0 +1,79 @@
+"""Share CUDA tensors between processes: no copy, correctly ordered, safe under crashes.
+
+token = cudashare.share(x)   # a short str, to send any way you like
+x = cudashare.open(token)    # in another process: the same memory
+"""
+
+import atexit as _atexit
+import sys as _sys
+from importlib.util import find_spec as _find_spec
+
+from . import _core
+from ._core import (
+    Array,
+    __version__,
+    empty,
+    open,
+    publish,
+    record_stream,
+    revoke,
+    share,
+    stats,
+    unpublish,
+    wait,
+    wait_opened,
+    wait_released,
+)
+from .errors import (
+    BadTokenError,
+    ClosedError,
+    CudaError,
+    Error,
+    InvalidArgumentError,
+    NameTakenError,
+    NotFoundError,
+    NotShareableError,
+    PeerDiedError,
+    ProtocolError,
+    ResourceError,
+    TimeoutError,
+    TooManyHeldError,
+    UnsupportedError,
+)
+
+__all__ = [
+    "Array",
+    "BadTokenError",
+    "ClosedError",
+    "CudaError",
+    "Error",
+    "InvalidArgumentError",
+    "NameTakenError",
+    "NotFoundError",
+    "NotShareableError",
+    "PeerDiedError",
+    "ProtocolError",
+    "ResourceError",
+    "TimeoutError",
+    "TooManyHeldError",
+    "UnsupportedError",
+    "__version__",
+    "empty",
+    "open",
+    "publish",
+    "record_stream",
+    "revoke",
+    "share",
+    "stats",
+    "unpublish",
+    "wait",
+    "wait_opened",
+    "wait_released",
+]
+
+_atexit.register(_core._begin_exit)
+
+if _sys.modules.get("torch") or _find_spec("torch"):
+    from . import _torch
+
+    _torch.register()

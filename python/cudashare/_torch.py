@@ -1,0 +1,77 @@
+"""Registers the operators, and carries torch's tensors where there is no shim."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+import torch
+
+from . import _core
+from ._adapters import Memory
+from .errors import UnsupportedError
+
+OPERATORS = ("share", "open", "publish", "unpublish", "empty")
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def register() -> None:
+    dtypes = [_name(value) for value in vars(torch).values() if type(value) is torch.dtype]
+    problem = _core._use_torch(torch.Tensor, str(torch.__version__), dtypes)
+
+    def unavailable(*args: object, **kwargs: object) -> NoReturn:
+        raise UnsupportedError(f"{problem} Calls such as cudashare.share() work without one.")
+
+    for operator in OPERATORS if problem else ():
+        setattr(torch.ops.cudashare, operator, unavailable)
+
+
+def describe(x: torch.Tensor) -> Memory | str:
+    if torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python):
+        return "a tensor subclass with its own __torch_dispatch__"
+    if x.is_nested or x.is_quantized or x.layout != torch.strided:
+        return (
+            f"a {'nested' if x.is_nested else 'quantized' if x.is_quantized else 'sparse'} tensor"
+        )
+    if x.device.type not in ("cpu", "cuda"):
+        return f"a tensor on device {x.device}"
+    try:
+        storage = x.untyped_storage()
+        address = storage.data_ptr()
+    except RuntimeError:
+        address = 0
+    if not address and x.numel():
+        return "a tensor with no storage"
+    return Memory(
+        storage if address else None,
+        address,
+        storage.nbytes() if address else 0,
+        x.get_device(),
+        _name(x.dtype),
+        tuple(x.shape),
+        x.stride(),
+        x.storage_offset(),
+        x.is_conj(),
+        x.is_neg(),
+    )
+
+
+def storage(capsule: object) -> torch.UntypedStorage:
+    return torch.from_dlpack(capsule).untyped_storage()
+
+
+def view(
+    storage: torch.UntypedStorage,
+    dtype: str,
+    shape: list[int],
+    strides: list[int],
+    offset: int,
+    conjugate: bool,
+    negative: bool,
+) -> torch.Tensor:
+    x = torch.empty(0, dtype=getattr(torch, dtype), device=storage.device)
+    x.set_(storage, offset, shape, [max(stride, 0) for stride in strides])
+    x = x.conj() if conjugate else x
+    return torch._neg_view(x) if negative else x

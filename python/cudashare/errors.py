@@ -1,0 +1,65 @@
+"""The exceptions. Each derives from `Error`, and from the matching built-in where there is one."""
+
+import builtins
+
+
+class Error(Exception):
+    """The base of all of cudashare's exceptions."""
+
+    __module__ = "cudashare"
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ == __name__:
+            cls.__module__ = "cudashare"
+
+
+class BadTokenError(Error, ValueError):
+    """The text is not a token, or is a damaged one."""
+
+
+class NotFoundError(Error, LookupError):
+    """The name is unknown, or the token is used, expired or revoked, or its owner has exited."""
+
+
+class NotShareableError(Error, ValueError):
+    """This value, or this kind of memory, cannot reach the other process as it is."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """This framework, or this moment, cannot take the call."""
+
+
+class NameTakenError(Error, FileExistsError):
+    """Another live process has that name."""
+
+
+class TimeoutError(Error, builtins.TimeoutError):
+    """The time ran out. Nothing was spent."""
+
+
+class ClosedError(Error, EOFError):
+    """The other side has closed."""
+
+
+class PeerDiedError(Error, ConnectionError):
+    """The other process died before the data was finished."""
+
+
+class TooManyHeldError(Error):
+    """The reader holds as much as it may."""
+
+
+class ProtocolError(Error):
+    """The other process is faulty, or speaks a later wire version."""
+
+
+class CudaError(Error, RuntimeError):
+    """The driver is missing or refused a call, or the GPU is not visible."""
+
+
+class InvalidArgumentError(Error, ValueError):
+    """An argument is out of range."""
+
+
+class ResourceError(Error, OSError):
+    """The operating system refused: permissions, file descriptors or memory."""

@@ -1,0 +1,167 @@
+//! GPUs by UUID, and the scope in which we call the driver.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+
+use cudarc::driver::sys::{CUcontext, CUdevice, CUstreamCaptureMode};
+
+use super::driver::{Driver, call};
+use crate::Result;
+use crate::os::PerProcess;
+
+pub type Uuid = [u8; 16];
+
+/// A GPU that this process can see.
+pub struct Gpu {
+    pub ordinal: i32,
+    pub uuid: Uuid,
+    pub(super) device: CUdevice,
+    pub(super) driver: &'static Driver,
+    /// The primary context, retained on first use and never released.
+    context: PerProcess<usize>,
+}
+
+impl Gpu {
+    pub fn all() -> Result<&'static [Self]> {
+        static ALL: PerProcess<Vec<Gpu>> = PerProcess::new();
+        let list = || -> Result<Vec<Self>> {
+            let (driver, mut count) = (Driver::get()?, 0);
+            // SAFETY: it writes one integer.
+            unsafe { call!(driver, cuDeviceGetCount(&mut count)) }?;
+            let describe = |ordinal| {
+                let (mut device, mut uuid) = (0, Uuid::default());
+                // SAFETY: each writes the one value that it is given.
+                unsafe {
+                    call!(driver, cuDeviceGet(&mut device, ordinal))?;
+                    call!(driver, cuDeviceGetUuid_v2(&mut uuid, device))?;
+                }
+                Ok(Self { ordinal, uuid, device, driver, context: PerProcess::new() })
+            };
+            (0..count).map(describe).collect()
+        };
+        ALL.get_or_try(list).map(Vec::as_slice)
+    }
+
+    pub fn by_ordinal(ordinal: i32) -> Result<&'static Self> {
+        let all = Self::all()?;
+        all.iter().find(|gpu| gpu.ordinal == ordinal).ok_or_else(|| {
+            error!(InvalidArgument, "there is no cuda:{ordinal}; this process sees {}", list(all))
+        })
+    }
+
+    pub fn by_uuid(uuid: &Uuid) -> Result<&'static Self> {
+        let seen = match Self::all() {
+            Ok(all) => match all.iter().find(|gpu| gpu.uuid == *uuid) {
+                Some(gpu) => return Ok(gpu),
+                None => format!(
+                    "It sees {}. Add that GPU to CUDA_VISIBLE_DEVICES, or to the container's --gpus.",
+                    list(all)
+                ),
+            },
+            Err(cause) => format!("It sees none: {cause}"),
+        };
+        bail!(Cuda, "the tensor is on {}, which this process cannot see. {seen}", spell(uuid))
+    }
+
+    /// The GPU of the calling thread's context, or else the first.
+    pub fn current() -> Result<&'static Self> {
+        let (driver, mut device) = (Driver::get()?, 0);
+        // SAFETY: it writes one integer, or fails where the thread has no context.
+        let _ = unsafe { call!(driver, cuCtxGetDevice(&mut device)) };
+        let current = Self::all()?.iter().find(|gpu| gpu.device == device);
+        current.map_or_else(|| Self::by_ordinal(0), Ok)
+    }
+
+    /// Makes the primary context current until the scope is dropped.
+    pub fn enter(&'static self) -> Result<Scope> {
+        let driver = self.driver;
+        let primary = *self.context.get_or_try(|| {
+            let mut context = null_mut();
+            // SAFETY: it writes one pointer.
+            unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut context, self.device)) }
+                .map(|()| context as usize)
+        })? as CUcontext;
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        let mut current = null_mut();
+        // SAFETY: each writes the one value that it is given, and `primary` is retained.
+        unsafe {
+            call!(driver, cuCtxGetCurrent(&mut current))?;
+            if current != primary {
+                call!(driver, cuCtxPushCurrent_v2(primary))?;
+            }
+            let _ = call!(driver, cuThreadExchangeStreamCaptureMode(&mut mode));
+        }
+        Ok(Scope { gpu: self, driver, pushed: current != primary, mode, thread: PhantomData })
+    }
+}
+
+/// As `nvidia-smi -L` and `CUDA_VISIBLE_DEVICES` spell it.
+fn spell(uuid: &Uuid) -> String {
+    let hex = format!("{:032x}", u128::from_be_bytes(*uuid));
+    format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
+}
+
+fn list(gpus: &[Gpu]) -> String {
+    gpus.iter().map(|gpu| format!("{gpu:?}")).collect::<Vec<_>>().join(", ")
+}
+
+impl PartialEq for Gpu {
+    fn eq(&self, other: &Self) -> bool {
+        self.ordinal == other.ordinal
+    }
+}
+
+impl fmt::Debug for Gpu {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "cuda:{} ({})", self.ordinal, spell(&self.uuid))
+    }
+}
+
+/// Proof that a GPU's primary context is current on this thread, in relaxed capture mode, in which
+/// our calls cannot break another thread's graph capture. Dropping it restores both.
+pub struct Scope {
+    pub gpu: &'static Gpu,
+    pub(super) driver: &'static Driver,
+    pushed: bool,
+    mode: CUstreamCaptureMode,
+    thread: PhantomData<*const ()>,
+}
+
+impl Drop for Scope {
+    fn drop(&mut self) {
+        // SAFETY: these undo `enter`, on the same thread.
+        unsafe {
+            let _ = call!(self.driver, cuThreadExchangeStreamCaptureMode(&mut self.mode));
+            if self.pushed {
+                let _ = call!(self.driver, cuCtxPopCurrent_v2(&mut null_mut()));
+            }
+        }
+    }
+}
+
+/// Where memory lies.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Place {
+    Host,
+    Gpu(&'static Gpu),
+}
+
+impl Place {
+    /// From a GPU's ordinal, or -1 for the CPU.
+    pub fn from_ordinal(ordinal: i32) -> Result<Self> {
+        if ordinal == -1 { Ok(Self::Host) } else { Gpu::by_ordinal(ordinal).map(Self::Gpu) }
+    }
+
+    pub fn ordinal(self) -> i32 {
+        self.gpu().map_or(-1, |gpu| gpu.ordinal)
+    }
+
+    pub fn gpu(self) -> Option<&'static Gpu> {
+        match self {
+            Self::Host => None,
+            Self::Gpu(gpu) => Some(gpu),
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Loads `libcuda.so.1`. The types are cudarc's; its loader is not used, because it panics.
+#![allow(unsafe_code, non_snake_case)]
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+
+use cudarc::driver::sys::*;
+use libloading::Library;
+
+use crate::os::{PerProcess, exit};
+use crate::{Error, Result};
+
+macro_rules! functions {
+    ($($name:ident($($argument:ty),*);)*) => {
+        /// Results are plain integers: a later driver may return codes that no enum here has.
+        pub struct Driver {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> c_uint,)*
+        }
+
+        impl Driver {
+            fn find(library: &'static Library) -> Result<Self> {
+                Ok(Self {$(
+                    // SAFETY: the signature is the one in `cuda.h`.
+                    $name: *unsafe { library.get(stringify!($name)) }.map_err(|_| {
+                        error!(
+                            Cuda,
+                            "the NVIDIA driver lacks {}. Install one for CUDA 12 or later.",
+                            stringify!($name)
+                        )
+                    })?,
+                )*})
+            }
+        }
+    };
+}
+
+functions! {
+    cuInit(c_uint);
+    cuGetErrorName(c_uint, *mut *const c_char);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGet(*mut CUdevice, c_int);
+    cuDeviceGetUuid_v2(*mut [u8; 16], CUdevice);
+    cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+    cuCtxGetCurrent(*mut CUcontext);
+    cuCtxGetDevice(*mut CUdevice);
+    cuCtxPushCurrent_v2(CUcontext);
+    cuCtxPopCurrent_v2(*mut CUcontext);
+    cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
+    cuStreamIsCapturing(CUstream, *mut c_uint);
+    cuStreamQuery(CUstream);
+    cuStreamGetFlags(CUstream, *mut c_uint);
+    cuStreamWriteValue64_v2(CUstream, CUdeviceptr, u64, c_uint);
+    cuStreamWaitValue64_v2(CUstream, CUdeviceptr, u64, c_uint);
+    cuEventCreate(*mut CUevent, c_uint);
+    cuEventRecord(CUevent, CUstream);
+    cuEventQuery(CUevent);
+    cuEventDestroy_v2(CUevent);
+    cuPointerGetAttributes(c_uint, *mut CUpointer_attribute, *mut *mut c_void, CUdeviceptr);
+    cuMemGetAddressRange_v2(*mut CUdeviceptr, *mut usize, CUdeviceptr);
+    cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
+    cuIpcGetMemHandle(*mut CUipcMemHandle, CUdeviceptr);
+    cuIpcOpenMemHandle_v2(*mut CUdeviceptr, CUipcMemHandle, c_uint);
+    cuIpcCloseMemHandle(CUdeviceptr);
+    cuMemGetAllocationGranularity(
+        *mut usize, *const CUmemAllocationProp, CUmemAllocationGranularity_flags
+    );
+    cuMemCreate(*mut CUmemGenericAllocationHandle, usize, *const CUmemAllocationProp, u64);
+    cuMemRelease(CUmemGenericAllocationHandle);
+    cuMemRetainAllocationHandle(*mut CUmemGenericAllocationHandle, *mut c_void);
+    cuMemExportToShareableHandle(
+        *mut c_void, CUmemGenericAllocationHandle, CUmemAllocationHandleType, u64
+    );
+    cuMemImportFromShareableHandle(
+        *mut CUmemGenericAllocationHandle, *mut c_void, CUmemAllocationHandleType
+    );
+    cuMemAddressReserve(*mut CUdeviceptr, usize, usize, CUdeviceptr, u64);
+    cuMemAddressFree(CUdeviceptr, usize);
+    cuMemMap(CUdeviceptr, usize, usize, CUmemGenericAllocationHandle, u64);
+    cuMemUnmap(CUdeviceptr, usize);
+    cuMemSetAccess(CUdeviceptr, usize, *const CUmemAccessDesc, usize);
+    cuMemHostRegister_v2(*mut c_void, usize, c_uint);
+    cuMemHostUnregister(*mut c_void);
+    cuMemHostGetDevicePointer_v2(*mut CUdeviceptr, *mut c_void, c_uint);
+}
+
+/// `call!(driver, cuInit(0))` gives a `Result<(), Failure>`. It belongs in an `unsafe` block.
+macro_rules! call {
+    ($driver:expr, $name:ident($($argument:expr),* $(,)?)) => {
+        match ($driver.$name)($($argument),*) {
+            0 => Ok(()),
+            code => Err($crate::cuda::Failure { call: stringify!($name), code, driver: $driver }),
+        }
+    };
+}
+pub(super) use call;
+
+/// A driver call that did not succeed.
+#[derive(Clone, Copy)]
+pub struct Failure {
+    pub(super) call: &'static str,
+    pub(super) code: c_uint,
+    pub(super) driver: &'static Driver,
+}
+
+impl Failure {
+    pub fn is(self, code: CUresult) -> bool {
+        self.code == code as c_uint
+    }
+}
+
+impl std::fmt::Display for Failure {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let mut name = std::ptr::null();
+        // SAFETY: the driver leaves `name` null, or points it at a static string.
+        let name = unsafe {
+            (self.driver.cuGetErrorName)(self.code, &mut name);
+            if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }
+        };
+        write!(out, "{} gave {} ({})", self.call, name.to_string_lossy(), self.code)
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        let remedy = if failure.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY) {
+            " The GPU is out of memory: free some, for example with torch.cuda.empty_cache()."
+        } else if failure.is(CUresult::CUDA_ERROR_NOT_INITIALIZED) {
+            " CUDA does not work in a process forked after its parent used it: start the process \
+             with \"spawn\" or \"forkserver\"."
+        } else if failure.is(CUresult::CUDA_ERROR_NO_DEVICE) {
+            " This process sees no GPU: check CUDA_VISIBLE_DEVICES and the container's --gpus."
+        } else if failure.is(CUresult::CUDA_ERROR_ILLEGAL_ADDRESS) {
+            " Earlier GPU work of this process faulted, which ends its CUDA context: restart it."
+        } else {
+            ""
+        };
+        error!(Cuda, "{failure}.{remedy}")
+    }
+}
+
+impl Driver {
+    /// Loads and initialises the driver on first use. That makes no context.
+    pub fn get() -> Result<&'static Self> {
+        static DRIVER: PerProcess<Result<&'static Driver>> = PerProcess::new();
+        DRIVER.get_or(Self::load).clone()
+    }
+
+    fn load() -> Result<&'static Self> {
+        // SAFETY: the driver's initialisers have no preconditions.
+        let library = unsafe { Library::new("libcuda.so.1") }.map_err(|_| {
+            error!(
+                Cuda,
+                "this process has no NVIDIA driver: libcuda.so.1 could not be loaded. Install one, \
+                 or start the container with --gpus. CPU tensors work without."
+            )
+        })?;
+        let driver: &Self = Box::leak(Box::new(Self::find(Box::leak(Box::new(library)))?));
+        // SAFETY: it takes no pointers.
+        unsafe { call!(driver, cuInit(0)) }?;
+        exit::register(exit::begin);
+        Ok(driver)
+    }
+}

@@ -1,0 +1,145 @@
+//! What a pointer is, legacy IPC handles, and host memory registered with the driver.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{
+    CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CUipcMem_flags, CUipcMemHandle,
+    CUmemorytype, CUpointer_attribute as Attribute,
+};
+
+use super::driver::{Driver, call};
+use super::stream::DeviceWord;
+use super::{Failure, Gpu, Scope};
+use crate::Result;
+use crate::os::pages::Mmap;
+
+/// How an allocation was made, which decides how it can be shared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Allocator {
+    /// `cudaMalloc`.
+    Legacy,
+    Managed,
+    /// `cudaMallocAsync`.
+    StreamOrdered,
+    /// `cuMemMap`, or anything else.
+    Mapped,
+}
+
+/// The allocation around a GPU pointer.
+#[derive(Clone, Copy, Debug)]
+pub struct Allocation {
+    /// Unlike an address, never used twice in a process.
+    pub buffer_id: u64,
+    pub ordinal: i32,
+    pub allocator: Allocator,
+}
+
+impl Allocation {
+    /// `None` where the address is not GPU memory. It needs no current context.
+    pub fn at(address: usize) -> Result<Option<Self>> {
+        let mut names = [
+            Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID,
+            Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
+            Attribute::CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+            Attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+        ];
+        let mut values = [0u64; 6];
+        let mut slots = values.each_mut().map(|value| (value as *mut u64).cast::<c_void>());
+        let (driver, names, slots) = (Driver::get()?, names.as_mut_ptr(), slots.as_mut_ptr());
+        // SAFETY: no attribute is wider than 8 bytes; narrower ones fill the low bytes.
+        unsafe { call!(driver, cuPointerGetAttributes(6, names, slots, address as u64)) }?;
+        let [kind, buffer_id, ordinal, managed, pool, legacy] = values;
+        let allocator = match (managed, pool, legacy) {
+            (1.., _, _) => Allocator::Managed,
+            (_, 1.., _) => Allocator::StreamOrdered,
+            (_, _, 1..) => Allocator::Legacy,
+            _ => Allocator::Mapped,
+        };
+        let on_gpu = kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as u64 || managed != 0;
+        Ok(on_gpu.then_some(Self { buffer_id, ordinal: ordinal as i32, allocator }))
+    }
+}
+
+/// The whole allocation around an address or, for `cuMemMap` memory, the one chunk.
+pub fn extent(scope: &Scope, address: usize) -> Result<Range<usize>, Failure> {
+    let (mut base, mut size) = (0, 0);
+    // SAFETY: it writes two integers.
+    unsafe { call!(scope.driver, cuMemGetAddressRange_v2(&mut base, &mut size, address as u64)) }?;
+    Ok(base as usize..base as usize + size)
+}
+
+pub type IpcHandle = [u8; 64];
+
+pub fn ipc_handle(scope: &Scope, base: usize) -> Result<IpcHandle, Failure> {
+    let mut handle = CUipcMemHandle { reserved: [0; 64] };
+    // SAFETY: it writes one handle.
+    unsafe { call!(scope.driver, cuIpcGetMemHandle(&mut handle, base as u64)) }?;
+    Ok(handle.reserved.map(|byte| byte as _))
+}
+
+/// Another process's legacy allocation. Dropping it stalls this process until its GPU is idle.
+pub struct IpcMapping {
+    gpu: &'static Gpu,
+    pub range: Range<usize>,
+}
+
+impl IpcMapping {
+    pub fn open(scope: &Scope, handle: &IpcHandle) -> Result<Self, Failure> {
+        let handle = CUipcMemHandle { reserved: handle.map(|byte| byte as _) };
+        let (mut base, flags) = (0, CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32);
+        // SAFETY: it writes one integer, and checks the handle itself.
+        unsafe { call!(scope.driver, cuIpcOpenMemHandle_v2(&mut base, handle, flags)) }?;
+        let mut mapping = Self { gpu: scope.gpu, range: base as usize..base as usize };
+        mapping.range.end = extent(scope, base as usize)?.end;
+        Ok(mapping)
+    }
+}
+
+impl Drop for IpcMapping {
+    fn drop(&mut self) {
+        if let Ok(scope) = self.gpu.enter() {
+            // SAFETY: this undoes `open`, once.
+            let _ = unsafe { call!(scope.driver, cuIpcCloseMemHandle(self.range.start as u64)) };
+        }
+    }
+}
+
+/// Host pages that every GPU can reach. Dropping it stalls this process until its GPU is idle.
+pub struct Registration {
+    gpu: &'static Gpu,
+    pages: Arc<Mmap>,
+}
+
+impl Registration {
+    pub fn new(scope: &Scope, pages: Arc<Mmap>) -> Result<Self> {
+        let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+        let (address, size) = (pages.address() as *mut c_void, pages.size());
+        // SAFETY: the pages stay mapped until they are unregistered.
+        unsafe { call!(scope.driver, cuMemHostRegister_v2(address, size, flags)) }?;
+        Ok(Self { gpu: scope.gpu, pages })
+    }
+
+    /// Word number `index`, as the scope's GPU addresses it.
+    pub fn word(&self, scope: &Scope, index: usize) -> Result<DeviceWord> {
+        assert!(index < self.pages.size() / 8);
+        let (mut base, host) = (0, self.pages.address() as *mut c_void);
+        // SAFETY: it writes one integer.
+        unsafe { call!(scope.driver, cuMemHostGetDevicePointer_v2(&mut base, host, 0)) }?;
+        Ok(DeviceWord(base + 8 * index as u64))
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if let Ok(scope) = self.gpu.enter() {
+            let address = self.pages.address() as *mut c_void;
+            // SAFETY: this undoes `new`, once.
+            let _ = unsafe { call!(scope.driver, cuMemHostUnregister(address)) };
+        }
+    }
+}

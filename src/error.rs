@@ -1,0 +1,87 @@
+//! The one error type. Each kind is a Python class of the same name.
+
+/// What went wrong, as far as a caller may want to tell cases apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kind {
+    BadToken,
+    NotFound,
+    NotShareable,
+    Unsupported,
+    NameTaken,
+    Timeout,
+    PeerDied,
+    Protocol,
+    Cuda,
+    InvalidArgument,
+    /// The operating system refused: permissions, file descriptors, memory.
+    Resource,
+    /// A signal handler ended a blocking call.
+    Interrupted,
+}
+
+impl Kind {
+    /// The Python class, which also starts the message of an operator's error.
+    pub fn class(self) -> &'static str {
+        match self {
+            Self::BadToken => "BadTokenError",
+            Self::NotFound => "NotFoundError",
+            Self::NotShareable => "NotShareableError",
+            Self::Unsupported => "UnsupportedError",
+            Self::NameTaken => "NameTakenError",
+            Self::Timeout => "TimeoutError",
+            Self::PeerDied => "PeerDiedError",
+            Self::Protocol => "ProtocolError",
+            Self::Cuda => "CudaError",
+            Self::InvalidArgument => "InvalidArgumentError",
+            Self::Resource => "ResourceError",
+            Self::Interrupted => "KeyboardInterrupt",
+        }
+    }
+}
+
+/// Says what happened, why, and what to do.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub kind: Kind,
+    pub message: String,
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// `error!(NotFound, "no {name}")` makes an [`Error`].
+macro_rules! error {
+    ($kind:ident, $($text:tt)+) => {
+        $crate::Error { kind: $crate::Kind::$kind, message: format!($($text)+) }
+    };
+}
+
+/// Returns an [`error!`].
+macro_rules! bail {
+    ($($error:tt)+) => { return Err(error!($($error)+)) };
+}
+
+/// Turns the operating system's refusal into an [`Error`] with a remedy.
+pub(crate) trait Doing<T> {
+    fn doing(self, what: impl std::fmt::Display) -> Result<T>;
+}
+
+impl<T, E: Into<std::io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, what: impl std::fmt::Display) -> Result<T> {
+        self.map_err(|cause| {
+            let cause = cause.into();
+            let remedy = match cause.raw_os_error() {
+                Some(libc::EMFILE | libc::ENFILE) => " Raise the limit with `ulimit -n`.",
+                Some(libc::ENOMEM) => " Free some memory, or raise this process's limit.",
+                Some(libc::ENOSPC) => " Make room on that file system.",
+                Some(libc::EACCES | libc::EPERM | libc::EROFS) => {
+                    " Give this user access, or set CUDASHARE_DIR to a directory that every \
+                     process may write to."
+                }
+                _ => "",
+            };
+            error!(Resource, "could not {what}: {cause}.{remedy}")
+        })
+    }
+}

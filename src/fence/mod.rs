@@ -1,0 +1,13 @@
+//! Fences: 64-bit words in a shared host page, written and awaited by GPU streams.
+//!
+//! Unlike a wait on an IPC event, a wait on a word can be released when its writer dies.
+
+mod page;
+mod signals;
+mod word;
+
+use std::sync::atomic;
+
+pub use page::{Page, file_of};
+pub use signals::Signals;
+pub use word::Progress;

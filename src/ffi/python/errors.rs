@@ -1,0 +1,47 @@
+//! Our errors as Python exceptions, and Ctrl-C during a blocking call.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+
+use pyo3::prelude::*;
+
+use crate::os::Mutex;
+use crate::{Error, Kind};
+
+/// What a signal handler raised, on its way out through the core. Only the main thread locks it.
+static RAISED: Mutex<Option<PyErr>> = Mutex::new(None);
+
+impl From<Error> for PyErr {
+    fn from(error: Error) -> Self {
+        if error.kind == Kind::Interrupted {
+            let interrupt = || pyo3::exceptions::PyKeyboardInterrupt::new_err(());
+            return RAISED.lock().take().unwrap_or_else(interrupt);
+        }
+        Python::attach(|py| {
+            let class = py.import("cudashare.errors")?.getattr(error.kind.class())?;
+            class.call1((error.message,)).map(Self::from_value)
+        })
+        .unwrap_or_else(|failure| failure)
+    }
+}
+
+/// An operator can only throw `RuntimeError`, so the handler's exception follows it from here.
+extern "C" fn raise_if_unclaimed(_: *mut c_void) -> c_int {
+    let raised = RAISED.lock().take();
+    raised.map_or(0, |raised| {
+        Python::attach(|py| raised.restore(py));
+        -1
+    })
+}
+
+/// Runs Python's signal handlers, and says whether one raised.
+pub fn interrupted() -> bool {
+    // SAFETY: it has no preconditions.
+    let main_thread = unsafe { libc::syscall(libc::SYS_gettid) } == i64::from(std::process::id());
+    let raised = main_thread.then(|| Python::try_attach(|py| py.check_signals().err()));
+    let Some(raised) = raised.flatten().flatten() else { return false };
+    *RAISED.lock() = Some(raised);
+    // SAFETY: it needs no GIL, and the function lives for ever.
+    unsafe { pyo3::ffi::Py_AddPendingCall(Some(raise_if_unclaimed), std::ptr::null_mut()) };
+    true
+}

@@ -1,0 +1,223 @@
+//! The extension module `cudashare._core`. A warm `share` or `open` runs no Python code.
+
+mod array;
+mod dlpack;
+mod errors;
+mod framework;
+mod pack;
+mod streams;
+mod torch;
+mod unpack;
+
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict, PyString};
+
+use crate::cuda::Gpu;
+use crate::libtorch::parse_device;
+use crate::manifest::{Dims, Dtype, Layout, Manifest, Name, Source, Tree};
+use crate::share::{self as core, Options};
+use framework::Framework;
+use pack::Packer;
+use streams::Choice;
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// The Python half of the binding.
+fn adapters(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
+    py.import("cudashare._adapters")
+}
+
+/// Reads a token or a name from `str` or `bytes`.
+fn parse<T>(text: &Object, parse: fn(&[u8]) -> crate::Result<T>) -> PyResult<T> {
+    let bytes = match (text.cast::<PyString>(), text.cast::<PyBytes>()) {
+        // A lone surrogate gets the answer that any other bytes that are not UTF-8 get.
+        (Ok(text), _) => text.encode_utf8().unwrap_or_else(|_| PyBytes::new(text.py(), &[0x80])),
+        (_, Ok(bytes)) => bytes.clone(),
+        _ => adapters(text.py())?.call_method1("as_bytes", (text,))?.cast_into()?,
+    };
+    Ok(parse(bytes.as_bytes())?)
+}
+
+/// Returns a token with which another process can open `x`, a tensor or a tree of tensors.
+///
+/// The token opens `readers` times (None: any number) within `ttl` seconds (None: until revoked),
+/// and keeps the memory alive until then. `copy=None` copies ordinary CPU memory and nothing else,
+/// `copy=False` never copies, and `copy=True` shares a snapshot. Work enqueued on `stream` before
+/// this call is seen by work enqueued after `open`.
+#[pyfunction]
+#[pyo3(
+    signature = (x, *, readers=Some(1), ttl=Some(300.0), copy=None, readonly=false, stream=None),
+    text_signature = "(x, *, readers=1, ttl=300.0, copy=None, readonly=False, stream=None)"
+)]
+fn share(
+    x: &Object,
+    readers: Option<i64>,
+    ttl: Option<f64>,
+    copy: Option<bool>,
+    readonly: bool,
+    stream: Option<&Object>,
+) -> PyResult<String> {
+    let (value, choice) = Packer::pack(x, Choice::new(stream)?)?;
+    let options = Options { readers, ttl, copy, readonly };
+    Ok(x.py().detach(|| core::share(value, options, &|gpu| choice.pick(gpu)))?.text())
+}
+
+/// Returns the value behind a token or a published name, in the same memory.
+///
+/// It waits up to `timeout` seconds for a name to appear, and does not wait for the GPU.
+/// `framework` is "torch", "cupy", "jax", "numpy" or "dlpack".
+#[pyfunction]
+#[pyo3(
+    signature = (source, *, timeout=Some(10.0), stream=None, framework=None),
+    text_signature = "(source, *, timeout=10.0, stream=None, framework=None)"
+)]
+fn open<'py>(
+    source: &Object<'py>,
+    timeout: Option<f64>,
+    stream: Option<&Object<'py>>,
+    framework: Option<&str>,
+) -> PyResult<Object<'py>> {
+    let py = source.py();
+    let (source, framework) = (parse(source, Source::parse)?, Framework::named(py, framework)?);
+    let choice = Choice::new(stream)?.for_framework(framework);
+    let accept = |manifest: &Manifest, gpus: &[&'static Gpu]| {
+        let on_gpu = |tensor: &Layout| manifest.storages[tensor.storage as usize].device.is_some();
+        framework
+            .accept(&manifest.tree, on_gpu)
+            .and_then(|()| if gpus.is_empty() { Ok(()) } else { framework.prepare_cuda() })
+    };
+    let opened = py.detach(|| core::open(&source, timeout, &|gpu| choice.pick(gpu), &accept))?;
+    if let (Some(stream), Some(view)) = (stream, opened.views.first()) {
+        streams::keep_alive(view, stream);
+    }
+    unpack::unpack(py, opened, framework)
+}
+
+/// Ends a token of this process early. Holders keep what they opened.
+#[pyfunction]
+fn revoke(token: &Object) -> PyResult<()> {
+    let parsed = parse(token, Source::token)?;
+    Ok(token.py().detach(|| core::revoke(parsed))?)
+}
+
+/// Waits until that token, or every counted token of this process, is opened and its data is
+/// finished. The process may then exit. False at the timeout, or if one ended unopened.
+#[pyfunction]
+#[pyo3(signature = (token=None, *, timeout=None))]
+fn wait_opened(py: Python, token: Option<&Object>, timeout: Option<f64>) -> PyResult<bool> {
+    let token = token.map(|token| parse(token, Source::token)).transpose()?;
+    Ok(py.detach(|| core::wait_opened(token, timeout))?)
+}
+
+/// Waits until no open is left and every reader is done, GPU work included. The memory may then
+/// be overwritten. False at the timeout.
+#[pyfunction]
+#[pyo3(signature = (token, *, timeout=None))]
+fn wait_released(token: &Object, timeout: Option<f64>) -> PyResult<bool> {
+    let parsed = parse(token, Source::token)?;
+    Ok(token.py().detach(|| core::wait_released(parsed, timeout))?)
+}
+
+/// Waits until an opened value is finished. Raises PeerDiedError if its owner died first.
+#[pyfunction]
+#[pyo3(signature = (x, *, timeout=None))]
+fn wait(x: &Object, timeout: Option<f64>) -> PyResult<()> {
+    let storages: Vec<_> = Packer::leaves(x)?.into_iter().map(|(_, storage)| storage).collect();
+    Ok(x.py().detach(move || core::wait(&storages, timeout))?)
+}
+
+/// Lets any number of processes open `x` by name, and returns its version.
+///
+/// Publishing again replaces the value in one step, and holders keep the old one.
+#[pyfunction]
+#[pyo3(signature = (name, x, *, copy=None, readonly=false, stream=None))]
+fn publish(
+    name: &Object,
+    x: &Object,
+    copy: Option<bool>,
+    readonly: bool,
+    stream: Option<&Object>,
+) -> PyResult<u64> {
+    let name = parse(name, Name::parse)?;
+    let (value, choice) = Packer::pack(x, Choice::new(stream)?)?;
+    Ok(x.py().detach(|| core::publish(&name, value, copy, readonly, &|gpu| choice.pick(gpu)))?)
+}
+
+/// Withdraws a name that this process published. Holders keep what they opened.
+#[pyfunction]
+fn unpublish(name: &Object) -> PyResult<()> {
+    let parsed = parse(name, Name::parse)?;
+    Ok(name.py().detach(|| core::unpublish(&parsed))?)
+}
+
+/// Returns an uninitialised tensor in memory that can be shared across any boundary.
+#[pyfunction]
+#[pyo3(signature = (shape, *, dtype, device, framework=None))]
+fn empty<'py>(
+    shape: &Object<'py>,
+    dtype: &Object<'py>,
+    device: &Object<'py>,
+    framework: Option<&str>,
+) -> PyResult<Object<'py>> {
+    let (py, framework) = (shape.py(), Framework::named(shape.py(), framework)?);
+    let plain = adapters(py)?.call_method1("plain_arguments", (shape, dtype, device))?;
+    let (shape, dtype, device): (Vec<i64>, String, String) = plain.extract()?;
+    let dtype = Dtype::from_name(&dtype)
+        .ok_or_else(|| error!(Unsupported, "{dtype:?} is not a dtype that cudashare can carry"))?;
+    let choice = Choice::new(None)?.for_framework(framework);
+    let opened = py.detach(|| {
+        let place = parse_device(&device, || framework.current_gpu())?;
+        let tree = Tree::of(Layout::new(dtype.clone(), &shape, Some(&Dims::new())));
+        framework.accept(&tree, |_| place.gpu().is_some())?;
+        place.gpu().map(|_| framework.prepare_cuda()).transpose()?;
+        core::empty(&shape, dtype, place, &|gpu| choice.pick(gpu))
+    })?;
+    unpack::unpack(py, opened, framework)
+}
+
+/// Says that `x` is also used on `stream`, so that its memory is kept until that work is done.
+#[pyfunction]
+fn record_stream(x: &Object, stream: &Object) -> PyResult<()> {
+    let choice = Choice::new(Some(stream))?;
+    for (leaf, storage) in Packer::leaves(x)? {
+        let Some(gpu) = storage.place().gpu() else { continue };
+        let (views, picked) = (storage.views(), choice.pick(gpu)?);
+        for view in &views {
+            view.lease.use_on(picked);
+            streams::keep_alive(view, stream);
+        }
+        if !storage.is_view() {
+            adapters(x.py())?.call_method1("record_stream", (leaf, stream))?;
+        }
+    }
+    Ok(())
+}
+
+/// Counts what this process shares and holds. Each count falls to 0 within 3 s of the last use.
+#[pyfunction]
+fn stats(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
+    pyo3::types::IntoPyDict::into_py_dict(core::stats(), py)
+}
+
+/// Stops the background threads from touching Python or CUDA again.
+#[pyfunction]
+fn _begin_exit(py: Python) {
+    py.detach(|| crate::os::exit::begin());
+}
+
+#[pymodule(gil_used = true)]
+mod _core {
+    #[pymodule_export]
+    use super::{
+        _begin_exit, array::Array, empty, open, publish, record_stream, revoke, share, stats,
+        torch::_use_torch, unpublish, wait, wait_opened, wait_released,
+    };
+    #[pymodule_export]
+    #[allow(non_upper_case_globals)]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init() {
+        crate::os::patience::on_signals(super::errors::interrupted);
+    }
+}

@@ -1,0 +1,121 @@
+//! What the shim calls: the operators, and the deleter of the storages that it makes.
+//!
+//! Each pointer argument is as `cpp/shim/tables.h` describes it, which makes these calls sound.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+
+use super::tables::{Core, Opaque, TOKEN_CAPACITY, Text, VERSION};
+use super::tensor::slice;
+use super::{Shim, accept, parse_device, stream};
+use crate::Result;
+use crate::cuda::Gpu;
+use crate::manifest::{Manifest, Name, Node, Source};
+use crate::share::{self, Handle, Opened, Options, Value};
+use crate::status::{guard, last_error};
+
+pub static CORE: Core =
+    Core { version: VERSION, last_error, release, share, open, publish, unpublish, empty };
+
+fn shim() -> Result<&'static Shim> {
+    // An operator can be called in the moment between its registration and the end of loading.
+    Shim::loaded().map_or_else(Shim::load, Ok)
+}
+
+unsafe fn value(tensor: Opaque) -> Result<Value> {
+    // SAFETY: the operator's argument outlives the call.
+    let (layout, storage) = unsafe { shim()?.describe(tensor) }?;
+    let mut value = Value::default();
+    value.push_tensor(layout, storage);
+    Ok(value)
+}
+
+unsafe fn name(text: Text) -> Result<Name> {
+    // SAFETY: as above.
+    Name::parse(unsafe { slice(text.data, text.size) })
+}
+
+unsafe fn give(Opened { tree, mut views }: Opened, result: *mut Opaque) -> Result<()> {
+    let (shim, layout) = (shim()?, &tree.tensors[0]);
+    let storage = shim.storage(views.swap_remove(layout.storage as usize))?;
+    // SAFETY: the shim passes a place for the result.
+    shim.tensor(&storage, layout).map(|tensor| unsafe { result.write(tensor) })
+}
+
+unsafe extern "C" fn release(view: Opaque) {
+    // SAFETY: `Shim::storage` boxed it, and a storage's deleter runs once.
+    let handle = unsafe { Box::from_raw(view.cast::<Handle>()) };
+    stream::note_current(&handle);
+}
+
+unsafe extern "C" fn share(
+    tensor: Opaque,
+    readers: Option<&i64>,
+    ttl: Option<&f64>,
+    copy: Option<&bool>,
+    token: *mut [u8; TOKEN_CAPACITY],
+) -> c_int {
+    let (readers, ttl, copy) = (readers.copied(), ttl.copied(), copy.copied());
+    // SAFETY: see the top of the file. A token and its terminator fit the buffer.
+    guard(|| unsafe {
+        let options = Options { readers, ttl, copy, readonly: false };
+        let text = share::share(value(tensor)?, options, &stream::current)?.text() + "\0";
+        token.cast::<u8>().copy_from_nonoverlapping(text.as_ptr(), text.len());
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn open(source: Text, timeout: Option<&f64>, result: *mut Opaque) -> c_int {
+    let one_tensor = |manifest: &Manifest, gpus: &[&'static Gpu]| {
+        let shim = shim()?;
+        if manifest.tree.nodes[..] != [Node::Tensor] {
+            bail!(
+                Unsupported,
+                "this value is not a single tensor, and the operator returns one. The token is \
+                 not spent: open it with cudashare.open() in Python."
+            );
+        }
+        accept(&manifest.tree, &shim.torch.version, |dtype| shim.has(dtype))?;
+        gpus.iter().try_for_each(|gpu| shim.prepare(Some(gpu)).map(drop))
+    };
+    // SAFETY: see the top of the file.
+    guard(|| unsafe {
+        let source = Source::parse(slice(source.data, source.size))?;
+        give(share::open(&source, timeout.copied(), &stream::current, &one_tensor)?, result)
+    })
+}
+
+unsafe extern "C" fn publish(
+    text: Text,
+    tensor: Opaque,
+    copy: Option<&bool>,
+    version: *mut i64,
+) -> c_int {
+    // SAFETY: see the top of the file.
+    guard(|| unsafe {
+        share::publish(&name(text)?, value(tensor)?, copy.copied(), false, &stream::current)
+            .map(|published| version.write(published as i64))
+    })
+}
+
+unsafe extern "C" fn unpublish(text: Text) -> c_int {
+    // SAFETY: see the top of the file.
+    guard(|| share::unpublish(&unsafe { name(text) }?))
+}
+
+unsafe extern "C" fn empty(
+    shape: *const i64,
+    dimensions: usize,
+    scalar_type: i32,
+    device: Text,
+    result: *mut Opaque,
+) -> c_int {
+    // SAFETY: see the top of the file.
+    guard(|| unsafe {
+        let (shim, device) = (shim()?, String::from_utf8_lossy(slice(device.data, device.size)));
+        let place = parse_device(&device, || shim.prepare(None))?;
+        place.gpu().map(|gpu| shim.prepare(Some(gpu))).transpose()?;
+        let (shape, dtype) = (slice(shape, dimensions), shim.dtype(scalar_type)?);
+        give(share::empty(shape, dtype, place, &stream::current)?, result)
+    })
+}

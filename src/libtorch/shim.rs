@@ -1,0 +1,92 @@
+//! Picks the shim for the loaded libtorch: a shipped one, else a cached one, else a new one.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_int};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+
+use super::find::file_at;
+use super::{Libtorch, compile, operators, tables};
+use crate::manifest::Dtype;
+use crate::os::{Mutex, PerProcess, singleton};
+use crate::{Kind, Result};
+
+/// A forked child keeps its parent's shim, as it keeps its operators.
+static SHIM: OnceLock<Shim> = OnceLock::new();
+
+pub struct Shim {
+    pub torch: Libtorch,
+    pub path: PathBuf,
+    pub(super) calls: &'static tables::Shim,
+    /// By this libtorch's number for each: its own name, and our dtype if we have one.
+    pub(super) scalar_types: Vec<(String, Option<Dtype>)>,
+}
+
+impl Shim {
+    pub fn loaded() -> Option<&'static Self> {
+        SHIM.get()
+    }
+
+    /// Loads the shim, which registers the operators, unless that has been done.
+    pub fn load() -> Result<&'static Self> {
+        static LOADING: PerProcess<Mutex<()>> = PerProcess::new();
+        let _loading = LOADING.get_or(Mutex::default).lock();
+        if let Some(shim) = SHIM.get() {
+            return Ok(shim);
+        }
+        singleton::claim()?;
+        let torch = Libtorch::loaded()?;
+        let ours = file_at(Self::load as *const _).filter(|_| torch.is_release());
+        let shipped = ours.map(|ours| ours.with_file_name("shims").join(torch.shim_name()));
+        let shim = match shipped.map(|path| Self::start(&torch, &path)) {
+            Some(Ok(shim)) => Ok(shim),
+            _ => compile::cached(&torch).and_then(|path| Self::start(&torch, &path)),
+        };
+        let shim = shim.map_err(|cause| match cause.kind {
+            Kind::Interrupted => cause,
+            _ => error!(
+                Unsupported,
+                "the cudashare operators need a shim for torch {}. None that fits is shipped, \
+                 and {cause}",
+                torch.version
+            ),
+        })?;
+        Ok(SHIM.get_or_init(|| shim))
+    }
+
+    fn start(torch: &Libtorch, path: &Path) -> Result<Self> {
+        let unusable = |why: &dyn std::fmt::Debug| {
+            error!(Unsupported, "{path:?} does not load ({why:?}). Delete it to have it rebuilt.")
+        };
+        // SAFETY: the file is a shim, which has this entry point and is never unloaded.
+        let calls = unsafe {
+            let library =
+                Library::open(Some(path), RTLD_NOW | RTLD_LOCAL).map_err(|e| unusable(&e))?;
+            let start =
+                *library.get::<tables::Start>("cudashare_shim_start").map_err(|e| unusable(&e))?;
+            library.into_raw();
+            start(&operators::CORE)
+                .ok_or_else(|| unusable(&"it could not register the operators"))?
+        };
+        let scalar_type = |number| {
+            // SAFETY: it gives null or a static string.
+            let name =
+                unsafe { (calls.scalar_type_name)(number).as_ref().map(|n| CStr::from_ptr(n)) }?;
+            let name = name.to_string_lossy();
+            Some((name.to_string(), Dtype::from_libtorch(&name)))
+        };
+        let scalar_types = (0..).map_while(scalar_type).collect();
+        Ok(Self { torch: torch.clone(), path: path.into(), calls, scalar_types })
+    }
+
+    /// Turns a call's status into the shim's message.
+    pub(super) fn outcome(&self, status: c_int) -> Result<(), String> {
+        match status {
+            0 => Ok(()),
+            // SAFETY: the string lasts until this thread's next call into the shim.
+            _ => Err(unsafe { CStr::from_ptr((self.calls.last_error)()) }.to_string_lossy().into()),
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Torch's current stream. It is read here and not in the shim, because tensors that were made
+//! through DLPack, with no shim, need it too.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+
+use super::loaded_symbol;
+use crate::Result;
+use crate::cuda::{Gpu, Stream};
+use crate::os::PerProcess;
+use crate::share::Handle;
+
+/// `c10::cuda::CUDAStream`: a device and an id, returned in two registers.
+#[repr(C)]
+struct TorchStream([u64; 2]);
+
+struct Calls {
+    current: unsafe extern "C" fn(i8) -> TorchStream,
+    handle: unsafe extern "C" fn(&TorchStream) -> usize,
+}
+
+static CALLS: PerProcess<Calls> = PerProcess::new();
+
+fn find() -> Result<Calls> {
+    let symbol = |name| {
+        loaded_symbol("libc10_cuda.so", name).ok_or_else(|| {
+            error!(
+                Unsupported,
+                "this torch's current stream cannot be read: libc10_cuda.so is not loaded, or \
+                 lacks {name}. Use a CUDA build of torch, or pass stream= yourself."
+            )
+        })
+    };
+    let current = symbol("_ZN3c104cuda20getCurrentCUDAStreamEa")?;
+    let handle = symbol("_ZNK3c104cuda10CUDAStream6streamEv")?;
+    // SAFETY: the mangled names fix the signatures, and `Calls` is two function pointers.
+    Ok(unsafe { std::mem::transmute::<[*mut c_void; 2], Calls>([current, handle]) })
+}
+
+/// Call it only once torch has initialised its CUDA. After that it cannot throw.
+pub fn current(gpu: &'static Gpu) -> Result<Stream> {
+    let calls = CALLS.get_or_try(find)?;
+    // SAFETY: the ordinal is one of the driver's, and torch never destroys its streams.
+    Ok(unsafe { Stream::new(gpu, (calls.handle)(&(calls.current)(gpu.ordinal as i8))) })
+}
+
+/// What a deleter does before it drops its handle: the lease must outlast this stream's work too.
+pub fn note_current(handle: &Handle) {
+    if let (Some(view), Some(_)) = (handle.live(), CALLS.get())
+        && let Some(Ok(stream)) = view.place.gpu().map(current)
+    {
+        view.lease.use_on(stream);
+    }
+}

@@ -1,0 +1,67 @@
+//! The mirror of `cpp/shim/tables.h`, which documents each field.
+
+use std::ffi::{c_char, c_int, c_void};
+
+pub const VERSION: u32 = 1;
+pub const TOKEN_CAPACITY: usize = 513;
+
+/// A `c10::TensorImpl`, a `c10::Storage`, a Python object or a boxed `Handle`.
+pub type Opaque = *mut c_void;
+
+#[repr(C)]
+pub struct Layout {
+    pub scalar_type: i32,
+    pub conjugate: bool,
+    pub negative: bool,
+    pub dimensions: usize,
+    pub shape: *const i64,
+    pub strides: *const i64,
+    pub offset: i64,
+}
+
+#[repr(C)]
+pub struct Bytes {
+    pub data: usize,
+    pub size: usize,
+    pub device: i32,
+    pub view: Opaque,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Text {
+    pub data: *const u8,
+    pub size: usize,
+}
+
+#[repr(C)]
+pub struct Core {
+    pub version: u32,
+    pub last_error: extern "C" fn() -> *const c_char,
+    pub release: unsafe extern "C" fn(Opaque),
+    pub share: unsafe extern "C" fn(
+        Opaque,
+        Option<&i64>,
+        Option<&f64>,
+        Option<&bool>,
+        *mut [u8; TOKEN_CAPACITY],
+    ) -> c_int,
+    pub open: unsafe extern "C" fn(Text, Option<&f64>, *mut Opaque) -> c_int,
+    pub publish: unsafe extern "C" fn(Text, Opaque, Option<&bool>, *mut i64) -> c_int,
+    pub unpublish: unsafe extern "C" fn(Text) -> c_int,
+    pub empty: unsafe extern "C" fn(*const i64, usize, i32, Text, *mut Opaque) -> c_int,
+}
+
+#[repr(C)]
+pub struct Shim {
+    pub last_error: unsafe extern "C" fn() -> *const c_char,
+    pub scalar_type_name: unsafe extern "C" fn(i32) -> *const c_char,
+    pub describe: unsafe extern "C" fn(Opaque, *mut Layout, *mut Bytes, *mut Opaque) -> c_int,
+    pub prepare_gpu: unsafe extern "C" fn(*mut i32) -> c_int,
+    pub make_storage: unsafe extern "C" fn(*const Bytes, *mut Opaque) -> c_int,
+    pub make_tensor: unsafe extern "C" fn(Opaque, *const Layout, *mut Opaque) -> c_int,
+    pub to_python: unsafe extern "C" fn(Opaque, Opaque, *mut Opaque) -> c_int,
+    pub drop_storage: unsafe extern "C" fn(Opaque),
+}
+
+pub type Start = unsafe extern "C" fn(&'static Core) -> Option<&'static Shim>;

@@ -1,0 +1,192 @@
+//! Torch's tensors as values, and back, through the shim.
+#![allow(unsafe_code)]
+
+use std::fmt::Display;
+use std::mem::MaybeUninit;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::Shim;
+use super::tables::{self, Opaque};
+use crate::cuda::{Gpu, Place};
+use crate::manifest::{Dims, Dtype, Layout, Tree};
+use crate::share::{Handle, Storage};
+use crate::{Error, Result};
+
+/// `what` is a phrase such as "a sparse tensor".
+pub fn refusal(what: impl Display) -> Error {
+    error!(
+        NotShareable,
+        "{what} cannot be shared. Share dense CPU or CUDA tensors of an ordinary dtype, alone or \
+         in dicts, lists and tuples with None, bool, int, float, str and bytes."
+    )
+}
+
+/// Refuses what that version of torch cannot represent.
+pub fn accept(tree: &Tree, version: &str, has: impl Fn(&Dtype) -> bool) -> Result<()> {
+    for Layout { dtype, shape, strides, .. } in &tree.tensors {
+        if !has(dtype) {
+            bail!(
+                Unsupported,
+                "this value has dtype {dtype}, which torch {version} lacks. The token is not \
+                 spent: open it with framework=\"dlpack\", or in a later torch."
+            );
+        }
+        if strides.iter().zip(shape).any(|(&stride, &size)| stride < 0 && size > 1) {
+            bail!(
+                Unsupported,
+                "this value has negative strides, which torch lacks. The token is not spent: \
+                 open it with framework=\"numpy\" or \"dlpack\"."
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Reads "cpu", "cuda" or "cuda:N". `current` gives the GPU for the second.
+pub fn parse_device(text: &str, current: impl FnOnce() -> Result<&'static Gpu>) -> Result<Place> {
+    match (text, text.strip_prefix("cuda:").map(str::parse)) {
+        ("cpu" | "cpu:0", _) => Ok(Place::Host),
+        ("cuda", _) => current().map(Place::Gpu),
+        (_, Some(Ok(ordinal))) => Gpu::by_ordinal(ordinal).map(Place::Gpu),
+        _ => bail!(InvalidArgument, "device must be \"cpu\", \"cuda\" or \"cuda:N\", not {text:?}"),
+    }
+}
+
+/// A reference to a `c10::Storage`.
+pub struct TorchStorage(&'static Shim, Opaque);
+
+// SAFETY: its count is atomic, and torch takes the GIL itself where dropping needs it.
+unsafe impl Send for TorchStorage {}
+
+impl Drop for TorchStorage {
+    fn drop(&mut self) {
+        // SAFETY: the shim made it for us.
+        unsafe { (self.0.calls.drop_storage)(self.1) }
+    }
+}
+
+/// # Safety
+/// `count` is 0, or `data` points to that many values.
+pub(super) unsafe fn slice<'a, T>(data: *const T, count: usize) -> &'a [T] {
+    // SAFETY: the caller's promise.
+    if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(data, count) } }
+}
+
+fn failed(why: String) -> Error {
+    error!(Unsupported, "torch could not make the tensor: {why}")
+}
+
+impl Shim {
+    pub(super) fn dtype(&self, scalar_type: i32) -> Result<Dtype> {
+        let (name, dtype) = &self.scalar_types[scalar_type as usize];
+        dtype.clone().ok_or_else(|| refusal(format_args!("a tensor of dtype {name}")))
+    }
+
+    fn scalar_type(&self, dtype: &Dtype) -> Option<i32> {
+        let same = |(_, known): &(_, Option<Dtype>)| known.as_ref() == Some(dtype);
+        self.scalar_types.iter().position(same).map(|number| number as i32)
+    }
+
+    pub fn has(&self, dtype: &Dtype) -> bool {
+        self.scalar_type(dtype).is_some()
+    }
+
+    /// Initialises torch's CUDA for a GPU, or for its current one.
+    pub(super) fn prepare(&self, gpu: Option<&'static Gpu>) -> Result<&'static Gpu> {
+        // One bit for each ordinal. Relaxed: torch's own initialisation is synchronised.
+        static READY: AtomicU64 = AtomicU64::new(0);
+        let bit = |ordinal: i32| 1u64.checked_shl(ordinal as u32).unwrap_or(0);
+        if let Some(gpu) = gpu.filter(|gpu| READY.load(Ordering::Relaxed) & bit(gpu.ordinal) != 0) {
+            return Ok(gpu);
+        }
+        Gpu::all()?;
+        let mut ordinal = gpu.map_or(-1, |gpu| gpu.ordinal);
+        // SAFETY: it reads and writes one integer.
+        self.outcome(unsafe { (self.calls.prepare_gpu)(&mut ordinal) }).map_err(|why| {
+            error!(Cuda, "torch {} cannot use the GPU: {why}", self.torch.version)
+        })?;
+        READY.fetch_or(bit(ordinal), Ordering::Relaxed);
+        Gpu::by_ordinal(ordinal)
+    }
+
+    /// # Safety
+    /// `tensor` is a live `c10::TensorImpl`.
+    pub unsafe fn describe(&'static self, tensor: Opaque) -> Result<(Layout, Storage)> {
+        let (mut raw, mut bytes, mut held) =
+            (MaybeUninit::uninit(), MaybeUninit::uninit(), null_mut());
+        // SAFETY: on success the shim has filled all three. The storage keeps the bytes, and the
+        // handle among them, alive.
+        unsafe {
+            let status =
+                (self.calls.describe)(tensor, raw.as_mut_ptr(), bytes.as_mut_ptr(), &mut held);
+            self.outcome(status).map_err(refusal)?;
+            let (raw, bytes, held) =
+                (raw.assume_init(), bytes.assume_init(), TorchStorage(self, held));
+            let layout = Layout {
+                storage: 0,
+                dtype: self.dtype(raw.scalar_type)?,
+                shape: slice(raw.shape, raw.dimensions).into(),
+                strides: slice(raw.strides, raw.dimensions).into(),
+                offset: raw.offset,
+                conjugate: raw.conjugate,
+                negative: raw.negative,
+            };
+            let (place, range) =
+                (Place::from_ordinal(bytes.device)?, bytes.data..bytes.data + bytes.size);
+            let storage = match bytes.view.cast::<Handle>().as_ref().and_then(Handle::live) {
+                Some(view) => Storage::of(Arc::clone(view)),
+                None => Storage::new(place, range, Box::new(held)),
+            };
+            Ok((layout, storage))
+        }
+    }
+
+    /// A storage whose deleter drops the handle.
+    pub fn storage(&'static self, view: Handle) -> Result<TorchStorage> {
+        let (data, size, device) = (view.range.start, view.range.len(), view.place.ordinal());
+        let bytes =
+            tables::Bytes { data, size, device, view: Box::into_raw(Box::new(view)).cast() };
+        let mut storage = null_mut();
+        // SAFETY: the handle keeps the bytes mapped until the deleter gets it back.
+        self.outcome(unsafe { (self.calls.make_storage)(&bytes, &mut storage) }).map_err(failed)?;
+        Ok(TorchStorage(self, storage))
+    }
+
+    /// A new `c10::TensorImpl`, which the caller owns. The layout has passed `accept`.
+    pub(super) fn tensor(&self, storage: &TorchStorage, layout: &Layout) -> Result<Opaque> {
+        let strides: Dims = layout.strides.iter().map(|&stride| stride.max(0)).collect();
+        let raw = tables::Layout {
+            scalar_type: self.scalar_type(&layout.dtype).expect("`accept` has checked it"),
+            conjugate: layout.conjugate,
+            negative: layout.negative,
+            dimensions: layout.shape.len(),
+            shape: layout.shape.as_ptr(),
+            strides: strides.as_ptr(),
+            offset: layout.offset,
+        };
+        let mut tensor = null_mut();
+        // SAFETY: a checked layout has a stride for each dimension.
+        self.outcome(unsafe { (self.calls.make_tensor)(storage.1, &raw, &mut tensor) })
+            .map_err(failed)?;
+        Ok(tensor)
+    }
+
+    /// A new reference to a Python tensor.
+    ///
+    /// # Safety
+    /// `wrap` is `THPVariable_Wrap`, and the GIL is held.
+    pub unsafe fn python_tensor(
+        &self,
+        storage: &TorchStorage,
+        layout: &Layout,
+        wrap: Opaque,
+    ) -> Result<Opaque> {
+        let (tensor, mut object) = (self.tensor(storage, layout)?, null_mut());
+        // SAFETY: the caller's promise, and the tensor is ours to give up.
+        self.outcome(unsafe { (self.calls.to_python)(tensor, wrap, &mut object) })
+            .map_err(failed)?;
+        Ok(object)
+    }
+}

@@ -1,0 +1,93 @@
+//! Dicts, lists and tuples of tensors and scalars, as a flat list in pre-order.
+
+use serde::{Deserialize, Serialize};
+use smallvec::smallvec;
+
+use super::{Few, Layout, at_most};
+
+pub const MOST_LEAVES: usize = 1_000_000;
+/// Leaves, keys and containers together.
+pub const MOST_NODES: usize = 4 * MOST_LEAVES;
+/// Levels of containers.
+pub const DEEPEST: usize = 32;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Node {
+    /// The next of the tree's tensors.
+    Tensor,
+    None,
+    Bool(bool),
+    Int(i64),
+    /// An integer beyond 64 bits, in little-endian two's complement.
+    BigInt(#[serde(with = "serde_bytes")] Box<[u8]>),
+    Float(f64),
+    Str(Box<str>),
+    Bytes(#[serde(with = "serde_bytes")] Box<[u8]>),
+    /// Followed by that many items.
+    List(u32),
+    Tuple(u32),
+    /// Followed by that many pairs of key and value.
+    Dict(u32),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Tree {
+    #[serde(deserialize_with = "at_most::<_, _, MOST_NODES>")]
+    pub nodes: Few<Node>,
+    #[serde(deserialize_with = "at_most::<_, _, MOST_LEAVES>")]
+    pub tensors: Few<Layout>,
+}
+
+struct Walk<'a> {
+    nodes: std::slice::Iter<'a, Node>,
+    leaves: usize,
+    tensors: usize,
+}
+
+impl Walk<'_> {
+    fn item(&mut self, level: usize, is_key: bool) -> Result<(), String> {
+        let (count, keyed) = match *self.nodes.next().ok_or("the tree is cut off")? {
+            Node::Tensor | Node::List(_) | Node::Dict(_) if is_key => {
+                return Err("a dict key is neither a scalar nor a tuple of scalars".into());
+            }
+            Node::List(count) | Node::Tuple(count) => (count, false),
+            Node::Dict(count) => (count, true),
+            ref leaf => {
+                self.leaves += usize::from(!is_key);
+                self.tensors += usize::from(*leaf == Node::Tensor);
+                return Ok(());
+            }
+        };
+        if level == DEEPEST {
+            return Err(format!("the tree is more than {DEEPEST} levels deep"));
+        }
+        for _ in 0..count {
+            if keyed {
+                self.item(level + 1, true)?;
+            }
+            self.item(level + 1, is_key)?;
+        }
+        Ok(())
+    }
+}
+
+impl Tree {
+    pub fn of(tensor: Layout) -> Self {
+        Self { nodes: smallvec![Node::Tensor], tensors: smallvec![tensor] }
+    }
+
+    /// Checks the structure, the limits, and that each tensor lies within its storage.
+    pub fn check(&self, storage_size: impl Fn(usize) -> Option<u64>) -> Result<(), String> {
+        let mut walk = Walk { nodes: self.nodes.iter(), leaves: 0, tensors: 0 };
+        walk.item(0, false)?;
+        if walk.leaves > MOST_LEAVES {
+            return Err(format!("the tree has {} leaves, and the limit is 1,000,000", walk.leaves));
+        }
+        if walk.nodes.len() != 0 || walk.tensors != self.tensors.len() {
+            return Err("the tree has parts that hang from nothing".into());
+        }
+        self.tensors.iter().try_for_each(|tensor| {
+            tensor.check(storage_size(tensor.storage as usize).ok_or("a tensor has no storage")?)
+        })
+    }
+}

@@ -1,0 +1,64 @@
+//! Every segment of this process. One stays for a while after its last use, because making or
+//! mapping it costs a hundred times more than finding it here.
+//!
+//! The cache holds the last reference to each, so only `take_idle`'s caller ever unmaps one. Its
+//! lock is never held across a driver call.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, MutexGuard};
+
+use super::Segment;
+use crate::manifest::SegmentId;
+use crate::os::patience::now;
+use crate::os::{Mutex, PerProcess};
+
+struct Cached {
+    segment: Arc<Segment>,
+    idle_since: Option<u64>,
+}
+
+type Cache = BTreeMap<(SegmentId, bool), Cached>;
+
+fn cache() -> MutexGuard<'static, Cache> {
+    static CACHE: PerProcess<Mutex<Cache>> = PerProcess::new();
+    CACHE.get_or(Mutex::default).lock()
+}
+
+/// Finds a segment, which counts as a use.
+pub fn get(id: SegmentId, readonly: bool) -> Option<Arc<Segment>> {
+    let mut cache = cache();
+    let cached = cache.get_mut(&(id, readonly))?;
+    cached.idle_since = None;
+    Some(Arc::clone(&cached.segment))
+}
+
+pub(super) fn has(id: SegmentId) -> bool {
+    cache().contains_key(&(id, false))
+}
+
+/// Returns the segment to use, which is another thread's if that came first.
+pub(super) fn insert(segment: Segment) -> Arc<Segment> {
+    let key = (segment.id, segment.readonly);
+    let segment = Arc::new(segment);
+    let mut cache = cache();
+    let new = || Cached { segment: Arc::clone(&segment), idle_since: None };
+    Arc::clone(&cache.entry(key).or_insert_with(new).segment)
+}
+
+pub fn for_each(mut visit: impl FnMut(&Segment)) {
+    cache().values().for_each(|cached| visit(&cached.segment));
+}
+
+/// Removes the segments idle for `idle` nanoseconds, and says whether others are left.
+pub(super) fn take_idle(idle: u64) -> (Vec<Arc<Segment>>, bool) {
+    let (mut cache, now, mut expired) = (cache(), now(), Vec::new());
+    cache.retain(|_, cached| {
+        // With no other reference, a new one can only come through this lock.
+        let unused = Arc::strong_count(&cached.segment) == 1;
+        cached.idle_since = unused.then(|| cached.idle_since.unwrap_or(now));
+        let keep = cached.idle_since.is_none_or(|since| now - since < idle);
+        expired.extend((!keep).then(|| Arc::clone(&cached.segment)));
+        keep
+    });
+    (expired, !cache.is_empty())
+}

@@ -1,0 +1,125 @@
+//! Exports GPU memory that another allocator in this process made.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::ops::Range;
+use std::sync::{Arc, MutexGuard, Weak};
+
+use cudarc::driver::sys::CUresult;
+
+use super::{Part, Role, Segment, cache};
+use crate::cuda::memory::{Allocation, Allocator, extent, ipc_handle};
+use crate::cuda::vmm::Chunk;
+use crate::cuda::{Gpu, Place, Scope};
+use crate::manifest::{Route, SegmentId};
+use crate::os::{Mutex, PerProcess};
+use crate::{Error, Result};
+
+/// Chunks of expandable segments by buffer id. Exporting one takes most of a millisecond.
+#[derive(Default)]
+struct Chunks {
+    parts: BTreeMap<u64, Weak<Part>>,
+    runs: BTreeMap<Vec<u64>, SegmentId>,
+}
+
+fn chunks() -> MutexGuard<'static, Chunks> {
+    static CHUNKS: PerProcess<Mutex<Chunks>> = PerProcess::new();
+    CHUNKS.get_or(Mutex::default).lock()
+}
+
+pub(super) fn forget_trimmed() {
+    let mut chunks = chunks();
+    chunks.parts.retain(|_, part| part.strong_count() > 0);
+    chunks.runs.retain(|_, id| cache::has(*id));
+}
+
+fn unshareable(what: impl Display) -> Error {
+    error!(
+        NotShareable,
+        "this tensor is in {what}, which CUDA cannot pass to another process. Use \
+         share(x, copy=True), or allocate it with cudashare.empty(...)."
+    )
+}
+
+fn allocation_at(address: usize, gpu: &Gpu) -> Result<Allocation> {
+    match Allocation::at(address)? {
+        Some(allocation) if allocation.ordinal == gpu.ordinal => Ok(allocation),
+        _ => bail!(
+            NotShareable,
+            "address {address:#x} is not memory of {gpu:?}. It was freed, its context was \
+             destroyed, or the tensor names the wrong device."
+        ),
+    }
+}
+
+/// The segment around `range`. The caller keeps that memory allocated while peers use it.
+pub fn export_foreign(gpu: &'static Gpu, range: &Range<usize>) -> Result<Arc<Segment>> {
+    let allocation = allocation_at(range.start, gpu)?;
+    let segment = match allocation.allocator {
+        Allocator::Legacy => export_legacy(gpu, range.start, allocation.buffer_id)?,
+        Allocator::Mapped => export_chunks(&gpu.enter()?, range)?,
+        Allocator::Managed => return Err(unshareable("managed memory")),
+        Allocator::StreamOrdered => return Err(unshareable("memory from cudaMallocAsync")),
+    };
+    if range.end > segment.range.end {
+        let excess = range.end - segment.range.end;
+        bail!(NotShareable, "this tensor reaches {excess} bytes past the end of its allocation");
+    }
+    Ok(segment)
+}
+
+fn foreign(gpu: &'static Gpu, id: SegmentId, route: Route, range: Range<usize>) -> Segment {
+    let (role, place, parts) = (Role::Foreign, Place::Gpu(gpu), Vec::new());
+    Segment { id, route, role, place, readonly: false, range, parts, _mapping: Box::new(()) }
+}
+
+fn export_legacy(gpu: &'static Gpu, address: usize, buffer_id: u64) -> Result<Arc<Segment>> {
+    let id = Segment::own(Segment::LEGACY_SERIALS | buffer_id);
+    if let Some(segment) = cache::get(id, false) {
+        return Ok(segment);
+    }
+    let scope = gpu.enter()?;
+    let range = extent(&scope, address)?;
+    let handle = ipc_handle(&scope, range.start).map_err(|failure| {
+        match failure.is(CUresult::CUDA_ERROR_INVALID_VALUE) {
+            true => unshareable("memory that was itself opened from an IPC handle"),
+            false => failure.into(),
+        }
+    })?;
+    Ok(cache::insert(foreign(gpu, id, Route::Ipc { handle, pid: std::process::id() }, range)))
+}
+
+/// One segment for the run of chunks that `range` touches.
+fn export_chunks(scope: &Scope, range: &Range<usize>) -> Result<Arc<Segment>> {
+    let (mut ids, mut extents, mut next) = (Vec::new(), Vec::new(), range.start);
+    while next < range.end {
+        ids.push(allocation_at(next, scope.gpu)?.buffer_id);
+        let chunk = extent(scope, next)?;
+        next = chunk.end;
+        extents.push(chunk);
+    }
+    let known = chunks().runs.get(&ids).copied();
+    if let Some(segment) = known.and_then(|id| cache::get(id, false)) {
+        return Ok(segment);
+    }
+    let mut segment = foreign(scope.gpu, Segment::next_id(), Route::Vmm, extents[0].start..next);
+    for (&id, chunk) in ids.iter().zip(extents) {
+        let known = chunks().parts.get(&id).and_then(Weak::upgrade);
+        let part = known.map_or_else(|| export_chunk(scope, chunk), Ok)?;
+        chunks().parts.insert(id, Arc::downgrade(&part));
+        segment.parts.push(part);
+    }
+    chunks().runs.insert(ids, segment.id);
+    Ok(cache::insert(segment))
+}
+
+fn export_chunk(scope: &Scope, chunk: Range<usize>) -> Result<Arc<Part>> {
+    let file =
+        Chunk::at(scope, chunk.start).and_then(|chunk| chunk.export()).map_err(|failure| {
+            unshareable(format_args!(
+                "mapped memory that was not made for export ({failure}), such as an expandable \
+             segment of torch before 2.5"
+            ))
+        })?;
+    Ok(Arc::new(Part { file, size: chunk.len() }))
+}

@@ -1,0 +1,38 @@
+//! Segments: allocations that another process can map, by one of three routes.
+
+pub mod cache;
+mod foreign;
+mod import;
+mod pool;
+mod segment;
+
+pub use foreign::export_foreign;
+pub use import::import;
+pub use pool::Block;
+pub use segment::{Part, Role, Segment};
+
+use crate::manifest::PeerId;
+use crate::os::PerProcess;
+
+/// This process's name among its peers.
+pub fn own_id() -> PeerId {
+    static ID: PerProcess<PeerId> = PerProcess::new();
+    *ID.get_or(|| {
+        let mut id = [0; 16];
+        let fill = || rustix::rand::getrandom(&mut id[..], rustix::rand::GetRandomFlags::empty());
+        rustix::io::retry_on_intr(fill).expect("Linux has had getrandom since 3.17");
+        PeerId(id)
+    })
+}
+
+/// Lets go of the segments that have been idle for `idle` nanoseconds. It may stall the process.
+/// Returns whether any segment is left.
+pub fn trim(idle: u64) -> bool {
+    let (expired, any_left) = cache::take_idle(idle);
+    if !expired.is_empty() {
+        drop(expired);
+        pool::forget_trimmed();
+        foreign::forget_trimmed();
+    }
+    any_left
+}

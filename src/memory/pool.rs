@@ -1,0 +1,113 @@
+//! Our own memory: `vmm` segments on a GPU, `host` segments otherwise.
+//!
+//! Small blocks share a segment, since each costs a descriptor and at least 2 MiB.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::sync::{Arc, MutexGuard};
+
+use super::{Part, Role, Segment, cache};
+use crate::Result;
+use crate::cuda::Place;
+use crate::cuda::vmm::{self, Chunk, VmmMapping};
+use crate::manifest::{Route, SegmentId};
+use crate::os::pages::{self, Mmap};
+use crate::os::{Mutex, PerProcess};
+
+const SMALLEST_BLOCK: usize = 512;
+const SEGMENT_STEP: usize = 2 << 20;
+const LARGEST_BLOCK: usize = 1 << 46;
+
+/// Free blocks by ordinal and size, the latest last, so that spare segments fall idle.
+type FreeLists = BTreeMap<(i32, usize), Vec<(SegmentId, usize)>>;
+
+fn free_lists() -> MutexGuard<'static, FreeLists> {
+    static FREE: PerProcess<Mutex<FreeLists>> = PerProcess::new();
+    FREE.get_or(Mutex::default).lock()
+}
+
+pub(super) fn forget_trimmed() {
+    free_lists().retain(|_, blocks| {
+        blocks.retain(|&(id, _)| cache::has(id));
+        !blocks.is_empty()
+    });
+}
+
+/// Part of a pooled segment. Dropping it frees it at once, so GPU work on it must have finished.
+pub struct Block {
+    pub segment: Arc<Segment>,
+    pub offset: usize,
+    size: usize,
+}
+
+fn block_size(size: usize) -> usize {
+    match size.min(LARGEST_BLOCK) {
+        small if small <= SEGMENT_STEP / 2 => small.next_power_of_two().max(SMALLEST_BLOCK),
+        large => large.next_multiple_of(SEGMENT_STEP),
+    }
+}
+
+impl Block {
+    /// A free block of at least `size` bytes and not much more, if there is one.
+    pub fn reuse(place: Place, size: usize) -> Option<Self> {
+        let (ordinal, least) = (place.ordinal(), block_size(size));
+        let mut lists = free_lists();
+        let mut fitting = lists.range_mut((ordinal, least)..=(ordinal, least + least / 4));
+        fitting.find_map(|(&(_, size), blocks)| {
+            std::iter::from_fn(|| blocks.pop()).find_map(|(id, offset)| {
+                cache::get(id, false).map(|segment| Self { segment, offset, size })
+            })
+        })
+    }
+
+    /// A block of a new segment.
+    pub fn create(place: Place, size: usize) -> Result<Self> {
+        if size >= LARGEST_BLOCK {
+            bail!(InvalidArgument, "{size} bytes is more memory than any machine has");
+        }
+        let size = block_size(size);
+        let segment = cache::insert(create_segment(place, size.max(SEGMENT_STEP))?);
+        let others = (1..segment.range.len() / size).rev().map(|n| (segment.id, n * size));
+        free_lists().entry((place.ordinal(), size)).or_default().extend(others);
+        Ok(Self { segment, offset: 0, size })
+    }
+
+    pub fn address(&self) -> usize {
+        self.segment.range.start + self.offset
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        let key = (self.segment.place.ordinal(), self.size);
+        free_lists().entry(key).or_default().push((self.segment.id, self.offset));
+    }
+}
+
+fn create_segment(place: Place, size: usize) -> Result<Segment> {
+    let (route, file, range, mapping): (_, _, _, Box<dyn Any + Send + Sync>) = match place {
+        Place::Host => {
+            let file = pages::create("cudashare-segment", size)?;
+            let map = Mmap::new(&file, 0, size, true)?;
+            (Route::Host, file, map.address()..map.address() + size, Box::new(map))
+        }
+        Place::Gpu(gpu) => {
+            let scope = gpu.enter()?;
+            let size = size.next_multiple_of(vmm::granularity(&scope)?);
+            let chunk = Chunk::create(&scope, size)?;
+            let file = chunk.export()?;
+            let map = VmmMapping::new(&scope, &[(chunk, size)], true)?;
+            (Route::Vmm, file, map.range.clone(), Box::new(map))
+        }
+    };
+    Ok(Segment {
+        id: Segment::next_id(),
+        route,
+        role: Role::Pooled,
+        place,
+        readonly: false,
+        parts: vec![Arc::new(Part { file, size: range.len() })],
+        range,
+        _mapping: mapping,
+    })
+}

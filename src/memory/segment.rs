@@ -1,0 +1,63 @@
+//! One segment, as this process has it mapped.
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::own_id;
+use crate::cuda::Place;
+use crate::manifest::{Route, SegmentId};
+use crate::os::Fd;
+
+/// A descriptor for some of a segment's bytes.
+pub struct Part {
+    pub file: Fd,
+    pub size: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Made by our pool.
+    Pooled,
+    /// Another allocator's, in this process. Only a tensor's storage keeps it alive.
+    Foreign,
+    /// A mapping of what a peer sent.
+    Imported,
+}
+
+pub struct Segment {
+    pub id: SegmentId,
+    pub route: Route,
+    pub role: Role,
+    pub place: Place,
+    pub readonly: bool,
+    /// Its addresses in this process.
+    pub range: Range<usize>,
+    /// Kept even by a reader, since imported memory cannot be exported again.
+    pub parts: Vec<Arc<Part>>,
+    /// Whatever unmaps it on drop.
+    pub(super) _mapping: Box<dyn Any + Send + Sync>,
+}
+
+impl Segment {
+    /// Serial numbers from here up are a legacy allocation's buffer id plus this.
+    pub(super) const LEGACY_SERIALS: u64 = 1 << 63;
+
+    pub(super) fn own(serial: u64) -> SegmentId {
+        SegmentId { owner: own_id(), serial }
+    }
+
+    pub(super) fn next_id() -> SegmentId {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        // Relaxed: only uniqueness matters.
+        Self::own(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// The addresses of `size` bytes at `offset`, if they lie within the segment.
+    pub fn slice(&self, offset: u64, size: u64) -> Option<Range<usize>> {
+        let start = self.range.start.checked_add(offset as usize)?;
+        let end = start.checked_add(size as usize)?;
+        (end <= self.range.end).then_some(start..end)
+    }
+}

@@ -1,0 +1,199 @@
+//! The directory in which processes meet. Its permissions are the access control.
+//!
+//! It holds a socket for each owner, and a symbolic link for each name. Neither needs a data
+//! page, so a full `/dev/shm` does not matter.
+
+use std::fmt;
+use std::fs::{self, DirBuilder, Permissions};
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use rustix::fs::{FlockOperation, Mode, OFlags, flock};
+use rustix::io::Errno;
+
+use crate::manifest::PeerId;
+use crate::memory::own_id;
+use crate::os::socket::Socket;
+use crate::os::{Fd, PerProcess, exit};
+use crate::{Doing, Result};
+
+const LONGEST_SOCKET_PATH: usize = 107;
+const SOCKET: &str = "peer-";
+const DRAFT: &str = "draft-";
+/// A dead publisher's link stays this long, so that its successor continues its versions.
+const LINK_LIFE: Duration = Duration::from_secs(600);
+
+static DIRECTORY: PerProcess<Directory> = PerProcess::new();
+
+pub struct Directory {
+    path: PathBuf,
+}
+
+impl fmt::Display for Directory {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{:?}", self.path)
+    }
+}
+
+impl Directory {
+    /// `$CUDASHARE_DIR`, or `/dev/shm/cudashare-<uid>`. It is made if it is missing.
+    pub fn get() -> Result<&'static Self> {
+        DIRECTORY.get_or_try(|| {
+            let uid = rustix::process::geteuid().as_raw();
+            let chosen = std::env::var_os("CUDASHARE_DIR").filter(|path| !path.is_empty());
+            let path = chosen.clone().unwrap_or_else(|| format!("/dev/shm/cudashare-{uid}").into());
+            let path = std::path::absolute(path).doing("find the working directory")?;
+            let made = DirBuilder::new().recursive(true).mode(0o700).create(&path);
+            made.doing(format_args!("make the directory {path:?} (CUDASHARE_DIR)"))?;
+            let found = fs::symlink_metadata(&path).doing(format_args!("look at {path:?}"))?;
+            let private = found.is_dir() && found.uid() == uid && found.mode() & 0o077 == 0;
+            if chosen.is_none() && !private {
+                bail!(
+                    Resource,
+                    "the default directory {path:?} is not this user's private directory (its \
+                     owner is uid {}, its mode {:o}), so others could reach shared memory through \
+                     it. Remove it, or choose a directory with CUDASHARE_DIR.",
+                    found.uid(),
+                    found.mode() & 0o7777
+                );
+            }
+            Ok(Self { path })
+        })
+    }
+
+    /// The same through every mount of this directory.
+    pub fn identity(&self) -> u32 {
+        let ids = fs::metadata(&self.path).map_or([0, 0], |found| [found.dev(), found.ino()]);
+        crc32fast::hash(ids.map(u64::to_le_bytes).as_flattened())
+    }
+
+    fn open(&self) -> Result<Fd, Errno> {
+        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+        Fd::open(|| rustix::fs::open(&self.path, flags, Mode::empty()))
+    }
+
+    /// Reaches a socket through a descriptor where its path is too long for an address.
+    fn at(&self, name: &str, open: fn(&Path) -> Result<Socket, Errno>) -> Result<Socket, Errno> {
+        let path = self.path.join(name);
+        if path.as_os_str().len() <= LONGEST_SOCKET_PATH {
+            return open(&path);
+        }
+        let directory = self.open()?;
+        open(format!("/proc/self/fd/{}/{name}", directory.as_fd().as_raw_fd()).as_ref())
+    }
+
+    /// The socket gets its name once it listens, so one that refuses a connection is dead.
+    pub(super) fn listen(&self, id: PeerId) -> Result<Socket> {
+        let draft = format!("{DRAFT}{SOCKET}{id}");
+        let listen = || -> std::io::Result<Socket> {
+            let socket = self.at(&draft, Socket::listen)?;
+            fs::set_permissions(self.path.join(&draft), Permissions::from_mode(0o666))?;
+            fs::rename(self.path.join(&draft), self.path.join(format!("{SOCKET}{id}")))?;
+            Ok(socket)
+        };
+        exit::register(remove_own_socket);
+        listen().doing(format_args!("make a socket in {self}"))
+    }
+
+    pub(super) fn connect(&self, id: impl fmt::Display) -> Result<Socket, Errno> {
+        self.at(&format!("{SOCKET}{id}"), Socket::connect)
+    }
+
+    fn is_dead(&self, id: impl fmt::Display) -> bool {
+        matches!(self.connect(id), Err(Errno::NOENT | Errno::CONNREFUSED))
+    }
+
+    /// Serialises the removal of dead processes' links. It is held for microseconds.
+    fn lock(&self) -> Result<Fd> {
+        let (directory, start) = (self.open().doing(format_args!("open {self}"))?, Instant::now());
+        loop {
+            match flock(&directory, FlockOperation::NonBlockingLockExclusive) {
+                Err(Errno::AGAIN) if start.elapsed() > Duration::from_secs(1) => {
+                    bail!(Timeout, "a stopped process holds the lock on {self}. Resume or end it.")
+                }
+                Err(Errno::AGAIN) => std::thread::sleep(Duration::from_millis(1)),
+                other => return other.map(|()| directory).doing(format_args!("lock {self}")),
+            }
+        }
+    }
+
+    /// The text that a link carries, if there is such a link.
+    pub fn read_link(&self, link: &str) -> Option<String> {
+        let target = fs::read_link(self.path.join(link)).ok()?;
+        Some(target.to_str()?.split_once(' ')?.1.into())
+    }
+
+    fn link_is_dead(&self, link: &str) -> bool {
+        let target = fs::read_link(self.path.join(link)).unwrap_or_default();
+        let owner = target.to_str().and_then(|target| target.split_once(' '));
+        owner.is_none_or(|(id, _)| u128::from_str_radix(id, 16).is_err() || self.is_dead(id))
+    }
+
+    fn make_link(&self, link: &str, text: &str) -> std::io::Result<()> {
+        std::os::unix::fs::symlink(format!("{} {text}", own_id()), self.path.join(link))
+    }
+
+    /// Changes a link of ours in one step. Calls must not overlap.
+    pub fn replace_link(&self, link: &str, text: &str) -> Result<()> {
+        let draft = format!("{DRAFT}{}", own_id());
+        let rename = |()| fs::rename(self.path.join(&draft), self.path.join(link));
+        let replaced = self.make_link(&draft, text).and_then(rename);
+        replaced
+            .inspect_err(|_| self.remove(&draft))
+            .doing(format_args!("replace a name in {self}"))
+    }
+
+    /// Makes a link that carries `text`, unless a live process has it. Returns whether it did.
+    pub fn claim_link(&self, link: &str, text: &str) -> Result<bool> {
+        let create = || match self.make_link(link, text) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
+            other => other.map(|()| true).doing(format_args!("make a name in {self}")),
+        };
+        if create()? {
+            return Ok(true);
+        }
+        let _lock = self.lock()?;
+        if let Ok(seen) = fs::read_link(self.path.join(link))
+            && self.link_is_dead(link)
+            // Its owner may have removed it, and another made it anew, before that owner exited.
+            && fs::read_link(self.path.join(link)).is_ok_and(|now| now == seen)
+        {
+            return self.replace_link(link, text).map(|()| true);
+        }
+        create()
+    }
+
+    pub fn remove(&self, name: &str) {
+        let _ = fs::remove_file(self.path.join(name));
+    }
+
+    /// Removes what dead processes left behind. None of it blocks anyone.
+    pub(super) fn remove_leftovers(&self) {
+        for file in fs::read_dir(&self.path).into_iter().flatten().flatten() {
+            let Ok(name) = file.file_name().into_string() else { continue };
+            let Some((kind, id)) = name.rsplit_once('-').filter(|(_, id)| id.len() == 32) else {
+                continue;
+            };
+            let age = file.metadata().ok().and_then(|found| found.modified().ok()?.elapsed().ok());
+            let old = age.is_some_and(|age| age > LINK_LIFE);
+            if (kind == "peer" || old && name.starts_with(DRAFT)) && self.is_dead(id) {
+                self.remove(&name);
+            } else if old
+                && kind == "value"
+                && self.link_is_dead(&name)
+                && let Ok(_lock) = self.lock()
+                && self.link_is_dead(&name)
+            {
+                self.remove(&name);
+            }
+        }
+    }
+}
+
+extern "C" fn remove_own_socket() {
+    exit::begin();
+    DIRECTORY.get().inspect(|directory| directory.remove(&format!("{SOCKET}{}", own_id())));
+}

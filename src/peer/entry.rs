@@ -1,0 +1,78 @@
+//! The shared pages: an owner's table of entries, and each reader's hold cells.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use super::state::State;
+use crate::Result;
+use crate::os::pages::{Cell, SharedArray};
+
+pub const MOST_ENTRIES: usize = 1 << 22;
+const BODY_WORDS: usize = 60;
+pub const LARGEST_BODY: usize = BODY_WORDS * 8;
+
+pub type Table = SharedArray<Entry, MOST_ENTRIES>;
+/// How many holds one reader has on each entry. Only that reader writes them.
+pub type Holds = SharedArray<AtomicU32, MOST_ENTRIES>;
+
+/// Accesses to all but the state are relaxed: opening the state publishes them.
+#[repr(C)]
+pub struct Entry {
+    pub state: State,
+    /// Nanoseconds of `CLOCK_MONOTONIC`.
+    deadline: AtomicU64,
+    size: AtomicU32,
+    /// Shows a faulty peer's scribble, which could otherwise describe the wrong memory.
+    checksum: AtomicU32,
+    body: [AtomicU64; BODY_WORDS],
+}
+
+const _: () = assert!(size_of::<Entry>() == 512);
+// SAFETY: it has only atomic integers, and its size is asserted above.
+unsafe impl Cell for Entry {}
+
+fn checksum(generation: u32, deadline: u64, body: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new_with_initial(generation);
+    hasher.update(&deadline.to_le_bytes());
+    hasher.update(body);
+    hasher.finalize()
+}
+
+impl Entry {
+    pub fn write(&self, generation: u32, deadline: u64, body: &[u8]) {
+        for (word, bytes) in self.body.iter().zip(body.chunks(8)) {
+            let mut padded = [0; 8];
+            padded[..bytes.len()].copy_from_slice(bytes);
+            word.store(u64::from_le_bytes(padded), Relaxed);
+        }
+        self.deadline.store(deadline, Relaxed);
+        self.size.store(body.len() as u32, Relaxed);
+        self.checksum.store(checksum(generation, deadline, body), Relaxed);
+    }
+
+    /// Copies the body out, and returns it with the deadline.
+    pub fn read<'a>(
+        &self,
+        generation: u32,
+        buffer: &'a mut [u8; LARGEST_BODY],
+    ) -> Result<(&'a [u8], u64)> {
+        let size = (self.size.load(Relaxed) as usize).min(LARGEST_BODY);
+        for (word, bytes) in self.body.iter().zip(buffer.as_chunks_mut().0).take(size.div_ceil(8)) {
+            *bytes = word.load(Relaxed).to_le_bytes();
+        }
+        let (body, deadline) = (&buffer[..size], self.deadline.load(Relaxed));
+        if checksum(generation, deadline, body) != self.checksum.load(Relaxed) {
+            return Err(damaged());
+        }
+        Ok((body, deadline))
+    }
+}
+
+pub fn damaged() -> crate::Error {
+    error!(
+        Protocol,
+        "the owner's shared record of this token is damaged: a faulty process wrote over it. \
+         Share the value again."
+    )
+}

@@ -1,0 +1,198 @@
+//! The owner's private record of its entries. Peers can write the table, so this is what counts.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Kept;
+use super::entry::{Holds, MOST_ENTRIES, Table};
+use super::state::{Snapshot, State, Status, is_held};
+use crate::Result;
+use crate::fence::{Page, Progress};
+use crate::manifest::{Fence, Few};
+use crate::os::patience::now;
+
+/// A killed process's kernels can run on for some milliseconds, so its holds outlast it by this.
+const GRACE: Duration = Duration::from_millis(200);
+/// Entries in use before one is used again. Each remembers 15 endings, so the last 7,680 tokens
+/// to end can each say how.
+const ROTATION: usize = 512;
+
+/// Keeps a framework's memory allocated. Dropping it may take the GIL, so hold no lock then.
+pub type Keeper = Box<dyn Send>;
+
+/// What an entry keeps alive.
+#[derive(Default)]
+pub struct Export {
+    /// `None` for any number.
+    pub opens: Option<u32>,
+    pub deadline: u64,
+    pub fences: Few<Fence>,
+    pub kept: Kept,
+    pub keepers: Few<Keeper>,
+    /// What a copy reads from, needed only until the fences pass.
+    pub sources: Vec<Keeper>,
+}
+
+/// How one of our tokens stands.
+pub struct Standing {
+    pub state: Snapshot,
+    pub progress: Progress,
+}
+
+struct Slot {
+    generation: u32,
+    export: Option<Export>,
+}
+
+struct Reader {
+    holds: Arc<Holds>,
+    dies_at: u64,
+}
+
+pub struct Exports {
+    pub table: Arc<Table>,
+    slots: Vec<Slot>,
+    /// Index and generation, in the order of the next visits. Some may have been freed since.
+    rota: VecDeque<(u32, u32)>,
+    vacant: VecDeque<u32>,
+    readers: BTreeMap<u64, Reader>,
+    live: usize,
+}
+
+fn progress(export: &Export, page: &Page) -> Progress {
+    let all = || export.fences.iter().map(|&fence| page.progress(fence));
+    let worst = [Progress::Pending, Progress::Failed].into_iter().find(|&p| all().any(|q| p == q));
+    worst.unwrap_or(Progress::Finished)
+}
+
+fn state(table: &Table, index: u32) -> &State {
+    &table.get(index).expect("`insert` has mapped it").state
+}
+
+impl Exports {
+    pub fn new(table: Arc<Table>) -> Self {
+        let (rota, vacant, readers) = Default::default();
+        Self { table, slots: Vec::new(), rota, vacant, readers, live: 0 }
+    }
+
+    pub fn live(&self) -> usize {
+        self.live
+    }
+
+    /// Opens an entry, taking the export only on success. Returns its index and generation.
+    pub fn insert(&mut self, export: &mut Export, body: &[u8]) -> Result<(u32, u32)> {
+        let reused = if self.slots.len() < ROTATION { None } else { self.vacant.pop_front() };
+        if reused.is_none() && self.slots.len() == MOST_ENTRIES {
+            bail!(
+                Resource,
+                "this process has {MOST_ENTRIES} live tokens, which is the limit. Revoke those \
+                 that no one will open, or give them a shorter ttl."
+            );
+        }
+        let index = reused.unwrap_or(self.slots.len() as u32);
+        let entry = self.table.get(index)?;
+        if reused.is_none() {
+            self.slots.push(Slot { generation: 0, export: None });
+        }
+        let slot = &mut self.slots[index as usize];
+        entry.write(slot.generation, export.deadline, body);
+        entry.state.open(slot.generation, export.opens);
+        slot.export = Some(std::mem::take(export));
+        self.rota.push_back((index, slot.generation));
+        self.live += 1;
+        Ok((index, slot.generation))
+    }
+
+    fn export(&self, index: u32, generation: u32) -> Option<&Export> {
+        self.slots.get(index as usize).filter(|slot| slot.generation == generation)?.export.as_ref()
+    }
+
+    pub fn is_live(&self, index: u32, generation: u32) -> bool {
+        self.export(index, generation).is_some()
+    }
+
+    pub fn revoke(&self, index: u32, generation: u32) {
+        if self.is_live(index, generation) {
+            state(&self.table, index).close(generation, Status::Revoked);
+        }
+    }
+
+    pub fn standing(&self, index: u32, generation: u32, page: &Page) -> Result<Standing> {
+        let export = self.export(index, generation);
+        let progress = export.map_or(Progress::Finished, |export| progress(export, page));
+        Ok(Standing { state: self.table.get(index)?.state.of(generation), progress })
+    }
+
+    pub fn counted(&self) -> Vec<(u32, u32)> {
+        let counted = |&(index, generation): &(u32, u32)| {
+            self.export(index, generation).is_some_and(|export| export.opens.is_some())
+        };
+        self.rota.iter().copied().filter(counted).collect()
+    }
+
+    /// Expires or frees one entry if it is due. What it lets go of is added to `dropped`.
+    pub fn visit(
+        &mut self,
+        (index, generation): (u32, u32),
+        page: &Page,
+        dropped: &mut Few<Export>,
+    ) {
+        let slot = self.slots.get_mut(index as usize).filter(|slot| slot.generation == generation);
+        let Some(slot) = slot else { return };
+        let Some(export) = &mut slot.export else { return };
+        let (state, now) = (state(&self.table, index), now());
+        if now >= export.deadline {
+            state.close(generation, Status::Expired);
+        }
+        if progress(export, page) == Progress::Pending {
+            return;
+        }
+        // A cell that cannot be mapped counts as held.
+        let holds =
+            |reader: &Reader| now < reader.dies_at && reader.holds.get(index).map_or(true, is_held);
+        if state.free(generation, || self.readers.values().any(holds)) {
+            dropped.extend(slot.export.take());
+            slot.generation += 1;
+            // A generation never wraps, so a token never comes true again.
+            self.vacant.extend((slot.generation < u32::MAX).then_some(index));
+            self.live -= 1;
+        } else if !export.sources.is_empty() {
+            dropped
+                .push(Export { sources: std::mem::take(&mut export.sources), ..Export::default() });
+        }
+    }
+
+    /// The number of visits that a whole sweep takes.
+    pub fn rota(&self) -> usize {
+        self.rota.len()
+    }
+
+    /// Visits the next `count` entries in turn.
+    pub fn sweep(&mut self, count: usize, page: &Page, dropped: &mut Few<Export>) {
+        for _ in 0..count.min(self.rota.len()) {
+            let Some(next) = self.rota.pop_front() else { break };
+            self.visit(next, page, dropped);
+            if self.is_live(next.0, next.1) {
+                self.rota.push_back(next);
+            }
+        }
+    }
+
+    pub fn add_reader(&mut self, key: u64, holds: Arc<Holds>) {
+        self.readers.insert(key, Reader { holds, dies_at: u64::MAX });
+    }
+
+    pub fn reader_died(&mut self, key: u64) {
+        if let Some(reader) = self.readers.get_mut(&key) {
+            reader.dies_at = now() + GRACE.as_nanos() as u64;
+        }
+    }
+
+    /// Forgets the dead readers whose grace is over. Returns whether another is in its grace.
+    pub fn bury_readers(&mut self) -> bool {
+        let now = now();
+        self.readers.retain(|_, reader| now < reader.dies_at);
+        self.readers.values().any(|reader| reader.dies_at != u64::MAX)
+    }
+}

@@ -1,0 +1,154 @@
+//! What a reader has of an owner: holds on its entries, and fences to wait for.
+
+use std::sync::Arc;
+
+use super::entry::{Entry, damaged};
+use super::state::{Adoption, Snapshot, Status, lower_hold, raise_hold};
+use super::{LARGEST_BODY, Link};
+use crate::fence::{Page, Progress};
+use crate::manifest::{Body, EntryId, Fence, PeerId};
+use crate::os::Patience;
+use crate::os::patience::now;
+use crate::{Error, Kind, Result};
+
+/// The link to an earlier owner of shared memory, or `None` if it is dead.
+fn link_if_alive(owner: PeerId, patience: Patience) -> Result<Option<Arc<Link>>> {
+    match Link::to(owner, patience) {
+        Err(error) if error.kind == Kind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+fn ended(status: Status) -> Error {
+    match status {
+        Status::Used => error!(
+            NotFound,
+            "this token is used up: it was already opened as many times as its `readers` allowed. \
+             Share the value again, or share it with a higher `readers`."
+        ),
+        Status::Revoked => {
+            error!(NotFound, "this token was revoked by its owner. Ask for a new one.")
+        }
+        Status::Expired => error!(
+            NotFound,
+            "this token has expired: its `ttl` ran out before this open. Share the value again, \
+             with a longer `ttl` or ttl=None."
+        ),
+        Status::Unknown | Status::Open => error!(
+            NotFound,
+            "this token ended so long ago that its owner no longer knows how. Ask for a new one."
+        ),
+    }
+}
+
+/// Keeps an owner from freeing an entry, provided that `read` or `adopt` has confirmed it.
+pub struct Hold {
+    pub link: Arc<Link>,
+    pub id: EntryId,
+}
+
+impl Hold {
+    pub fn raise(link: Arc<Link>, id: EntryId) -> Result<Self> {
+        raise_hold(link.holds.get(id.index)?);
+        Ok(Self { link, id })
+    }
+
+    fn entry(&self) -> Result<&Entry> {
+        self.link.table.get(self.id.index)
+    }
+
+    /// Checks that the entry can be opened, and copies its body. Nothing is spent.
+    pub fn read(&self) -> Result<(Body, Snapshot)> {
+        let (entry, generation) = (self.entry()?, self.id.generation);
+        let seen = entry.state.of(generation);
+        match seen.status() {
+            Status::Open => {}
+            Status::Unknown if !entry.state.is_long_past(generation) => return Err(damaged()),
+            status => return Err(ended(status)),
+        }
+        let mut buffer = [0; LARGEST_BODY];
+        let (body, deadline) = entry.read(generation, &mut buffer)?;
+        if now() >= deadline {
+            return Err(ended(Status::Expired));
+        }
+        Ok((Body::decode(body)?, seen))
+    }
+
+    /// Spends one open.
+    pub fn take(&self, seen: Snapshot) -> Result<()> {
+        let state = &self.entry()?.state;
+        if state.take(seen) { Ok(()) } else { Err(ended(state.of(self.id.generation).status())) }
+    }
+
+    /// Holds the first owner's entry for memory that came through another process, so that that
+    /// one may die. `None` if the first owner is dead, and so will never reuse the memory.
+    pub fn adopt(id: EntryId, patience: Patience) -> Result<Option<Self>> {
+        let Some(link) = link_if_alive(id.owner, patience)? else { return Ok(None) };
+        let hold = Self::raise(link, id)?;
+        let decided = || match hold.entry()?.state.adopt(id.generation) {
+            _ if hold.link.is_dead() => Ok(Some(())),
+            Adoption::Held => Ok(Some(())),
+            Adoption::Undecided => Ok(None),
+            Adoption::Gone => bail!(
+                NotFound,
+                "the process that shared this onward has died, and the first owner has taken the \
+                 memory back. Ask the first owner for a new token."
+            ),
+        };
+        match patience.until(decided)? {
+            Some(()) => Ok(Some(hold)),
+            None => bail!(Timeout, "the first owner of this memory is stopped. Try again."),
+        }
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        // `raise` has mapped the cell.
+        let _ = self.link.holds.get(self.id.index).map(lower_hold);
+    }
+}
+
+/// A fence of another process.
+#[derive(Clone)]
+pub struct Awaited {
+    pub owner: PeerId,
+    pub fence: Fence,
+    pub page: Arc<Page>,
+    /// `None` if that process was dead before we met it. Dropped after the page, so that closing
+    /// the link, in the background, is what unregisters it.
+    link: Option<Arc<Link>>,
+}
+
+impl Awaited {
+    pub fn new(link: &Arc<Link>, fence: Fence) -> Self {
+        Self {
+            owner: link.owner,
+            fence,
+            page: Arc::clone(&link.fences),
+            link: Some(Arc::clone(link)),
+        }
+    }
+
+    /// A fence of an earlier owner, which reached us through `middle`.
+    pub fn inherit(middle: &Link, owner: PeerId, fence: Fence, patience: Patience) -> Result<Self> {
+        if let Some(link) = link_if_alive(owner, patience)? {
+            return Ok(Self::new(&link, fence));
+        }
+        Ok(Self { owner, fence, page: Arc::new(middle.fetch_fences(owner, patience)?), link: None })
+    }
+
+    /// Whether the work has finished. `PeerDied` if it never will.
+    pub fn is_finished(&self) -> Result<bool> {
+        let dead = self.link.as_ref().is_none_or(|link| link.is_dead());
+        match self.page.progress(self.fence) {
+            Progress::Finished => Ok(true),
+            Progress::Pending if !dead => Ok(false),
+            _ => bail!(
+                PeerDied,
+                "the process that shared this value died, or its GPU work faulted, before the \
+                 value was finished. Its contents are incomplete: discard it."
+            ),
+        }
+    }
+}

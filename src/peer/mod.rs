@@ -1,0 +1,27 @@
+//! Other processes: where they meet, what they hold, and noticing their death.
+//!
+//! Three threads start on first need. The service thread answers sockets and releases the waits
+//! on a dead peer; it makes no CUDA call and takes no lock that is held across one. The sweeper
+//! drops what we exported, which may need the GIL. The reaper ends leases and unmaps.
+
+pub mod directory;
+mod entry;
+mod exports;
+mod hold;
+mod lease;
+mod link;
+mod owner;
+pub mod reaper;
+mod service;
+mod state;
+mod wire;
+
+use std::sync::atomic;
+
+pub use entry::LARGEST_BODY;
+pub use exports::{Export, Keeper, Standing};
+pub use hold::{Awaited, Hold};
+pub use lease::{Kept, Lease};
+pub use link::Link;
+pub use owner::Owner;
+pub use state::{MOST_OPENS, Status};

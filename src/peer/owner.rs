@@ -1,0 +1,139 @@
+//! This process as an owner: its table, its fences, its socket and its sweeper.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::directory::Directory;
+use super::entry::{Holds, Table};
+use super::exports::{Export, Exports, Standing};
+use super::service::Service;
+use crate::Result;
+use crate::fence::Signals;
+use crate::manifest::{EntryId, Few, PeerId, Token};
+use crate::memory::own_id;
+use crate::os::thread::Ticker;
+use crate::os::{Mutex, PerProcess};
+
+/// Each share adds one entry, so visiting several keeps the dead ones a fraction of the live.
+const VISITS_PER_SHARE: usize = 4;
+/// Visits under one hold of the lock.
+const VISITS_AT_ONCE: usize = 256;
+const SWEEP_INTERVAL: Duration = Duration::from_millis(50);
+
+static OWNER: PerProcess<Owner> = PerProcess::new();
+
+pub struct Owner {
+    pub id: PeerId,
+    pub signals: Signals,
+    pub(super) table: Arc<Table>,
+    directory: u32,
+    exports: Mutex<Exports>,
+    sweeper: Ticker,
+}
+
+impl Owner {
+    /// The owner, if this process has ever shared anything.
+    pub fn existing() -> Option<&'static Self> {
+        OWNER.get()
+    }
+
+    pub fn get() -> Result<&'static Self> {
+        OWNER.get_or_try(|| {
+            let (id, service, directory) = (own_id(), Service::get()?, Directory::get()?);
+            let table = Arc::new(Table::create("cudashare-table")?);
+            let signals = Signals::create(id)?;
+            let listener = directory.listen(id)?;
+            let mut untidy = Some(directory);
+            let sweeper = Ticker::start("cudashare-sweep", move || {
+                untidy.take().map(Directory::remove_leftovers);
+                Self::existing()?.tick()
+            })?;
+            // No peer knows our id before `get` has returned, so none is met too early.
+            service.listen(listener)?;
+            let exports = Mutex::new(Exports::new(Arc::clone(&table)));
+            Ok(Self { id, signals, table, directory: directory.identity(), exports, sweeper })
+        })
+    }
+
+    fn tick(&self) -> Option<Duration> {
+        self.sweep_all();
+        let mut exports = self.exports.lock();
+        (exports.bury_readers() || exports.live() > 0).then_some(SWEEP_INTERVAL)
+    }
+
+    /// Runs `work` under the lock, and drops what it freed outside.
+    fn freeing<T>(&self, work: impl FnOnce(&mut Exports, &mut Few<Export>) -> T) -> T {
+        let mut dropped = Few::new();
+        let mut exports = self.exports.lock();
+        let result = work(&mut exports, &mut dropped);
+        drop(exports);
+        result
+    }
+
+    fn sweep(&self, count: usize) {
+        self.freeing(|exports, dropped| exports.sweep(count, &self.signals.page, dropped));
+    }
+
+    pub fn sweep_a_little(&self) {
+        self.sweep(VISITS_PER_SHARE);
+    }
+
+    /// Worth its time only in place of a new segment, which takes about a millisecond.
+    pub fn sweep_for_memory(&self) {
+        self.sweep(VISITS_AT_ONCE);
+    }
+
+    fn sweep_all(&self) {
+        let visits = self.exports.lock().rota();
+        (0..visits.div_ceil(VISITS_AT_ONCE)).for_each(|_| self.sweep(VISITS_AT_ONCE));
+    }
+
+    /// Opens an entry with that body. The export is taken only on success.
+    pub fn insert(&self, export: &mut Export, body: &[u8]) -> Result<Token> {
+        let (index, generation) = self.exports.lock().insert(export, body)?;
+        self.sweeper.ring(SWEEP_INTERVAL);
+        Ok(Token {
+            entry: EntryId { owner: self.id, index, generation },
+            directory: self.directory,
+        })
+    }
+
+    /// Frees the entry if it is due, and says whether it is gone.
+    pub fn release(&self, EntryId { index, generation, .. }: EntryId) -> bool {
+        self.freeing(|exports, dropped| {
+            exports.visit((index, generation), &self.signals.page, dropped);
+            !exports.is_live(index, generation)
+        })
+    }
+
+    pub fn revoke(&self, entry: EntryId) {
+        self.exports.lock().revoke(entry.index, entry.generation);
+        self.release(entry);
+    }
+
+    pub fn standing(&self, entry: EntryId) -> Result<Standing> {
+        self.exports.lock().standing(entry.index, entry.generation, &self.signals.page)
+    }
+
+    /// The live entries that have a number of opens.
+    pub fn counted(&self) -> Vec<EntryId> {
+        let id = |(index, generation)| EntryId { owner: self.id, index, generation };
+        self.exports.lock().counted().into_iter().map(id).collect()
+    }
+
+    pub fn live(&self) -> usize {
+        self.exports.lock().live()
+    }
+
+    /// Makes the hold cells of a new connection.
+    pub(super) fn admit(&self, key: u64) -> Result<Arc<Holds>> {
+        let holds = Arc::new(Holds::create("cudashare-holds")?);
+        self.exports.lock().add_reader(key, Arc::clone(&holds));
+        Ok(holds)
+    }
+
+    pub(super) fn reader_died(&self, key: u64) {
+        self.exports.lock().reader_died(key);
+        self.sweeper.ring(SWEEP_INTERVAL);
+    }
+}

@@ -1,0 +1,136 @@
+//! The thread that ends leases once their streams have passed, and unmaps what has fallen idle.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::lease::{Remains, Streams};
+use super::{Link, Owner};
+use crate::cuda::{Event, Stream};
+use crate::manifest::Few;
+use crate::os::patience::now;
+use crate::os::thread::Ticker;
+use crate::os::{Mutex, PerProcess, singleton};
+use crate::{Result, memory};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
+const TIDY_INTERVAL: Duration = Duration::from_millis(100);
+/// A cached mapping pins its owner's memory, so it goes after this long without a use.
+const IDLE: Duration = Duration::from_millis(900);
+
+struct Ending {
+    /// Streams that have no event yet.
+    streams: Streams,
+    events: Few<Arc<Event>>,
+    _remains: Remains,
+}
+
+static TICKER: PerProcess<Ticker> = PerProcess::new();
+
+fn endings() -> &'static Mutex<Vec<Ending>> {
+    static ENDINGS: PerProcess<Mutex<Vec<Ending>>> = PerProcess::new();
+    ENDINGS.get_or(Mutex::default)
+}
+
+/// Has the reaper look at the caches when it is dropped. Every call that adds to them holds one.
+pub struct Attention(());
+
+impl Drop for Attention {
+    fn drop(&mut self) {
+        tidy_soon();
+    }
+}
+
+pub fn attention() -> Result<Attention> {
+    let start = || {
+        singleton::claim()?;
+        let mut tidied = 0;
+        Ticker::start("cudashare-reap", move || {
+            let busy = reap();
+            let due = now() - tidied >= TIDY_INTERVAL.as_nanos() as u64;
+            if due {
+                tidied = now();
+            }
+            let untidy = !due || tidy();
+            if busy { Some(POLL_INTERVAL) } else { untidy.then_some(TIDY_INTERVAL) }
+        })
+    };
+    TICKER.get_or_try(start).map(|_| Attention(()))
+}
+
+pub(super) fn tidy_soon() {
+    TICKER.get().inspect(|ticker| ticker.ring(TIDY_INTERVAL));
+}
+
+pub(super) fn queue(streams: Streams, remains: Remains) {
+    endings().lock().push(Ending { streams, events: Few::new(), _remains: remains });
+    TICKER.get().inspect(|ticker| ticker.ring(POLL_INTERVAL));
+}
+
+/// Returns whether there will be more to do.
+fn tidy() -> bool {
+    let fences = Owner::existing().is_some_and(|owner| owner.signals.fail_faulted());
+    fences | memory::trim(IDLE.as_nanos() as u64) | Link::trim()
+}
+
+/// Where a stream's present work ends.
+#[derive(Clone)]
+enum Mark {
+    Passed,
+    At(Arc<Event>),
+    /// The stream is capturing a graph, or no event could be had.
+    Later,
+}
+
+fn mark(stream: Stream) -> Mark {
+    let attempt = || -> Result<Mark> {
+        let scope = stream.gpu.enter()?;
+        if stream.is_capturing(&scope)? {
+            return Ok(Mark::Later);
+        }
+        let event = Event::new(&scope)?;
+        event.record(&scope, stream)?;
+        // If a capture began in between, the record is part of the graph and marks nothing.
+        Ok(if stream.is_capturing(&scope)? { Mark::Later } else { Mark::At(Arc::new(event)) })
+    };
+    attempt().unwrap_or_else(|_| match Event::context_has_faulted(stream.gpu) {
+        true => Mark::Passed,
+        false => Mark::Later,
+    })
+}
+
+/// Does the reaper's work on this thread, for a caller who would otherwise allocate.
+pub fn reap_now() {
+    if reap() {
+        // The reaper may have looked while the leases were with us, and gone to sleep.
+        TICKER.get().inspect(|ticker| ticker.ring(POLL_INTERVAL));
+    }
+}
+
+/// Ends the leases whose streams have passed. Returns whether it found any, ended or not.
+fn reap() -> bool {
+    let mut batch = std::mem::take(&mut *endings().lock());
+    let found = !batch.is_empty();
+    let mut marks: Vec<(Stream, Mark)> = Vec::new();
+    let mut last_query: Option<(Arc<Event>, bool)> = None;
+    batch.retain_mut(|ending| {
+        ending.streams.retain(|&mut stream| {
+            let known = marks.iter().position(|(marked, _)| *marked == stream);
+            let at = known.unwrap_or_else(|| {
+                marks.push((stream, mark(stream)));
+                marks.len() - 1
+            });
+            if let Mark::At(event) = &marks[at].1 {
+                ending.events.push(Arc::clone(event));
+            }
+            matches!(marks[at].1, Mark::Later)
+        });
+        ending.events.retain(|event| match &last_query {
+            Some((last, pending)) if Arc::ptr_eq(last, event) => *pending,
+            // A query fails once the context has faulted, and then nothing more runs.
+            _ => last_query.insert((Arc::clone(event), matches!(event.has_passed(), Ok(false)))).1,
+        });
+        !(ending.streams.is_empty() && ending.events.is_empty())
+    });
+    endings().lock().append(&mut batch);
+    found
+}

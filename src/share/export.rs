@@ -1,0 +1,285 @@
+//! Turns a value into a manifest and a table entry.
+#![allow(unsafe_code)]
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::allocate::allocate;
+use super::copy::{Packing, Source};
+use super::view::Claim;
+use super::{Storage, Streams, Value, View};
+use crate::Result;
+use crate::cuda::{Place, Stream};
+use crate::manifest::{
+    Body, Device, EntryId, Few, LARGEST_MANIFEST, Manifest, PeerId, Route, SegmentId, SegmentRef,
+    StorageRef, Token,
+};
+use crate::memory::{Role, Segment, export_foreign};
+use crate::os::Patience;
+use crate::peer::{Export, LARGEST_BODY, Lease, MOST_OPENS, Owner, reaper};
+
+/// A GPU copy keeps a tensor's offset, unless the bytes before the tensor would waste more than
+/// this. In a CPU copy they are never touched, and so cost nothing.
+const MOST_PADDING: i64 = 2 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub readers: Option<i64>,
+    pub ttl: Option<f64>,
+    pub copy: Option<bool>,
+    pub readonly: bool,
+}
+
+pub fn share(value: Value, options: Options, streams: Streams) -> Result<Token> {
+    let opens = options.readers.map(|readers| match u32::try_from(readers) {
+        Ok(opens @ 1..=MOST_OPENS) => Ok(opens),
+        _ => bail!(
+            InvalidArgument,
+            "readers must be from 1 to {MOST_OPENS}, or None for any number, not {readers}"
+        ),
+    });
+    let deadline = Patience::seconds("ttl", options.ttl)?.deadline;
+    let export = Export { opens: opens.transpose()?, deadline, ..Export::default() };
+    let Value { tree, storages, .. } = value;
+    tree.check(|index| storages.get(index).map(|storage| storage.range.len() as u64))
+        .map_err(|why| error!(NotShareable, "this value cannot be shared: {why}"))?;
+
+    let _attention = reaper::attention()?;
+    let mut draft = Draft {
+        owner: Owner::get()?,
+        options,
+        manifest: Manifest { tree, ..Manifest::default() },
+        export,
+        streams: Few::new(),
+        segments: BTreeMap::new(),
+        origins: BTreeMap::new(),
+        inherited: BTreeSet::new(),
+    };
+    let token = draft.finish(storages, streams);
+    if token.is_err() && !draft.export.sources.is_empty() {
+        // Copies into the blocks may be in flight.
+        let lease = Lease::new(std::mem::take(&mut draft.export.kept));
+        draft.streams.iter().for_each(|&stream| lease.use_on(stream));
+    }
+    token
+}
+
+struct Draft {
+    owner: &'static Owner,
+    options: Options,
+    manifest: Manifest,
+    export: Export,
+    /// One for each of the manifest's devices.
+    streams: Few<Stream>,
+    segments: BTreeMap<(SegmentId, bool), u32>,
+    origins: BTreeMap<EntryId, u32>,
+    inherited: BTreeSet<(PeerId, u32, u64)>,
+}
+
+impl Draft {
+    fn finish(&mut self, storages: Few<Storage>, streams: Streams) -> Result<Token> {
+        for storage in &storages {
+            let device = self.device(storage.place, streams)?;
+            let blank = StorageRef { device, segment: None, origin: None, offset: 0, size: 0 };
+            self.manifest.storages.push(blank);
+        }
+        self.owner.sweep_a_little();
+        let mut to_copy = Vec::new();
+        for (index, storage) in storages.into_iter().enumerate() {
+            to_copy.extend(self.place(index, storage)?.map(|storage| (index, storage)));
+        }
+        if !to_copy.is_empty() {
+            self.copy(to_copy)?;
+        }
+        for (device, stream) in self.manifest.devices.iter_mut().zip(&self.streams) {
+            let scope = stream.gpu.enter()?;
+            // With nothing to wait for, neither side's GPU queue is touched.
+            if !stream.is_idle(&scope)? {
+                device.fence = Some(self.owner.signals.signal(&scope, *stream)?);
+                self.export.fences.extend(device.fence);
+            }
+        }
+        let body = self.body()?;
+        self.owner.insert(&mut self.export, &body)
+    }
+
+    fn device(&mut self, place: Place, streams: Streams) -> Result<Option<u32>> {
+        let Some(gpu) = place.gpu() else { return Ok(None) };
+        if let Some(index) = self.streams.iter().position(|stream| stream.gpu == gpu) {
+            return Ok(Some(index as u32));
+        }
+        let stream = streams(gpu)?;
+        stream.enter()?;
+        self.streams.push(stream);
+        self.manifest.devices.push(Device { uuid: gpu.uuid, fence: None });
+        Ok(Some(self.streams.len() as u32 - 1))
+    }
+
+    /// Describes a storage where it lies, or gives it back to be copied.
+    fn place(&mut self, index: usize, mut storage: Storage) -> Result<Option<Storage>> {
+        if storage.range.is_empty() {
+            return Ok(None);
+        }
+        // The address of a tensor that was opened in its own process is also the original's.
+        let distinct = |view: &Arc<View>| {
+            view.backing.as_ref().is_some_and(|(segment, _)| segment.role != Role::Foreign)
+        };
+        if storage.view.is_none() {
+            let views = storage.views().into_iter().filter(distinct);
+            storage.view =
+                views.max_by_key(|view| matches!(view.backing, Some((_, Claim::Block(_)))));
+        }
+        if let Some(view) = &storage.view {
+            self.inherit_fences(view)?;
+        }
+        let backing = storage.view.as_ref().and_then(|view| view.backing.as_ref());
+        let segment = match (self.options.copy, backing, storage.place) {
+            (Some(true), _, _) | (None, None, Place::Host) => return Ok(Some(storage)),
+            (_, Some((segment, claim)), _) => {
+                self.manifest.storages[index].origin = self.claim(segment, claim)?;
+                Arc::clone(segment)
+            }
+            (_, None, Place::Gpu(gpu)) => {
+                self.export.keepers.push(storage.keeper);
+                export_foreign(gpu, &storage.range)?
+            }
+            (Some(false), None, Place::Host) => bail!(
+                NotShareable,
+                "this tensor is in ordinary CPU memory, which no other process can map, and \
+                 copy=False forbids a copy. Allocate it with cudashare.empty(...), or leave `copy` \
+                 out to copy it once."
+            ),
+        };
+        let offset = storage.range.start - segment.range.start;
+        self.locate(index, segment, offset, storage.range.len()).map(|()| None)
+    }
+
+    fn inherit_fences(&mut self, view: &View) -> Result<()> {
+        for awaited in &view.lease.kept.fences {
+            let (owner, fence) = (awaited.owner, awaited.fence);
+            if !awaited.is_finished()? && self.inherited.insert((owner, fence.word, fence.value)) {
+                self.manifest.inherited.push((owner, fence));
+                self.export.kept.fences.push(awaited.clone());
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps a view's memory from being reused. Returns the number of its origin, if it has one.
+    fn claim(&mut self, segment: &Segment, claim: &Claim) -> Result<Option<u32>> {
+        match claim {
+            Claim::Block(block) => self.export.kept.blocks.push(Arc::clone(block)),
+            Claim::Hold(hold) if !hold.link.is_dead() => {
+                return Ok(Some(*self.origins.entry(hold.id).or_insert_with(|| {
+                    self.export.kept.holds.push(Arc::clone(hold));
+                    self.manifest.origins.push(hold.id);
+                    self.manifest.origins.len() as u32 - 1
+                })));
+            }
+            _ if matches!(segment.route, Route::Ipc { .. }) => bail!(
+                NotShareable,
+                "the process that allocated this tensor has exited, and no new process can open \
+                 memory of PyTorch's default allocator after that. Use share(x, copy=True)."
+            ),
+            _ => {}
+        }
+        Ok(None)
+    }
+
+    fn locate(
+        &mut self,
+        index: usize,
+        segment: Arc<Segment>,
+        offset: usize,
+        size: usize,
+    ) -> Result<()> {
+        let readonly = self.options.readonly || segment.readonly;
+        if readonly && matches!(segment.route, Route::Ipc { .. }) {
+            bail!(
+                NotShareable,
+                "readonly=True cannot be enforced for this tensor: CUDA maps memory of PyTorch's \
+                 default allocator only for writing. Add copy=True, or allocate it with \
+                 cudashare.empty(...)."
+            );
+        }
+        let number = *self.segments.entry((segment.id, readonly)).or_insert_with(|| {
+            let (id, route) = (segment.id, segment.route.clone());
+            self.manifest.segments.push(SegmentRef { id, route, readonly });
+            self.export.kept.segments.push(segment);
+            self.manifest.segments.len() as u32 - 1
+        });
+        let storage = &mut self.manifest.storages[index];
+        (storage.segment, storage.offset, storage.size) =
+            (Some(number), offset as u64, size as u64);
+        Ok(())
+    }
+
+    /// Copies what the tensors reach of these storages into one block for each place.
+    fn copy(&mut self, storages: Vec<(usize, Storage)>) -> Result<()> {
+        let mut reach: Vec<Option<(i64, i64)>> = vec![None; self.manifest.storages.len()];
+        for tensor in &self.manifest.tree.tensors {
+            let (bytes, all) =
+                (tensor.reach().unwrap_or(0..0), &mut reach[tensor.storage as usize]);
+            if !bytes.is_empty() {
+                let (start, end) = all.unwrap_or((bytes.start, bytes.end));
+                *all = Some((start.min(bytes.start), end.max(bytes.end)));
+            }
+        }
+        let mut cut = vec![0; reach.len()];
+        let mut by_device: BTreeMap<Option<u32>, Vec<Source>> = BTreeMap::new();
+        for (index, storage) in storages {
+            let Some((first, end)) = reach[index] else { continue };
+            let at = |offset: i64| storage.range.start + offset as usize;
+            let device = self.manifest.storages[index].device;
+            if device.is_some() && first > MOST_PADDING {
+                cut[index] = first - first % 256;
+            }
+            let source = Source { storage: index, start: at(cut[index]), used: at(first)..at(end) };
+            by_device.entry(device).or_default().push(source);
+            self.export.sources.push(Box::new(storage));
+        }
+        for tensor in &mut self.manifest.tree.tensors {
+            let elements = cut[tensor.storage as usize] / tensor.dtype.size() as i64;
+            tensor.offset = (tensor.offset - elements).max(0);
+        }
+        for (device, sources) in by_device {
+            let stream = device.map(|device| self.streams[device as usize]);
+            let packing = Packing::new(sources);
+            let block = allocate(stream.map_or(Place::Host, |s| Place::Gpu(s.gpu)), packing.size)?;
+            self.export.kept.blocks.push(Arc::clone(&block));
+            // SAFETY: the export keeps the block and the sources until the stream's fence passes.
+            unsafe { packing.run(block.address(), stream) }?;
+            for (index, range) in packing.storages {
+                let segment = Arc::clone(&block.segment);
+                self.locate(index, segment, block.offset + range.start, range.len())?;
+            }
+        }
+        if self.streams.is_empty() {
+            self.export.sources.clear();
+        }
+        Ok(())
+    }
+
+    /// The encoded manifest or, if an entry cannot hold it, a pointer to it.
+    fn body(&mut self) -> Result<Vec<u8>> {
+        let bytes = Body::Inline(&self.manifest).encode();
+        let size = bytes.len();
+        if size <= LARGEST_BODY {
+            return Ok(bytes);
+        }
+        if size > LARGEST_MANIFEST {
+            bail!(
+                NotShareable,
+                "describing this value takes {size} bytes, and the limit is 64 MiB. Put long \
+                 strings and bytes into uint8 tensors."
+            );
+        }
+        let block = allocate(Place::Host, size)?;
+        // SAFETY: the block has at least `size` bytes, and no one else uses it.
+        unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), block.address() as *mut u8, size) };
+        let (segment, offset) = (block.segment.id, block.offset as u64);
+        self.export.kept.blocks.push(block);
+        let checksum = crc32fast::hash(&bytes);
+        Ok(Body::<&Manifest>::Spilled { segment, offset, size: size as u64, checksum }.encode())
+    }
+}

@@ -1,0 +1,20 @@
+//! Tokens and names: one value from one process to others.
+
+mod allocate;
+mod copy;
+mod export;
+mod open;
+mod publish;
+mod stats;
+mod value;
+mod view;
+mod wait;
+
+pub use allocate::empty;
+pub use export::{Options, share};
+pub use open::{Accept, open};
+pub use publish::{publish, unpublish};
+pub use stats::stats;
+pub use value::{Opened, Storage, Streams, Value};
+pub use view::{Handle, View};
+pub use wait::{revoke, wait, wait_opened, wait_released};

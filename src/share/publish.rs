@@ -1,0 +1,136 @@
+//! Names. Each is a link in the directory that carries a version and an unlimited token.
+
+use std::collections::BTreeMap;
+
+use sha2::{Digest, Sha256};
+
+use super::{Options, Streams, Value, share};
+use crate::manifest::{Name, Token};
+use crate::os::{Mutex, Patience, PerProcess, exit};
+use crate::peer::Owner;
+use crate::peer::directory::Directory;
+use crate::{Kind, Result};
+
+#[derive(Default)]
+struct Published {
+    /// It outlasts `unpublish`, so that a name's versions keep rising.
+    version: u64,
+    token: Option<Token>,
+}
+
+/// By link. The lock also keeps changes to the directory from overlapping.
+static NAMES: PerProcess<Mutex<BTreeMap<String, Published>>> = PerProcess::new();
+
+/// A hash, since a name may hold `/` and `..`, and escaping could overflow a file name.
+fn link_of(name: &Name) -> String {
+    let hash = Sha256::digest(name.as_str());
+    format!("value-{:032x}", u128::from_be_bytes(std::array::from_fn(|i| hash[i])))
+}
+
+fn read(directory: &Directory, link: &str) -> Option<(u64, String)> {
+    let text = directory.read_link(link)?;
+    let mut words = text.split(' ');
+    Some((words.next()?.parse().ok().filter(|&version| version < 1 << 62)?, words.next()?.into()))
+}
+
+extern "C" fn remove_own_links() {
+    if let (Some(names), Ok(directory)) = (NAMES.get().and_then(Mutex::try_lock), Directory::get())
+    {
+        let live = names.iter().filter(|(_, published)| published.token.is_some());
+        live.for_each(|(link, _)| directory.remove(link));
+    }
+}
+
+pub fn publish(
+    name: &Name,
+    value: Value,
+    copy: Option<bool>,
+    readonly: bool,
+    streams: Streams,
+) -> Result<u64> {
+    let token = share(value, Options { readers: None, ttl: None, copy, readonly }, streams)?;
+    let owner = Owner::get()?;
+    match install(name, token) {
+        Ok((version, replaced)) => {
+            replaced.inspect(|old| owner.revoke(old.entry));
+            Ok(version)
+        }
+        Err(error) => {
+            owner.revoke(token.entry);
+            Err(error)
+        }
+    }
+}
+
+/// Points the name at the token. Returns its version, and the token that it replaced.
+fn install(name: &Name, token: Token) -> Result<(u64, Option<Token>)> {
+    let (directory, link) = (Directory::get()?, link_of(name));
+    let names = NAMES.get_or(|| {
+        exit::register(remove_own_links);
+        Mutex::default()
+    });
+    let mut names = names.lock();
+    let ours = names.entry(link.clone()).or_default();
+    let version = 1 + match ours.token {
+        Some(_) => ours.version,
+        None => ours.version.max(read(directory, &link).map_or(0, |(version, _)| version)),
+    };
+    let text = format!("{version} {}", token.text());
+    if ours.token.is_some() {
+        directory.replace_link(&link, &text)?;
+    } else if !directory.claim_link(&link, &text)? {
+        bail!(
+            NameTaken,
+            "{name} is published by another live process in {directory}. Unpublish it there, end \
+             that process, or choose another name."
+        );
+    }
+    ours.version = version;
+    Ok((version, ours.token.replace(token)))
+}
+
+pub fn unpublish(name: &Name) -> Result<()> {
+    let link = link_of(name);
+    let mut names = NAMES.get().map(Mutex::lock);
+    let Some(token) = names.as_mut().and_then(|names| names.get_mut(&link)?.token.take()) else {
+        bail!(
+            NotFound,
+            "this process has not published {name}. Only its publisher can unpublish it."
+        );
+    };
+    Directory::get()?.remove(&link);
+    drop(names);
+    Owner::get()?.revoke(token.entry);
+    Ok(())
+}
+
+/// Calls `open` with the name's token, waiting for one whose publisher is alive.
+pub(super) fn follow<T>(
+    name: &Name,
+    patience: Patience,
+    open: impl Fn(Token) -> Result<T>,
+) -> Result<T> {
+    let (directory, link) = (Directory::get()?, link_of(name));
+    let mut ended = None;
+    let attempt = || {
+        // A token that was replaced under us is followed at once, even with no time left.
+        while let Some((_, token)) =
+            read(directory, &link).filter(|(_, t)| Some(t) != ended.as_ref())
+        {
+            match open(Token::parse(&token)?) {
+                Err(error) if error.kind == Kind::NotFound => ended = Some(token),
+                other => return other.map(Some),
+            }
+        }
+        Ok(None)
+    };
+    patience.until(attempt)?.ok_or_else(|| {
+        error!(
+            NotFound,
+            "no live process has published the name {name} in {directory}. Check the name, give a \
+             longer timeout, and give both processes the same CUDASHARE_DIR (for containers: \
+             --ipc=host, or a common volume). If this was meant as a token, those start with \
+             \"cudashare:\"."
+        )
+    })
+}

@@ -1,0 +1,93 @@
+//! Values on their way between a framework and the core.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Handle, View};
+use crate::Result;
+use crate::cuda::{Gpu, Place, Stream};
+use crate::manifest::{Few, Layout, Node, Tree};
+use crate::peer::Keeper;
+
+/// Picks the stream on which a call is ordered, for each GPU that it touches.
+pub type Streams<'a> = &'a (dyn Fn(&'static Gpu) -> Result<Stream> + Sync);
+
+/// A framework's bytes.
+pub struct Storage {
+    pub(super) place: Place,
+    pub(super) range: Range<usize>,
+    pub(super) keeper: Keeper,
+    /// Set where the framework knows that the bytes are a view of ours.
+    pub(super) view: Option<Arc<View>>,
+}
+
+impl Storage {
+    /// # Safety
+    /// The range is readable memory of that place for as long as `keeper` lives.
+    #[allow(unsafe_code)]
+    pub unsafe fn new(place: Place, range: Range<usize>, keeper: Keeper) -> Self {
+        Self { place, range, keeper, view: None }
+    }
+
+    pub fn of(view: Arc<View>) -> Self {
+        Self {
+            place: view.place,
+            range: view.range.clone(),
+            keeper: Box::new(()),
+            view: Some(view),
+        }
+    }
+
+    /// The views of ours that these bytes belong to, the newest first. An address alone can
+    /// match several, since the same memory may have been opened more than once.
+    pub fn views(&self) -> Few<Arc<View>> {
+        match &self.view {
+            Some(view) => [Arc::clone(view)].into(),
+            None => View::covering(&self.range),
+        }
+    }
+
+    pub fn is_view(&self) -> bool {
+        self.view.is_some()
+    }
+
+    pub fn place(&self) -> Place {
+        self.place
+    }
+}
+
+/// A tensor or a tree to share.
+#[derive(Default)]
+pub struct Value {
+    pub tree: Tree,
+    pub storages: Few<Storage>,
+    /// Storages after the first, by ordinal and range.
+    known: BTreeMap<(i32, usize, usize), u32>,
+}
+
+impl Value {
+    /// Appends a tensor to the tree. Tensors of one storage get one number for it.
+    pub fn push_tensor(&mut self, mut layout: Layout, storage: Storage) {
+        let key =
+            |storage: &Storage| (storage.place.ordinal(), storage.range.start, storage.range.end);
+        let next = self.storages.len() as u32;
+        layout.storage = match self.storages.first() {
+            Some(first) if key(first) != key(&storage) => {
+                *self.known.entry(key(&storage)).or_insert(next)
+            }
+            _ => 0,
+        };
+        if layout.storage == next {
+            self.storages.push(storage);
+        }
+        self.tree.nodes.push(Node::Tensor);
+        self.tree.tensors.push(layout);
+    }
+}
+
+/// A checked tree, with a view for each of its storages.
+pub struct Opened {
+    pub tree: Tree,
+    pub views: Few<Handle>,
+}

@@ -1,0 +1,132 @@
+//! The shared bytes behind one storage of a tensor that we made.
+
+use std::collections::BTreeMap;
+use std::ops::{Deref, Range};
+use std::sync::{Arc, MutexGuard, Weak};
+
+use crate::Result;
+use crate::cuda::{Place, Stream};
+use crate::manifest::{Few, Layout};
+use crate::memory::{Block, Segment};
+use crate::os::fork::Epoch;
+use crate::os::{Mutex, PerProcess};
+use crate::peer::{Hold, Lease};
+
+/// What an export keeps, in place of the tensor, so that the bytes are not reused. It leaves out
+/// the lease, so passing a tensor to and fro builds no chain of leases.
+#[derive(Clone)]
+pub enum Claim {
+    Block(Arc<Block>),
+    /// On the first owner's entry.
+    Hold(Arc<Hold>),
+    /// The first owner is dead.
+    Orphan,
+}
+
+pub struct View {
+    pub place: Place,
+    pub range: Range<usize>,
+    pub lease: Arc<Lease>,
+    /// `None` for a storage of no bytes.
+    pub(super) backing: Option<(Arc<Segment>, Claim)>,
+    epoch: Epoch,
+}
+
+struct Listed {
+    end: usize,
+    segment_end: usize,
+    view: Weak<View>,
+}
+
+/// Views by their first address and their own, for tensors known by an address alone.
+type Index = BTreeMap<(usize, usize), Listed>;
+
+fn index() -> MutexGuard<'static, Index> {
+    static INDEX: PerProcess<Mutex<Index>> = PerProcess::new();
+    INDEX.get_or(Mutex::default).lock()
+}
+
+impl View {
+    pub(super) fn create(
+        place: Place,
+        range: Range<usize>,
+        lease: Arc<Lease>,
+        backing: Option<(Arc<Segment>, Claim)>,
+    ) -> Handle {
+        let view = Arc::new(Self { place, range, lease, backing, epoch: Epoch::now() });
+        if let Some((segment, _)) = &view.backing {
+            let (end, segment_end) = (view.range.end, segment.range.end);
+            index().insert(view.key(), Listed { end, segment_end, view: Arc::downgrade(&view) });
+        }
+        Handle(Some(view))
+    }
+
+    fn key(&self) -> (usize, usize) {
+        (self.range.start, std::ptr::from_ref(self) as usize)
+    }
+
+    pub(super) fn covering(range: &Range<usize>) -> Few<Arc<Self>> {
+        let index = index();
+        let below = index.range(..=(range.start, usize::MAX)).rev();
+        let same_segment = below.take_while(|(_, listed)| range.start < listed.segment_end);
+        let covering = same_segment.filter(|(_, listed)| range.end <= listed.end);
+        covering.filter_map(|(_, listed)| listed.view.upgrade()).collect()
+    }
+
+    pub fn first_element(&self, layout: &Layout) -> usize {
+        // It wraps only for a tensor with no elements, whose offset is not checked.
+        self.range.start.wrapping_add((layout.offset as usize).wrapping_mul(layout.dtype.size()))
+    }
+
+    pub fn is_readonly(&self) -> bool {
+        self.backing.as_ref().is_some_and(|(segment, _)| segment.readonly)
+    }
+
+    /// Orders one more stream after the owner's work, and keeps the lease until it has passed.
+    pub fn order(&self, stream: Stream) -> Result<()> {
+        let scope = stream.enter()?;
+        self.lease.use_on(stream);
+        for awaited in &self.lease.kept.fences {
+            if !awaited.is_finished()? {
+                let word = awaited.page.locate(&scope, awaited.fence)?;
+                stream.wait_word(&scope, word, awaited.fence.value)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for View {
+    fn drop(&mut self) {
+        if self.backing.is_some() {
+            index().remove(&self.key());
+        }
+    }
+}
+
+/// A framework's reference to a view. In a forked child it is inert, and dropping it does nothing.
+#[derive(Clone)]
+pub struct Handle(Option<Arc<View>>);
+
+impl Handle {
+    /// The view, unless it was inherited through `fork`.
+    pub fn live(&self) -> Option<&Arc<View>> {
+        self.0.as_ref().filter(|view| view.epoch.is_current())
+    }
+}
+
+impl Deref for Handle {
+    type Target = View;
+
+    fn deref(&self) -> &View {
+        self.0.as_ref().expect("only `drop` takes it")
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if self.live().is_none() {
+            std::mem::forget(self.0.take());
+        }
+    }
+}

@@ -1,0 +1,84 @@
+import contextlib
+import os
+import tempfile
+
+import pytest
+
+from harness import machine
+from harness.process import Process
+
+SETUP = "from harness.kit import *"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_directories():
+    """Keeps a run apart from other runs, and from the user's own processes and cache."""
+    with (
+        tempfile.TemporaryDirectory(prefix="cudashare-") as root,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        os.chmod(root, 0o755)
+        for name in ["CUDASHARE_DIR", "CUDASIM_DIR", "XDG_CACHE_HOME"]:
+            patch.setenv(name, f"{root}/{name.lower()}")
+        yield
+
+
+@pytest.fixture(params=["host", "sim", "gpu"])
+def backend(request):
+    return request.param
+
+
+def _start(backend, version, env=None, **options):
+    settings = {"KIT_DEVICE": "cpu" if backend == "host" else "cuda", "KIT_TORCH": version or ""}
+    return Process(backend, version, env={**settings, **(env or {})}, **options)
+
+
+@pytest.fixture
+def spawn(backend):
+    """Starts a process for this test alone. With `version=None` it has no torch."""
+    with contextlib.ExitStack() as stack:
+
+        def start(version="default", *, on=backend, setup=SETUP, **options):
+            version = machine.default_version() if version == "default" else version
+            process = stack.enter_context(_start(on, version, **options))
+            process.start(setup, unanswered=True)
+            return process
+
+        yield start
+
+
+@pytest.fixture(scope="session")
+def _standing():
+    processes = {}
+    yield processes
+    for process in processes.values():
+        process.kill()
+
+
+@pytest.fixture
+def borrow(backend, _standing):
+    """Lends a process that outlives the test, since importing torch takes seconds."""
+    lent = []
+
+    def lend(role, version="default"):
+        key = backend, role, machine.default_version() if version == "default" else version
+        if key not in _standing or _standing[key].child.poll() is not None:
+            _standing[key] = _start(backend, key[2])
+        lent.append(_standing[key])
+        lent[-1].start(SETUP, unanswered=True)
+        return lent[-1]
+
+    yield lend
+    for process in lent:
+        with contextlib.suppress(OSError, EOFError):
+            process("clean_up(globals())")
+
+
+@pytest.fixture
+def owner(borrow):
+    return borrow("owner")
+
+
+@pytest.fixture
+def reader(borrow):
+    return borrow("reader")
