@@ -48,12 +48,21 @@ pub struct Error {
     pub message: String,
 }
 
+impl Error {
+    /// Cold, so that the compiler keeps the paths that lead here out of the warm ones.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn new(kind: Kind, message: std::fmt::Arguments) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+}
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// `error!(NotFound, "no {name}")` makes an [`Error`].
 macro_rules! error {
     ($kind:ident, $($text:tt)+) => {
-        $crate::Error { kind: $crate::Kind::$kind, message: format!($($text)+) }
+        $crate::Error::new($crate::Kind::$kind, format_args!($($text)+))
     };
 }
 

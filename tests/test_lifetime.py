@@ -89,16 +89,17 @@ def test_running_out_of_gpu_memory_is_an_error_that_passes(owner):
 
 LOOP = """
     def run(count):
+        x = filled(1)
         for i in range(count):
             if i % 2 and DEVICE == "cuda":
                 fill(x, 1)
             size = os.write(out, cudashare.share(x, copy=i % 100 == 0 or None).encode())
             cudashare.open(os.read(source, size))
+        del x
         assert settled(5), cudashare.stats()
         gc.collect()
         return usage()
 
-    x = filled(1)
     source, out = (os.open(path, os.O_RDWR) for path in pipes)
 """
 
@@ -118,5 +119,7 @@ def test_nothing_grows_over_100_000_shares_and_opens(spawn, tmp_path):
 
     for early, late in zip(run(1000), run(99_000)):
         # One leaked allocation of 16 bytes a share would be 1.5 MiB.
-        assert late.pop("kib") - early.pop("kib") < 1024
-        assert late == early
+        assert late["kib"] - early["kib"] < 1024
+        assert late["fds"] == early["fds"]
+        # The table keeps the chunks of its busiest moment, each twice as large as the last.
+        assert late["shared_maps"] - early["shared_maps"] <= 8

@@ -65,6 +65,16 @@ impl Allocation {
     }
 }
 
+/// The one attribute that a warm share needs.
+pub fn buffer_id(address: usize) -> Option<u64> {
+    let (driver, name) = (Driver::get().ok()?, Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID);
+    let mut id = 0u64;
+    // SAFETY: it writes 8 bytes.
+    unsafe { call!(driver, cuPointerGetAttribute((&raw mut id).cast(), name, address as u64)) }
+        .ok()?;
+    Some(id)
+}
+
 /// The whole allocation around an address or, for `cuMemMap` memory, the one chunk.
 pub fn extent(scope: &Scope, address: usize) -> Result<Range<usize>, Failure> {
     let (mut base, mut size) = (0, 0);

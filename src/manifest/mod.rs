@@ -51,6 +51,7 @@ pub struct Manifest {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Device {
+    #[serde(with = "serde_bytes")]
     pub uuid: [u8; 16],
     /// `None` where the owner's stream had no work left.
     pub fence: Option<Fence>,

@@ -15,7 +15,7 @@ const CHARACTERS: usize = BYTES / 3 * 4;
 
 /// A process, by a random number: pids repeat across containers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct PeerId(pub [u8; 16]);
+pub struct PeerId(#[serde(with = "serde_bytes")] pub [u8; 16]);
 
 impl fmt::Display for PeerId {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {

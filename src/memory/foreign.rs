@@ -8,7 +8,7 @@ use std::sync::{Arc, MutexGuard, Weak};
 use cudarc::driver::sys::CUresult;
 
 use super::{Part, Role, Segment, cache};
-use crate::cuda::memory::{Allocation, Allocator, extent, ipc_handle};
+use crate::cuda::memory::{Allocation, Allocator, buffer_id, extent, ipc_handle};
 use crate::cuda::vmm::Chunk;
 use crate::cuda::{Gpu, Place, Scope};
 use crate::manifest::{Route, SegmentId};
@@ -54,13 +54,9 @@ fn allocation_at(address: usize, gpu: &Gpu) -> Result<Allocation> {
 
 /// The segment around `range`. The caller keeps that memory allocated while peers use it.
 pub fn export_foreign(gpu: &'static Gpu, range: &Range<usize>) -> Result<Arc<Segment>> {
-    let allocation = allocation_at(range.start, gpu)?;
-    let segment = match allocation.allocator {
-        Allocator::Legacy => export_legacy(gpu, range.start, allocation.buffer_id)?,
-        Allocator::Mapped => export_chunks(&gpu.enter()?, range)?,
-        Allocator::Managed => return Err(unshareable("managed memory")),
-        Allocator::StreamOrdered => return Err(unshareable("memory from cudaMallocAsync")),
-    };
+    let known = buffer_id(range.start).and_then(|id| cache::get(legacy_id(id), false));
+    let known = known.filter(|segment| segment.place == Place::Gpu(gpu));
+    let segment = known.map_or_else(|| export_anew(gpu, range), Ok)?;
     if range.end > segment.range.end {
         let excess = range.end - segment.range.end;
         bail!(NotShareable, "this tensor reaches {excess} bytes past the end of its allocation");
@@ -73,11 +69,22 @@ fn foreign(gpu: &'static Gpu, id: SegmentId, route: Route, range: Range<usize>) 
     Segment { id, route, role, place, readonly: false, range, parts, _mapping: Box::new(()) }
 }
 
-fn export_legacy(gpu: &'static Gpu, address: usize, buffer_id: u64) -> Result<Arc<Segment>> {
-    let id = Segment::own(Segment::LEGACY_SERIALS | buffer_id);
-    if let Some(segment) = cache::get(id, false) {
-        return Ok(segment);
+fn legacy_id(buffer_id: u64) -> SegmentId {
+    Segment::own(Segment::LEGACY_SERIALS | buffer_id)
+}
+
+#[inline(never)]
+fn export_anew(gpu: &'static Gpu, range: &Range<usize>) -> Result<Arc<Segment>> {
+    let allocation = allocation_at(range.start, gpu)?;
+    match allocation.allocator {
+        Allocator::Legacy => export_legacy(gpu, range.start, legacy_id(allocation.buffer_id)),
+        Allocator::Mapped => export_chunks(&gpu.enter()?, range),
+        Allocator::Managed => Err(unshareable("managed memory")),
+        Allocator::StreamOrdered => Err(unshareable("memory from cudaMallocAsync")),
     }
+}
+
+fn export_legacy(gpu: &'static Gpu, address: usize, id: SegmentId) -> Result<Arc<Segment>> {
     let scope = gpu.enter()?;
     let range = extent(&scope, address)?;
     let handle = ipc_handle(&scope, range.start).map_err(|failure| {

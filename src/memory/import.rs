@@ -20,10 +20,16 @@ pub fn import(
     place: Place,
     fetch: impl FnOnce() -> Result<Vec<Part>>,
 ) -> Result<Arc<Segment>> {
+    cache::get(wanted.id, wanted.readonly).map_or_else(|| import_anew(wanted, place, fetch), Ok)
+}
+
+#[cold]
+fn import_anew(
+    wanted: &SegmentRef,
+    place: Place,
+    fetch: impl FnOnce() -> Result<Vec<Part>>,
+) -> Result<Arc<Segment>> {
     let &SegmentRef { id, ref route, readonly } = wanted;
-    if let Some(segment) = cache::get(id, readonly) {
-        return Ok(segment);
-    }
     let parts = if matches!(route, Route::Ipc { .. }) { Vec::new() } else { fetch()? };
     let (range, mapping) = map(wanted, place, &parts)?;
     let (route, parts) = (route.clone(), parts.into_iter().map(Arc::new).collect());

@@ -75,22 +75,22 @@ impl<T: Send + Sync> PerProcess<T> {
     }
 
     fn slot(&self) -> &'static Slot<T> {
-        loop {
-            // Acquire pairs with the exchange below, which publishes the box.
-            let seen = self.0.load(Ordering::Acquire);
-            // SAFETY: the pointer is null or a leaked box.
-            if let Some(slot) = unsafe { seen.as_ref() }
-                && slot.epoch.is_current()
-            {
-                return slot;
-            }
-            let new = Slot { epoch: Epoch::now(), value: OnceLock::new(), making: Mutex::new(()) };
-            let new = Box::into_raw(Box::new(new));
-            if self.0.compare_exchange(seen, new, Ordering::Release, Ordering::Relaxed).is_err() {
-                // SAFETY: it lost the race, so no one else has seen it.
-                drop(unsafe { Box::from_raw(new) });
-            }
+        // Acquire pairs with the exchange in `replace`, which publishes the box.
+        let seen = self.0.load(Ordering::Acquire);
+        // SAFETY: the pointer is null or a leaked box.
+        let current = unsafe { seen.as_ref() }.filter(|slot| slot.epoch.is_current());
+        current.unwrap_or_else(|| self.replace(seen))
+    }
+
+    #[cold]
+    fn replace(&self, stale: *mut Slot<T>) -> &'static Slot<T> {
+        let new = Slot { epoch: Epoch::now(), value: OnceLock::new(), making: Mutex::new(()) };
+        let new = Box::into_raw(Box::new(new));
+        if self.0.compare_exchange(stale, new, Ordering::Release, Ordering::Relaxed).is_err() {
+            // SAFETY: it lost the race, so no one else has seen it.
+            drop(unsafe { Box::from_raw(new) });
         }
+        self.slot()
     }
 
     pub fn get(&self) -> Option<&'static T> {
@@ -106,6 +106,11 @@ impl<T: Send + Sync> PerProcess<T> {
         if let Some(value) = self.get() {
             return Ok(value);
         }
+        self.make(make)
+    }
+
+    #[cold]
+    fn make<E>(&self, make: impl FnOnce() -> Result<T, E>) -> Result<&'static T, E> {
         let _making = self.slot().making.lock();
         self.get().map_or_else(|| make().map(|value| self.get_or(|| value)), Ok)
     }

@@ -119,6 +119,7 @@ impl Link {
         if link.is_dead() { Err(owner_gone()) } else { Ok(link) }
     }
 
+    #[cold]
     fn meet(owner: PeerId, patience: Patience) -> Result<Arc<Self>> {
         let (service, directory) = (Service::get()?, Directory::get()?);
         let connect = || match directory.connect(owner) {

@@ -19,6 +19,8 @@ const VISITS_PER_SHARE: usize = 4;
 /// Visits under one hold of the lock.
 const VISITS_AT_ONCE: usize = 256;
 const SWEEP_INTERVAL: Duration = Duration::from_millis(50);
+/// The sweeper ticks on this often with nothing to do, so that the next share need not wake it.
+const QUIET_TICKS: u32 = 40;
 
 static OWNER: PerProcess<Owner> = PerProcess::new();
 
@@ -43,10 +45,12 @@ impl Owner {
             let table = Arc::new(Table::create("cudashare-table")?);
             let signals = Signals::create(id)?;
             let listener = directory.listen(id)?;
-            let mut untidy = Some(directory);
+            let (mut untidy, mut quiet_ticks) = (Some(directory), 0);
             let sweeper = Ticker::start("cudashare-sweep", move || {
                 untidy.take().map(Directory::remove_leftovers);
-                Self::existing()?.tick()
+                let busy = Self::existing().is_some_and(Self::tick);
+                quiet_ticks = if busy { 0 } else { quiet_ticks + 1 };
+                (quiet_ticks < QUIET_TICKS).then_some(SWEEP_INTERVAL)
             })?;
             // No peer knows our id before `get` has returned, so none is met too early.
             service.listen(listener)?;
@@ -55,10 +59,11 @@ impl Owner {
         })
     }
 
-    fn tick(&self) -> Option<Duration> {
-        self.sweep_all();
-        let mut exports = self.exports.lock();
-        (exports.bury_readers() || exports.live() > 0).then_some(SWEEP_INTERVAL)
+    /// Returns whether there was anything to look after.
+    fn tick(&self) -> bool {
+        let visits = self.exports.lock().rota();
+        (0..visits.div_ceil(VISITS_AT_ONCE)).for_each(|_| self.sweep(VISITS_AT_ONCE));
+        self.exports.lock().bury_readers() || visits > 0
     }
 
     /// Runs `work` under the lock, and drops what it freed outside.
@@ -81,11 +86,6 @@ impl Owner {
     /// Worth its time only in place of a new segment, which takes about a millisecond.
     pub fn sweep_for_memory(&self) {
         self.sweep(VISITS_AT_ONCE);
-    }
-
-    fn sweep_all(&self) {
-        let visits = self.exports.lock().rota();
-        (0..visits.div_ceil(VISITS_AT_ONCE)).for_each(|_| self.sweep(VISITS_AT_ONCE));
     }
 
     /// Opens an entry with that body. The export is taken only on success.

@@ -1,11 +1,12 @@
 //! Turns a value into a manifest and a table entry.
 #![allow(unsafe_code)]
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::allocate::allocate;
 use super::copy::{Packing, Source};
+use super::numbering::Numbering;
 use super::view::Claim;
 use super::{Storage, Streams, Value, View};
 use crate::Result;
@@ -51,9 +52,9 @@ pub fn share(value: Value, options: Options, streams: Streams) -> Result<Token> 
         manifest: Manifest { tree, ..Manifest::default() },
         export,
         streams: Few::new(),
-        segments: BTreeMap::new(),
-        origins: BTreeMap::new(),
-        inherited: BTreeSet::new(),
+        segments: Numbering::default(),
+        origins: Numbering::default(),
+        inherited: Numbering::default(),
     };
     let token = draft.finish(storages, streams);
     if token.is_err() && !draft.export.sources.is_empty() {
@@ -71,9 +72,9 @@ struct Draft {
     export: Export,
     /// One for each of the manifest's devices.
     streams: Few<Stream>,
-    segments: BTreeMap<(SegmentId, bool), u32>,
-    origins: BTreeMap<EntryId, u32>,
-    inherited: BTreeSet<(PeerId, u32, u64)>,
+    segments: Numbering<(SegmentId, bool)>,
+    origins: Numbering<EntryId>,
+    inherited: Numbering<(PeerId, u32, u64)>,
 }
 
 impl Draft {
@@ -157,9 +158,11 @@ impl Draft {
     fn inherit_fences(&mut self, view: &View) -> Result<()> {
         for awaited in &view.lease.kept.fences {
             let (owner, fence) = (awaited.owner, awaited.fence);
-            if !awaited.is_finished()? && self.inherited.insert((owner, fence.word, fence.value)) {
-                self.manifest.inherited.push((owner, fence));
-                self.export.kept.fences.push(awaited.clone());
+            if !awaited.is_finished()? {
+                self.inherited.number((owner, fence.word, fence.value), || {
+                    self.manifest.inherited.push((owner, fence));
+                    self.export.kept.fences.push(awaited.clone());
+                });
             }
         }
         Ok(())
@@ -170,10 +173,9 @@ impl Draft {
         match claim {
             Claim::Block(block) => self.export.kept.blocks.push(Arc::clone(block)),
             Claim::Hold(hold) if !hold.link.is_dead() => {
-                return Ok(Some(*self.origins.entry(hold.id).or_insert_with(|| {
+                return Ok(Some(self.origins.number(hold.id, || {
                     self.export.kept.holds.push(Arc::clone(hold));
                     self.manifest.origins.push(hold.id);
-                    self.manifest.origins.len() as u32 - 1
                 })));
             }
             _ if matches!(segment.route, Route::Ipc { .. }) => bail!(
@@ -202,11 +204,10 @@ impl Draft {
                  cudashare.empty(...)."
             );
         }
-        let number = *self.segments.entry((segment.id, readonly)).or_insert_with(|| {
+        let number = self.segments.number((segment.id, readonly), || {
             let (id, route) = (segment.id, segment.route.clone());
             self.manifest.segments.push(SegmentRef { id, route, readonly });
             self.export.kept.segments.push(segment);
-            self.manifest.segments.len() as u32 - 1
         });
         let storage = &mut self.manifest.storages[index];
         (storage.segment, storage.offset, storage.size) =
@@ -215,6 +216,7 @@ impl Draft {
     }
 
     /// Copies what the tensors reach of these storages into one block for each place.
+    #[inline(never)]
     fn copy(&mut self, storages: Vec<(usize, Storage)>) -> Result<()> {
         let mut reach: Vec<Option<(i64, i64)>> = vec![None; self.manifest.storages.len()];
         for tensor in &self.manifest.tree.tensors {

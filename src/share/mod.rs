@@ -3,6 +3,7 @@
 mod allocate;
 mod copy;
 mod export;
+mod numbering;
 mod open;
 mod publish;
 mod stats;

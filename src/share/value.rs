@@ -1,9 +1,9 @@
 //! Values on their way between a framework and the core.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::numbering::Numbering;
 use super::{Handle, View};
 use crate::Result;
 use crate::cuda::{Gpu, Place, Stream};
@@ -62,25 +62,15 @@ impl Storage {
 pub struct Value {
     pub tree: Tree,
     pub storages: Few<Storage>,
-    /// Storages after the first, by ordinal and range.
-    known: BTreeMap<(i32, usize, usize), u32>,
+    /// Storages by ordinal and range.
+    known: Numbering<(i32, usize, usize)>,
 }
 
 impl Value {
     /// Appends a tensor to the tree. Tensors of one storage get one number for it.
     pub fn push_tensor(&mut self, mut layout: Layout, storage: Storage) {
-        let key =
-            |storage: &Storage| (storage.place.ordinal(), storage.range.start, storage.range.end);
-        let next = self.storages.len() as u32;
-        layout.storage = match self.storages.first() {
-            Some(first) if key(first) != key(&storage) => {
-                *self.known.entry(key(&storage)).or_insert(next)
-            }
-            _ => 0,
-        };
-        if layout.storage == next {
-            self.storages.push(storage);
-        }
+        let key = (storage.place.ordinal(), storage.range.start, storage.range.end);
+        layout.storage = self.known.number(key, || self.storages.push(storage));
         self.tree.nodes.push(Node::Tensor);
         self.tree.tensors.push(layout);
     }

@@ -74,10 +74,9 @@ def facts(x):
 
 
 def _stream():
-    if torch:
-        return torch.cuda.current_stream().cuda_stream
-    driver.start()
-    return 0
+    """The current stream, with its context current for the driver's calls."""
+    driver.start(torch.cuda.current_device() if torch else 0)
+    return torch.cuda.current_stream().cuda_stream if torch else 0
 
 
 def ours(size=4096):
@@ -101,8 +100,6 @@ def filled(value, size=4096):
         if torch and DEVICE == "cuda"
         else ours(size)
     )
-    if DEVICE == "cuda":
-        driver.start(x.device.index if torch else 0)
     peek(fill(x, value))
     return x
 

@@ -1,0 +1,13 @@
+//! Checks the product's own state machines under every interleaving, by compiling their files
+//! against loom's atomics. Each control leaves out one step, and loom must then find the fault.
+
+mod fences;
+mod leases;
+
+use loom::sync::atomic;
+
+#[allow(dead_code)]
+#[path = "../../src/peer/state.rs"]
+mod state;
+#[path = "../../src/fence/word.rs"]
+mod word;
