@@ -41,6 +41,19 @@ METHODS = {
     OURS: Method(lambda x: cudashare.share(x).encode(), cudashare.open),
     FLOOR: Method(lambda x: bytes(56), lambda message: None),
 }
+
+
+class Scenario(NamedTuple):
+    pause: float
+    busy: bool
+
+
+# After a pause the processors have slept, and their caches are cold.
+SCENARIOS = {
+    "back to back": Scenario(pause=0, busy=False),
+    "after a 1 ms pause": Scenario(pause=0.001, busy=False),
+    "after a pause, behind a kernel": Scenario(pause=0.001, busy=True),
+}
 TARGETS = {AS_IT_IS: 4.0, KEPT: 1.4}
 
 
@@ -59,17 +72,18 @@ def read(pipe: Connection) -> None:
 
 
 def run_round(
-    pipe: Connection, name: str, frame: torch.Tensor, busy: bool, count: int
+    pipe: Connection, name: str, frame: torch.Tensor, scenario: Scenario, count: int
 ) -> list[float]:
     pipe.send((name, WARM_UP + count))
     send, times = METHODS[name].send, []
     for turn in range(WARM_UP + count):
         torch.cuda.synchronize()
-        time.sleep(0.001)
-        if busy:
+        if scenario.pause:
+            time.sleep(scenario.pause)
+        if scenario.busy:
             torch.cuda._sleep(1_000_000)
         frame.fill_(turn)
-        if not busy:
+        if not scenario.busy:
             torch.cuda.synchronize()
         start = time.monotonic_ns()
         pipe.send_bytes(send(frame))
@@ -90,12 +104,12 @@ def measure(rounds: int, count: int) -> dict[str, dict[str, dict[str, float]]]:
     # One frame each: a mapping that another method left open would hide the cost of opening it.
     frames = {name: torch.empty(SHAPE, device="cuda") for name in METHODS}
     results = {}
-    for scenario, busy in [("finished frame", False), ("kernel still running", True)]:
+    for title, scenario in SCENARIOS.items():
         times: dict[str, list[float]] = {name: [] for name in METHODS}
         for _ in range(rounds):
             for name, frame in frames.items():
-                times[name] += run_round(pipe, name, frame, busy, count)
-        results[scenario] = {
+                times[name] += run_round(pipe, name, frame, scenario, count)
+        results[title] = {
             name: {"median": statistics.median(all), "p99": statistics.quantiles(all, n=100)[98]}
             for name, all in times.items()
         }

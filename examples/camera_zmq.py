@@ -55,7 +55,9 @@ def detector(socket: zmq.Socket[bytes]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("role", choices=["camera", "detector"])
     parser.add_argument("address", help="a zmq address, such as tcp://127.0.0.1:5555")
     parser.add_argument("--frames", type=int, default=300)

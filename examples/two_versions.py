@@ -1,6 +1,8 @@
 """Shares an image with a process on another torch version, and gets it back, with no copy.
 
-    python examples/two_versions.py OTHER_PYTHON
+    python examples/two_versions.py [--empty] OTHER_PYTHON
+
+--empty uses memory that also crosses between containers whose processes have the same pid.
 """
 
 import subprocess
@@ -26,19 +28,19 @@ def reader() -> None:
     cudashare.wait_opened()
 
 
-def owner(other_python: str) -> None:
+def owner(other_python: list[str], use_empty: bool) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cuda":
         print(f"On the GPU: {torch.cuda.get_device_name()}", flush=True)
-        image = torch.empty(SHAPE, dtype=torch.uint8, device=device)
     else:
         print("No GPU here, so this uses the host route: shared CPU memory.", flush=True)
-        image = cudashare.empty(SHAPE, dtype=torch.uint8, device=device)
+    allocate = cudashare.empty if use_empty or device == "cpu" else torch.empty
+    image = allocate(SHAPE, dtype=torch.uint8, device=device)
     mark(image, [0, 0, 0])
 
     token = cudashare.share(image)
     print(f"torch {torch.__version__} shared {SHAPE} as {token}", flush=True)
-    command = [other_python, __file__, "--reader"]
+    command = [*other_python, __file__, "--reader"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         assert child.stdin and child.stdout
         child.stdin.write(token.encode() + b"\n")
@@ -57,4 +59,5 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["--reader"]:
         reader()
     else:
-        owner(sys.argv[1] if sys.argv[1:] else sys.executable)
+        other = [word for word in sys.argv[1:] if word != "--empty"]
+        owner(other or [sys.executable], use_empty="--empty" in sys.argv)

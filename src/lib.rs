@@ -32,6 +32,10 @@ pub mod share;
 #[doc(hidden)]
 pub mod libtorch;
 
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+
 mod ffi;
 
 use error::Doing;

@@ -17,9 +17,11 @@ def _pair(*wanted):
 
 
 @pytest.mark.parametrize("versions", [("2.5", "2.1"), ("2.1", "2.5")], ids="-".join)
-def test_an_image_goes_to_another_torch_version_and_back(backend, versions):
+@pytest.mark.parametrize("container", [False, True], ids=["one machine", "both pid 1"])
+def test_an_image_goes_to_another_torch_version_and_back(backend, versions, container):
     first, second = _pair(*versions)
-    command = [*machine.prefix(backend), first, EXAMPLES / "two_versions.py", second]
+    other = ["--empty", *machine.CONTAINER, second] if container else [second]
+    command = [*machine.prefix(backend, container), first, EXAMPLES / "two_versions.py", *other]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     assert ("host route" if backend == "host" else "On the GPU") in done.stdout

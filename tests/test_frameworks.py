@@ -8,10 +8,17 @@ from harness.machine import on_cuda, on_gpu, on_host
 @on_host
 def test_numpy_needs_no_torch_and_no_driver(borrow, reader):
     bare = borrow("owner", None)
-    bare("a = cudashare.empty((2, 3), dtype=numpy.int16, device='cpu', framework='numpy'); a[:] = 4")
-    reader("y = cudashare.open(token); y[0, 0] = 5", token=bare("cudashare.share(a.T[1:], copy=False)"))
+    bare(
+        "a = cudashare.empty((2, 3), dtype=numpy.int16, device='cpu', framework='numpy'); a[:] = 4"
+    )
+    reader(
+        "y = cudashare.open(token); y[0, 0] = 5", token=bare("cudashare.share(a.T[1:], copy=False)")
+    )
     assert bare("a.tolist()") == [[4, 5, 4], [4, 4, 4]]
-    bare("b = cudashare.open(token, framework='numpy'); b[0] = 7", token=reader("x = ours(2); cudashare.share(x)"))
+    bare(
+        "b = cudashare.open(token, framework='numpy'); b[0] = 7",
+        token=reader("x = ours(2); cudashare.share(x)"),
+    )
     assert reader("int(x[0])") == 7
     bare.refuses("cudashare.open('x', framework='torch')", "UnsupportedError", "needs torch")
     bare.refuses("cudashare.empty(1, dtype='uint8', device='cuda')", "CudaError")
@@ -35,14 +42,21 @@ def test_anything_with_dlpack_is_shared(owner, reader):
         cudashare.share(SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__), copy=False)
         """
     )
-    assert reader("y = cudashare.open(token); write(y[0, :1], [9]); read(y)", token=token) == [[9, 3], [1, 4], [2, 5]]
+    assert reader("y = cudashare.open(token); write(y[0, :1], [9]); read(y)", token=token) == [
+        [9, 3],
+        [1, 4],
+        [2, 5],
+    ]
     assert owner("read(x)[0]") == [9, 3]
 
 
 @on_cuda
 def test_dlpack_orders_the_consumers_stream(owner, reader):
     token = owner("x = filled(1); cudashare.share(x)")
-    reader("first = cudashare.open(token); peek(first); torch.cuda.set_stream(torch.cuda.Stream())", token=token)
+    reader(
+        "first = cudashare.open(token); peek(first); torch.cuda.set_stream(torch.cuda.Stream())",
+        token=token,
+    )
     token = owner("busy(500); cudashare.share(fill(x, 2))")
     reader("a = cudashare.open(token, framework='dlpack', stream=torch.cuda.Stream())", token=token)
     assert reader("first.tolist()[0], torch.from_dlpack(a).tolist()[0]") == (1, 2)
@@ -57,10 +71,16 @@ def test_dlpack_orders_the_consumers_stream(owner, reader):
     ],
 )
 @on_host
-def test_what_a_framework_lacks_is_refused_and_spends_nothing(owner, reader, value, framework, phrase):
+def test_what_a_framework_lacks_is_refused_and_spends_nothing(
+    owner, reader, value, framework, phrase
+):
     token = owner(f"t = cudashare.share({value}); t")
-    reader.refuses(f"cudashare.open(token, framework='{framework}')", "UnsupportedError", phrase, token=token)
-    reader(f"cudashare.open(token, framework='{'numpy' if framework == 'torch' else 'torch'}'); None")
+    reader.refuses(
+        f"cudashare.open(token, framework='{framework}')", "UnsupportedError", phrase, token=token
+    )
+    reader(
+        f"cudashare.open(token, framework='{'numpy' if framework == 'torch' else 'torch'}'); None"
+    )
     assert owner("cudashare.wait_opened(t, timeout=0)")
 
 
@@ -71,7 +91,10 @@ def test_cupy_and_jax_exchange_gpu_memory_with_torch(spawn, owner, name, module)
     if not other(f"import importlib.util; bool(importlib.util.find_spec('{name}'))"):
         pytest.skip(f"{name} is not installed here")
     token = owner("x = place(torch.arange(256.0)); cudashare.share(x)")
-    assert other(f"y = cudashare.open(token, framework='{name}'); float(y.sum())", token=token) == 255 * 128
+    assert (
+        other(f"y = cudashare.open(token, framework='{name}'); float(y.sum())", token=token)
+        == 255 * 128
+    )
     owner("write(x[:1], [100]); read(x)")
     assert other("float(y.sum())") == 255 * 128 + 100
     token = other(f"import {module} as library; cudashare.share(library.arange(4) * 2, copy=True)")

@@ -17,10 +17,14 @@ def test_publishing_again_replaces_the_value_and_holders_keep_the_old_one(owner,
     assert reader("peek(old[0]), peek(cudashare.open('weights'))") == ({1}, {2})
 
     owner("cudashare.unpublish('weights')")
-    reader.refuses("cudashare.open('weights', timeout=0)", "NotFoundError", '"weights"', "CUDASHARE_DIR")
+    reader.refuses(
+        "cudashare.open('weights', timeout=0)", "NotFoundError", '"weights"', "CUDASHARE_DIR"
+    )
     owner.refuses("cudashare.unpublish('weights')", "NotFoundError", "has not published")
     assert reader("peek(old[2])") == {1}
-    assert owner("v = cudashare.publish('weights', 0); cudashare.unpublish('weights'); v") == first + 2
+    assert (
+        owner("v = cudashare.publish('weights', 0); cudashare.unpublish('weights'); v") == first + 2
+    )
 
 
 @pytest.mark.parametrize(("copy", "seen"), [(None, 2), (True, 1)])
@@ -35,7 +39,9 @@ def test_a_name_is_never_missing_while_it_is_replaced(owner, reader):
     owner("cudashare.publish('count', 0)")
     reader("cudashare.open('count')")
     owner.start("for i in range(1, 5001): cudashare.publish('count', i)")
-    seen = reader("seen = [0]\nwhile seen[-1] < 5000: seen.append(cudashare.open('count', timeout=0))\nseen")
+    seen = reader(
+        "seen = [0]\nwhile seen[-1] < 5000: seen.append(cudashare.open('count', timeout=0))\nseen"
+    )
     owner.result()
     assert seen == sorted(seen)
     owner("cudashare.unpublish('count')")
@@ -90,17 +96,34 @@ def test_any_printable_name_stays_text_and_a_clean_exit_leaves_nothing(spawn, tm
     # A path too long for a socket's address.
     directory = tmp_path / ("deep" * 30) / "with space"
     owner, reader = (spawn(None, env={"CUDASHARE_DIR": str(directory)}) for _ in range(2))
-    names = ["camera/left", "../../up", ".", "a b", "A B", "$(x) `y` %s \\ \"'", "é" * 100, "相机📷"]
+    names = [
+        "camera/left",
+        "../../up",
+        ".",
+        "a b",
+        "A B",
+        "$(x) `y` %s \\ \"'",
+        "é" * 100,
+        "相机📷",
+    ]
     owner("for name in names: cudashare.publish(name, name)", names=names)
     assert reader("[cudashare.open(name.encode()) for name in names]", names=names) == names
-    assert len(os.listdir(directory)) == len(names) + 1 and os.listdir(directory.parent) == ["with space"]
+    assert len(os.listdir(directory)) == len(names) + 1 and os.listdir(directory.parent) == [
+        "with space"
+    ]
     assert owner.exit() == 0
     assert list(Path(directory).iterdir()) == []
 
 
 @pytest.mark.parametrize(
     ("name", "phrase"),
-    [("", "empty"), ("é" * 101, "202 bytes"), ("cam*", "'*'"), ("a\nb", "\\n"), ("cudashare:x", "token")],
+    [
+        ("", "empty"),
+        ("é" * 101, "202 bytes"),
+        ("cam*", "'*'"),
+        ("a\nb", "\\n"),
+        ("cudashare:x", "token"),
+    ],
     ids=lambda value: ascii(value)[:12],
 )
 @on_host

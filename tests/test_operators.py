@@ -40,6 +40,9 @@ def test_the_schemas_are_the_documented_ones(borrow, version):
         "cudashare::publish(str name, Tensor x, bool? copy=None) -> int",
         "cudashare::unpublish(str name) -> ()",
         "cudashare::empty(int[] size, ScalarType dtype, Device device) -> Tensor",
+        "cudashare::from_pointer(int ptr, int[] size, ScalarType dtype, bool copy=False) -> Tensor",
+        "cudashare::open_ipc_handle(Tensor handle, int offset, int[] size, ScalarType dtype, "
+        "int device=0) -> Tensor",
     } <= set(schemas)
 
 

@@ -175,10 +175,28 @@ int64_t publish(const std::string& name, const at::Tensor& x, Optional<bool> cop
 
 void unpublish(const std::string& name) { check(core->unpublish(text(name))); }
 
+Dense dense(c10::IntArrayRef size, c10::ScalarType dtype) {
+  return {static_cast<int32_t>(dtype), size.size(), size.data()};
+}
+
 at::Tensor empty(c10::IntArrayRef size, c10::ScalarType dtype, c10::Device device) {
   void* tensor;
-  check(core->empty(size.data(), size.size(), static_cast<int32_t>(dtype), text(device.str()),
-                    &tensor));
+  check(core->empty(dense(size, dtype), text(device.str()), &tensor));
+  return adopt(tensor);
+}
+
+at::Tensor from_pointer(int64_t address, c10::IntArrayRef size, c10::ScalarType dtype, bool copy) {
+  void* tensor;
+  check(core->from_pointer(static_cast<uintptr_t>(address), dense(size, dtype), copy, &tensor));
+  return adopt(tensor);
+}
+
+at::Tensor open_ipc_handle(const at::Tensor& handle, int64_t offset, c10::IntArrayRef size,
+                           c10::ScalarType dtype, int64_t device) {
+  const auto bytes = handle.cpu().contiguous();
+  void* tensor;
+  check(core->open_ipc_handle({static_cast<const char*>(bytes.data_ptr()), bytes.nbytes()}, offset,
+                              dense(size, dtype), device, &tensor));
   return adopt(tensor);
 }
 
@@ -200,6 +218,12 @@ void define_operators() {
   define(library, "publish(str name, Tensor x, bool? copy=None) -> int", publish);
   define(library, "unpublish(str name) -> ()", unpublish);
   define(library, "empty(int[] size, ScalarType dtype, Device device) -> Tensor", empty);
+  define(library, "from_pointer(int ptr, int[] size, ScalarType dtype, bool copy=False) -> Tensor",
+         from_pointer);
+  define(library,
+         "open_ipc_handle(Tensor handle, int offset, int[] size, ScalarType dtype, int device=0) "
+         "-> Tensor",
+         open_ipc_handle);
 }
 
 const Shim kShim = {last_error,   scalar_type_name, describe,  prepare_gpu,

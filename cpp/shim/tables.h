@@ -21,6 +21,13 @@ struct Layout {
   int64_t offset;
 };
 
+// The layout of a row-major tensor.
+struct Dense {
+  int32_t scalar_type;
+  size_t dimensions;
+  const int64_t* shape;
+};
+
 struct Bytes {
   void* data;
   size_t size;
@@ -43,8 +50,10 @@ struct Core {
   int (*open)(Text source, const double* timeout, void** tensor);
   int (*publish)(Text name, void* tensor, const bool* copy, int64_t* version);
   int (*unpublish)(Text name);
-  int (*empty)(const int64_t* shape, size_t dimensions, int32_t scalar_type, Text device,
-               void** tensor);
+  int (*empty)(const Dense& dense, Text device, void** tensor);
+  int (*from_pointer)(uintptr_t address, const Dense& dense, bool copy, void** tensor);
+  int (*open_ipc_handle)(Text handle, int64_t offset, const Dense& dense, int64_t device,
+                         void** tensor);
 };
 
 struct Shim {

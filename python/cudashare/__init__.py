@@ -13,7 +13,9 @@ from ._core import (
     Array,
     __version__,
     empty,
+    from_pointer,
     open,
+    open_ipc_handle,
     publish,
     record_stream,
     revoke,
@@ -24,6 +26,7 @@ from ._core import (
     wait_opened,
     wait_released,
 )
+from ._pool import pool
 from .errors import (
     BadTokenError,
     ClosedError,
@@ -59,7 +62,10 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "empty",
+    "from_pointer",
     "open",
+    "open_ipc_handle",
+    "pool",
     "publish",
     "record_stream",
     "revoke",

@@ -115,22 +115,34 @@ def record_stream(x: Any, stream: Any) -> None:
         x.record_stream(stream)
 
 
-def plain_arguments(shape: Any, dtype: Any, device: Any) -> tuple[list[int], str, str]:
-    sizes = [operator.index(size) for size in (shape if hasattr(shape, "__iter__") else [shape])]
-    if any(abs(size) >= 1 << 63 for size in sizes):
-        raise InvalidArgumentError(f"shape {sizes} overflows 64 bits")
+def integers(values: Any) -> list[int]:
+    numbers = [operator.index(n) for n in (values if hasattr(values, "__iter__") else [values])]
+    if any(abs(number) >= 1 << 63 for number in numbers):
+        raise InvalidArgumentError(f"{numbers} overflows 64 bits")
+    return numbers
+
+
+def dtype_name(dtype: Any) -> str:
     if isinstance(dtype, type):
         dtype = {float: "float64", int: "int64", complex: "complex128"}.get(dtype, dtype.__name__)
-    name = str(dtype).removeprefix("torch.").removesuffix("_")
-    return sizes, name, f"cuda:{device}" if isinstance(device, int) else str(device)
+    return str(dtype).removeprefix("torch.").removesuffix("_")
 
 
-def as_bytes(text: Any) -> bytes:
+def device_name(device: Any) -> str:
+    return f"cuda:{device}" if isinstance(device, int) else str(device)
+
+
+def handle_bytes(handle: Any) -> bytes:
+    if _is_instance(handle, "torch", "Tensor"):
+        return bytes(handle.cpu().flatten().view(sys.modules["torch"].uint8).tolist())
+    return as_bytes(handle, "an IPC handle is 64 bytes")
+
+
+def as_bytes(text: Any, rule: str = "a token or a name is a str or bytes") -> bytes:
     try:
         return memoryview(text).tobytes()
     except TypeError:
-        kind = type(text).__qualname__
-        raise BadTokenError(f"a token or a name is a str or bytes, not {kind!r}") from None
+        raise BadTokenError(f"{rule}, not {type(text).__qualname__!r}") from None
 
 
 def int_to_bytes(number: int) -> bytes:

@@ -4,6 +4,7 @@ from typing import Any, Literal, SupportsIndex, final
 from typing_extensions import TypeAlias
 
 _Framework: TypeAlias = Literal["torch", "cupy", "jax", "numpy", "dlpack"]
+_Integers: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
 __version__: str
 
@@ -60,13 +61,34 @@ def publish(
 ) -> int: ...
 def unpublish(name: str) -> None: ...
 def empty(
-    shape: SupportsIndex | Iterable[SupportsIndex],
+    shape: _Integers,
     *,
     dtype: object,
     device: object,
     framework: _Framework | None = None,
 ) -> Any: ...
+def from_pointer(
+    ptr: int,
+    shape: _Integers,
+    dtype: object,
+    *,
+    strides: _Integers | None = None,
+    owner: object = None,
+    copy: bool = False,
+    framework: _Framework | None = None,
+) -> Any: ...
+def open_ipc_handle(
+    handle: object,
+    shape: _Integers,
+    dtype: object,
+    *,
+    strides: _Integers | None = None,
+    offset: int = 0,
+    device: object = 0,
+    framework: _Framework | None = None,
+) -> Any: ...
 def record_stream(x: object, stream: object) -> None: ...
 def stats() -> dict[str, int]: ...
+def _main(arguments: list[str], relaunch: list[str]) -> int: ...
 def _begin_exit() -> None: ...
 def _use_torch(tensor: type, version: str, dtypes: list[str]) -> str | None: ...

@@ -10,7 +10,7 @@ from . import _core
 from ._adapters import Memory
 from .errors import UnsupportedError
 
-OPERATORS = ("share", "open", "publish", "unpublish", "empty")
+OPERATORS = ("share", "open", "publish", "unpublish", "empty", "from_pointer", "open_ipc_handle")
 
 
 def _name(dtype: torch.dtype) -> str:

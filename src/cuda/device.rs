@@ -1,6 +1,7 @@
 //! GPUs by UUID, and the scope in which we call the driver.
 #![allow(unsafe_code)]
 
+use std::ffi::CStr;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
@@ -74,6 +75,13 @@ impl Gpu {
         current.map_or_else(|| Self::by_ordinal(0), Ok)
     }
 
+    pub fn name(&self) -> String {
+        let mut name = [0; 128];
+        // SAFETY: it writes at most that many bytes.
+        let _ = unsafe { call!(self.driver, cuDeviceGetName(&mut name, 127, self.device)) };
+        CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into()
+    }
+
     /// Makes the primary context current until the scope is dropped.
     pub fn enter(&'static self) -> Result<Scope> {
         let driver = self.driver;
@@ -127,6 +135,14 @@ pub struct Scope {
     pushed: bool,
     mode: CUstreamCaptureMode,
     thread: PhantomData<*const ()>,
+}
+
+impl Scope {
+    /// Waits for all of the current context's work.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: it takes no pointers.
+        Ok(unsafe { call!(self.driver, cuCtxSynchronize()) }?)
+    }
 }
 
 impl Drop for Scope {

@@ -9,6 +9,8 @@ use libloading::Library;
 use crate::os::{PerProcess, exit};
 use crate::{Error, Result};
 
+const LIBRARY: &str = "libcuda.so.1";
+
 macro_rules! functions {
     ($($name:ident($($argument:ty),*);)*) => {
         /// Results are plain integers: a later driver may return codes that no enum here has.
@@ -35,15 +37,18 @@ macro_rules! functions {
 
 functions! {
     cuInit(c_uint);
+    cuDriverGetVersion(*mut c_int);
     cuGetErrorName(c_uint, *mut *const c_char);
     cuDeviceGetCount(*mut c_int);
     cuDeviceGet(*mut CUdevice, c_int);
     cuDeviceGetUuid_v2(*mut [u8; 16], CUdevice);
+    cuDeviceGetName(*mut [u8; 128], c_int, CUdevice);
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
     cuCtxGetCurrent(*mut CUcontext);
     cuCtxGetDevice(*mut CUdevice);
     cuCtxPushCurrent_v2(CUcontext);
     cuCtxPopCurrent_v2(*mut CUcontext);
+    cuCtxSynchronize();
     cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
     cuStreamIsCapturing(CUstream, *mut c_uint);
     cuStreamQuery(CUstream);
@@ -58,6 +63,9 @@ functions! {
     cuPointerGetAttributes(c_uint, *mut CUpointer_attribute, *mut *mut c_void, CUdeviceptr);
     cuMemGetAddressRange_v2(*mut CUdeviceptr, *mut usize, CUdeviceptr);
     cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
+    cuMemcpyHtoD_v2(CUdeviceptr, *const u8, usize);
+    cuMemcpyDtoH_v2(*mut u8, CUdeviceptr, usize);
+    cuMemAlloc_v2(*mut CUdeviceptr, usize);
     cuIpcGetMemHandle(*mut CUipcMemHandle, CUdeviceptr);
     cuIpcOpenMemHandle_v2(*mut CUdeviceptr, CUipcMemHandle, c_uint);
     cuIpcCloseMemHandle(CUdeviceptr);
@@ -147,7 +155,7 @@ impl Driver {
 
     fn load() -> Result<&'static Self> {
         // SAFETY: the driver's initialisers have no preconditions.
-        let library = unsafe { Library::new("libcuda.so.1") }.map_err(|_| {
+        let library = unsafe { Library::new(LIBRARY) }.map_err(|_| {
             error!(
                 Cuda,
                 "this process has no NVIDIA driver: libcuda.so.1 could not be loaded. Install one, \
@@ -159,5 +167,23 @@ impl Driver {
         unsafe { call!(driver, cuInit(0)) }?;
         exit::register(exit::begin);
         Ok(driver)
+    }
+}
+
+/// The latest CUDA that the driver supports, as major and minor.
+pub fn driver_version() -> Result<(i32, i32)> {
+    let (driver, mut version) = (Driver::get()?, 0);
+    // SAFETY: it writes one integer.
+    unsafe { call!(driver, cuDriverGetVersion(&mut version)) }?;
+    Ok((version / 1000, version % 1000 / 10))
+}
+
+/// Whether this process has no driver or sees no GPU, as opposed to a driver that is broken.
+pub fn is_absent() -> bool {
+    // SAFETY: as in `Driver::load`, with the signature in `cuda.h`.
+    unsafe {
+        let Ok(library) = Library::new(LIBRARY) else { return true };
+        let init = library.get::<unsafe extern "C" fn(c_uint) -> c_uint>("cuInit");
+        init.is_ok_and(|init| init(0) == CUresult::CUDA_ERROR_NO_DEVICE as c_uint)
     }
 }

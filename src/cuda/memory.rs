@@ -6,8 +6,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{
-    CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CUipcMem_flags, CUipcMemHandle,
-    CUmemorytype, CUpointer_attribute as Attribute,
+    CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CUcontext, CUipcMem_flags,
+    CUipcMemHandle, CUmemorytype, CUpointer_attribute as Attribute,
 };
 
 use super::driver::{Driver, call};
@@ -35,6 +35,8 @@ pub struct Allocation {
     pub buffer_id: u64,
     pub ordinal: i32,
     pub allocator: Allocator,
+    /// The context that made it, or 0 for memory that belongs to none.
+    context: usize,
 }
 
 impl Allocation {
@@ -47,13 +49,14 @@ impl Allocation {
             Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
             Attribute::CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
             Attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+            Attribute::CU_POINTER_ATTRIBUTE_CONTEXT,
         ];
-        let mut values = [0u64; 6];
+        let mut values = [0u64; 7];
         let mut slots = values.each_mut().map(|value| (value as *mut u64).cast::<c_void>());
         let (driver, names, slots) = (Driver::get()?, names.as_mut_ptr(), slots.as_mut_ptr());
         // SAFETY: no attribute is wider than 8 bytes; narrower ones fill the low bytes.
-        unsafe { call!(driver, cuPointerGetAttributes(6, names, slots, address as u64)) }?;
-        let [kind, buffer_id, ordinal, managed, pool, legacy] = values;
+        unsafe { call!(driver, cuPointerGetAttributes(7, names, slots, address as u64)) }?;
+        let [kind, buffer_id, ordinal, managed, pool, legacy, context] = values;
         let allocator = match (managed, pool, legacy) {
             (1.., _, _) => Allocator::Managed,
             (_, 1.., _) => Allocator::StreamOrdered,
@@ -61,7 +64,28 @@ impl Allocation {
             _ => Allocator::Mapped,
         };
         let on_gpu = kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as u64 || managed != 0;
-        Ok(on_gpu.then_some(Self { buffer_id, ordinal: ordinal as i32, allocator }))
+        Ok(on_gpu.then_some(Self {
+            buffer_id,
+            ordinal: ordinal as i32,
+            allocator,
+            context: context as usize,
+        }))
+    }
+
+    /// Waits for the context that made it, if that is not the scope's: no stream orders the two.
+    pub fn finish_foreign_work(&self, scope: &Scope) -> Result<()> {
+        let (mut current, context) = (std::ptr::null_mut(), self.context as CUcontext);
+        // SAFETY: the context lives as long as its memory, and the push is undone.
+        unsafe {
+            call!(scope.driver, cuCtxGetCurrent(&mut current))?;
+            if context.is_null() || context == current {
+                return Ok(());
+            }
+            call!(scope.driver, cuCtxPushCurrent_v2(context))?;
+            let finished = scope.synchronize();
+            call!(scope.driver, cuCtxPopCurrent_v2(&mut current))?;
+            finished
+        }
     }
 }
 
@@ -81,6 +105,31 @@ pub fn extent(scope: &Scope, address: usize) -> Result<Range<usize>, Failure> {
     // SAFETY: it writes two integers.
     unsafe { call!(scope.driver, cuMemGetAddressRange_v2(&mut base, &mut size, address as u64)) }?;
     Ok(base as usize..base as usize + size)
+}
+
+/// Makes an ordinary allocation that lasts as long as the process.
+pub fn allocate_for_good(scope: &Scope, size: usize) -> Result<usize> {
+    let mut address = 0;
+    // SAFETY: it writes one integer.
+    unsafe { call!(scope.driver, cuMemAlloc_v2(&mut address, size)) }?;
+    Ok(address as usize)
+}
+
+/// Writes GPU memory, and waits until the bytes are there.
+///
+/// # Safety
+/// The range is ours to write.
+pub unsafe fn upload(scope: &Scope, address: usize, bytes: &[u8]) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { call!(scope.driver, cuMemcpyHtoD_v2(address as u64, bytes.as_ptr(), bytes.len())) }?;
+    scope.synchronize()
+}
+
+pub fn download(scope: &Scope, address: usize, bytes: &mut [u8]) -> Result<()> {
+    // SAFETY: it writes that many bytes, and checks the address itself.
+    Ok(unsafe {
+        call!(scope.driver, cuMemcpyDtoH_v2(bytes.as_mut_ptr(), address as u64, bytes.len()))
+    }?)
 }
 
 pub type IpcHandle = [u8; 64];

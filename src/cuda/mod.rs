@@ -7,5 +7,5 @@ mod stream;
 pub mod vmm;
 
 pub use device::{Gpu, Place, Scope, Uuid};
-pub use driver::Failure;
+pub use driver::{Failure, driver_version, is_absent};
 pub use stream::{DeviceWord, Event, Stream};

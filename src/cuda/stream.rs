@@ -10,6 +10,7 @@ use cudarc::driver::sys::{
 use super::driver::call;
 use super::{Failure, Gpu, Scope};
 use crate::Result;
+use crate::os::Patience;
 
 const LEGACY: usize = 1;
 const PER_THREAD: usize = 2;
@@ -88,6 +89,13 @@ impl Stream {
             // Work on a blocking stream also follows the legacy stream's, which no query shows.
             Ok(flags & non_blocking != 0 && ready(call!(scope.driver, cuStreamQuery(self.raw())))?)
         }
+    }
+
+    /// Waits for the stream's work so far. False at the deadline.
+    pub fn finish(self, scope: &Scope, patience: Patience) -> Result<bool> {
+        let event = Event::new(scope)?;
+        event.record(scope, self)?;
+        Ok(patience.until(|| Ok(event.has_passed()?.then_some(())))?.is_some())
     }
 
     /// Enqueues a store to a registered word, after a barrier for the stream's earlier writes.

@@ -5,21 +5,58 @@
 
 use std::ffi::c_int;
 
-use super::tables::{Core, Opaque, TOKEN_CAPACITY, Text, VERSION};
+use super::tables::{Core, Dense, Opaque, TOKEN_CAPACITY, Text, VERSION};
 use super::tensor::slice;
 use super::{Shim, accept, parse_device, stream};
 use crate::Result;
-use crate::cuda::Gpu;
-use crate::manifest::{Manifest, Name, Node, Source};
-use crate::share::{self, Handle, Opened, Options, Value};
+use crate::cuda::{Gpu, Stream};
+use crate::manifest::{Layout, Name, Node, Source, Tree};
+use crate::share::{self, Handle, Opened, Options, Receiver, Value};
 use crate::status::{guard, last_error};
 
-pub static CORE: Core =
-    Core { version: VERSION, last_error, release, share, open, publish, unpublish, empty };
+pub static CORE: Core = Core {
+    version: VERSION,
+    last_error,
+    release,
+    share,
+    open,
+    publish,
+    unpublish,
+    empty,
+    from_pointer,
+    open_ipc_handle,
+};
 
 fn shim() -> Result<&'static Shim> {
     // An operator can be called in the moment between its registration and the end of loading.
     Shim::loaded().map_or_else(Shim::load, Ok)
+}
+
+/// An operator returns one tensor, on torch's current stream.
+impl Receiver for Shim {
+    fn accept(&self, tree: &Tree, _: &dyn Fn(&Layout) -> bool) -> Result<()> {
+        if tree.nodes[..] != [Node::Tensor] {
+            bail!(
+                Unsupported,
+                "this value is not a single tensor, and the operator returns one. The token is \
+                 not spent: open it with cudashare.open() in Python."
+            );
+        }
+        accept(tree, &self.torch.version, |dtype| self.has(dtype))
+    }
+
+    fn stream(&self, gpu: &'static Gpu) -> Result<Stream> {
+        stream::current(self.prepare(Some(gpu))?)
+    }
+}
+
+unsafe fn layout(raw: &Dense) -> Result<Layout> {
+    // SAFETY: the operator's argument outlives the call.
+    Ok(Layout::new(
+        shim()?.dtype(raw.scalar_type)?,
+        unsafe { slice(raw.shape, raw.dimensions) },
+        None,
+    ))
 }
 
 unsafe fn value(tensor: Opaque) -> Result<Value> {
@@ -66,22 +103,10 @@ unsafe extern "C" fn share(
 }
 
 unsafe extern "C" fn open(source: Text, timeout: Option<&f64>, result: *mut Opaque) -> c_int {
-    let one_tensor = |manifest: &Manifest, gpus: &[&'static Gpu]| {
-        let shim = shim()?;
-        if manifest.tree.nodes[..] != [Node::Tensor] {
-            bail!(
-                Unsupported,
-                "this value is not a single tensor, and the operator returns one. The token is \
-                 not spent: open it with cudashare.open() in Python."
-            );
-        }
-        accept(&manifest.tree, &shim.torch.version, |dtype| shim.has(dtype))?;
-        gpus.iter().try_for_each(|gpu| shim.prepare(Some(gpu)).map(drop))
-    };
     // SAFETY: see the top of the file.
     guard(|| unsafe {
         let source = Source::parse(slice(source.data, source.size))?;
-        give(share::open(&source, timeout.copied(), &stream::current, &one_tensor)?, result)
+        give(share::open(&source, timeout.copied(), shim()?)?, result)
     })
 }
 
@@ -103,19 +128,38 @@ unsafe extern "C" fn unpublish(text: Text) -> c_int {
     guard(|| share::unpublish(&unsafe { name(text) }?))
 }
 
-unsafe extern "C" fn empty(
-    shape: *const i64,
-    dimensions: usize,
-    scalar_type: i32,
-    device: Text,
-    result: *mut Opaque,
-) -> c_int {
+unsafe extern "C" fn empty(dense: &Dense, device: Text, result: *mut Opaque) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
         let (shim, device) = (shim()?, String::from_utf8_lossy(slice(device.data, device.size)));
         let place = parse_device(&device, || shim.prepare(None))?;
-        place.gpu().map(|gpu| shim.prepare(Some(gpu))).transpose()?;
-        let (shape, dtype) = (slice(shape, dimensions), shim.dtype(scalar_type)?);
-        give(share::empty(shape, dtype, place, &stream::current)?, result)
+        give(share::empty(layout(dense)?, place, shim)?, result)
+    })
+}
+
+unsafe extern "C" fn from_pointer(
+    address: usize,
+    dense: &Dense,
+    copy: bool,
+    result: *mut Opaque,
+) -> c_int {
+    // SAFETY: see the top of the file. The operator's caller keeps the memory alive.
+    guard(|| unsafe {
+        give(share::from_pointer(address, layout(dense)?, None, copy, shim()?)?, result)
+    })
+}
+
+unsafe extern "C" fn open_ipc_handle(
+    handle: Text,
+    offset: i64,
+    dense: &Dense,
+    device: i64,
+    result: *mut Opaque,
+) -> c_int {
+    // SAFETY: see the top of the file.
+    guard(|| unsafe {
+        let (handle, ordinal) =
+            (slice(handle.data, handle.size), device.try_into().unwrap_or(i32::MAX));
+        give(share::open_ipc_handle(handle, offset, layout(dense)?, ordinal, shim()?)?, result)
     })
 }

@@ -20,6 +20,13 @@ pub struct Layout {
 }
 
 #[repr(C)]
+pub struct Dense {
+    pub scalar_type: i32,
+    pub dimensions: usize,
+    pub shape: *const i64,
+}
+
+#[repr(C)]
 pub struct Bytes {
     pub data: usize,
     pub size: usize,
@@ -49,7 +56,9 @@ pub struct Core {
     pub open: unsafe extern "C" fn(Text, Option<&f64>, *mut Opaque) -> c_int,
     pub publish: unsafe extern "C" fn(Text, Opaque, Option<&bool>, *mut i64) -> c_int,
     pub unpublish: unsafe extern "C" fn(Text) -> c_int,
-    pub empty: unsafe extern "C" fn(*const i64, usize, i32, Text, *mut Opaque) -> c_int,
+    pub empty: unsafe extern "C" fn(&Dense, Text, *mut Opaque) -> c_int,
+    pub from_pointer: unsafe extern "C" fn(usize, &Dense, bool, *mut Opaque) -> c_int,
+    pub open_ipc_handle: unsafe extern "C" fn(Text, i64, &Dense, i64, *mut Opaque) -> c_int,
 }
 
 #[repr(C)]

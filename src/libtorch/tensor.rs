@@ -101,7 +101,8 @@ impl Shim {
         if let Some(gpu) = gpu.filter(|gpu| READY.load(Ordering::Relaxed) & bit(gpu.ordinal) != 0) {
             return Ok(gpu);
         }
-        Gpu::all()?;
+        // In the GPU's context torch has no device to switch to, so the caller's stays as it is.
+        let _scope = Gpu::all().and_then(|_| gpu.map(Gpu::enter).transpose())?;
         let mut ordinal = gpu.map_or(-1, |gpu| gpu.ordinal);
         // SAFETY: it reads and writes one integer.
         self.outcome(unsafe { (self.calls.prepare_gpu)(&mut ordinal) }).map_err(|why| {

@@ -3,6 +3,7 @@
 pub mod cache;
 mod foreign;
 mod import;
+pub mod lent;
 mod pool;
 mod segment;
 

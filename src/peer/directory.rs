@@ -64,6 +64,10 @@ impl Directory {
         })
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// The same through every mount of this directory.
     pub fn identity(&self) -> u32 {
         let ids = fs::metadata(&self.path).map_or([0, 0], |found| [found.dev(), found.ino()]);

@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use smallvec::SmallVec;
 
-use super::{Awaited, Hold, reaper};
+use super::dropper::Deferred;
+use super::{Awaited, Hold, Keeper, reaper};
+use crate::Result;
 use crate::cuda::Stream;
 use crate::manifest::Few;
 use crate::memory::{Block, Segment};
@@ -36,20 +38,20 @@ impl Drop for Counted {
 
 pub(super) type Streams = SmallVec<[Stream; 2]>;
 
-/// Objects whose end would destroy one of the streams, each with its identity.
-type StreamOwners = Vec<(usize, Box<dyn Send>)>;
+/// Objects that own its memory or its streams, each with its identity.
+type Owners = Vec<(usize, Deferred)>;
 
 /// What is left of a lease while its streams finish.
 pub(super) struct Remains {
     _kept: Kept,
-    _stream_owners: StreamOwners,
+    _owners: Owners,
     _counted: Option<Counted>,
 }
 
 /// It ends once it is dropped and every stream that it was used on has passed.
 pub struct Lease {
     pub kept: Kept,
-    streams: Mutex<(Streams, StreamOwners)>,
+    streams: Mutex<(Streams, Owners)>,
     counted: Option<Counted>,
 }
 
@@ -74,22 +76,23 @@ impl Lease {
         }
     }
 
-    /// Keeps a stream's owner until the lease ends. Dropping it must not block.
-    pub fn keep_stream_owner(&self, identity: usize, owner: Box<dyn Send>) {
-        let owners = &mut self.streams.lock().1;
-        if owners.iter().all(|(known, _)| *known != identity) {
-            owners.push((identity, owner));
+    /// Keeps an object until the lease ends, unless one of that identity is kept already.
+    pub fn keep_owner(&self, identity: usize, owner: impl FnOnce() -> Keeper) -> Result<()> {
+        if self.streams.lock().1.iter().all(|(known, _)| *known != identity) {
+            let owner = Deferred::new(owner())?;
+            self.streams.lock().1.push((identity, owner));
         }
+        Ok(())
     }
 }
 
 impl Drop for Lease {
     /// It makes no CUDA call: this may be any thread, in the garbage collector or a graph capture.
     fn drop(&mut self) {
-        let (streams, _stream_owners) = std::mem::take(&mut *self.streams.lock());
+        let (streams, _owners) = std::mem::take(&mut *self.streams.lock());
         let remains = Remains {
             _kept: std::mem::take(&mut self.kept),
-            _stream_owners,
+            _owners,
             _counted: self.counted.take(),
         };
         if !streams.is_empty() {

@@ -5,6 +5,7 @@
 //! drops what we exported, which may need the GIL. The reaper ends leases and unmaps.
 
 pub mod directory;
+mod dropper;
 mod entry;
 mod exports;
 mod hold;

@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use super::view::Claim;
-use super::{Opened, Streams, View};
+use super::{Opened, Receiver, View};
 use crate::cuda::Place;
-use crate::manifest::{Dtype, Layout, Tree};
+use crate::manifest::{Layout, Tree};
 use crate::memory::{self, Block};
-use crate::peer::{Kept, Lease, Owner, reaper};
+use crate::peer::{Owner, reaper};
 use crate::{Kind, Result};
 
 /// Takes back what readers and streams have finished with before it asks for more memory.
@@ -27,18 +26,15 @@ pub(super) fn allocate(place: Place, size: usize) -> Result<Arc<Block>> {
     Block::reuse(place, size).or_else(reclaimed).map_or_else(create, Ok).map(Arc::new)
 }
 
-/// An uninitialised row-major tensor.
-pub fn empty(shape: &[i64], dtype: Dtype, place: Place, streams: Streams) -> Result<Opened> {
-    let layout = Layout::new(dtype, shape, None);
+/// An uninitialised tensor with that row-major layout.
+pub fn empty(layout: Layout, place: Place, receiver: &dyn Receiver) -> Result<Opened> {
     let size = layout.reach().map_err(|why| error!(InvalidArgument, "{why}"))?.end as usize;
+    let tree = Tree::of(layout);
+    receiver.accept(&tree, &|_| place.gpu().is_some())?;
     let _attention = reaper::attention()?;
-    let stream = place.gpu().map(streams).transpose()?;
+    let stream = place.gpu().map(|gpu| receiver.stream(gpu)).transpose()?;
     stream.map(|stream| stream.enter()).transpose()?;
-    let block = (size > 0).then(|| allocate(place, size)).transpose()?;
-    let lease = Lease::new(Kept { blocks: block.iter().cloned().collect(), ..Kept::default() });
-    stream.inspect(|&stream| lease.use_on(stream));
-    let start = block.as_ref().map_or(0, |block| block.address());
-    let backing = block.map(|block| (Arc::clone(&block.segment), Claim::Block(block)));
-    let view = View::create(place, start..start + size, Arc::new(lease), backing);
-    Ok(Opened { tree: Tree::of(layout), views: [view].into() })
+    let view = View::of_block(place, size, allocate(place, size)?);
+    stream.inspect(|&stream| view.lease.use_on(stream));
+    Ok(Opened { tree, views: [view].into() })
 }

@@ -125,8 +125,8 @@ impl Draft {
         let distinct = |view: &Arc<View>| {
             view.backing.as_ref().is_some_and(|(segment, _)| segment.role != Role::Foreign)
         };
-        if storage.view.is_none() {
-            let views = storage.views().into_iter().filter(distinct);
+        if storage.view.as_ref().is_none_or(|view| view.backing.is_none()) {
+            let views = View::covering(&storage.range).into_iter().filter(distinct);
             storage.view =
                 views.max_by_key(|view| matches!(view.backing, Some((_, Claim::Block(_)))));
         }
@@ -180,8 +180,8 @@ impl Draft {
             }
             _ if matches!(segment.route, Route::Ipc { .. }) => bail!(
                 NotShareable,
-                "the process that allocated this tensor has exited, and no new process can open \
-                 memory of PyTorch's default allocator after that. Use share(x, copy=True)."
+                "this tensor is mapped from an IPC handle whose process has exited or does not use \
+                 cudashare, so it cannot be passed on. Use share(x, copy=True)."
             ),
             _ => {}
         }

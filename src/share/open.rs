@@ -3,27 +3,19 @@
 use std::sync::Arc;
 
 use super::view::Claim;
-use super::{Opened, Streams, View, publish};
+use super::{Opened, Receiver, View, publish};
 use crate::cuda::{Gpu, Place, Stream};
-use crate::manifest::{Body, Few, Manifest, Route, SegmentRef, Source, StorageRef, Token};
+use crate::manifest::{Body, Few, Layout, Manifest, Route, SegmentRef, Source, StorageRef, Token};
 use crate::memory::{Segment, import};
 use crate::os::Patience;
 use crate::peer::directory::Directory;
 use crate::peer::{Awaited, Hold, Kept, Lease, Link, reaper};
 use crate::{Error, Kind, Result};
 
-/// Refuses a value that the caller's framework could not represent, given its GPUs.
-pub type Accept<'a> = &'a (dyn Fn(&Manifest, &[&'static Gpu]) -> Result<()> + Sync);
-
-pub fn open(
-    source: &Source,
-    timeout: Option<f64>,
-    streams: Streams,
-    accept: Accept,
-) -> Result<Opened> {
+pub fn open(source: &Source, timeout: Option<f64>, receiver: &dyn Receiver) -> Result<Opened> {
     let patience = Patience::seconds("timeout", timeout)?;
     let _attention = reaper::attention()?;
-    let open = |token: Token| open_token(token, patience, streams, accept);
+    let open = |token: Token| open_token(token, patience, receiver);
     match source {
         Source::Token(token) => open(*token),
         Source::Name(name) => publish::follow(name, patience, open),
@@ -43,12 +35,7 @@ fn explain_absence(token: Token, error: Error) -> Error {
     }
 }
 
-fn open_token(
-    token: Token,
-    patience: Patience,
-    streams: Streams,
-    accept: Accept,
-) -> Result<Opened> {
+fn open_token(token: Token, patience: Patience, receiver: &dyn Receiver) -> Result<Opened> {
     let link =
         Link::to(token.entry.owner, patience).map_err(|error| explain_absence(token, error))?;
     let hold = Arc::new(Hold::raise(link, token.entry)?);
@@ -56,10 +43,11 @@ fn open_token(
     let (body, seen) = hold.read()?;
     let manifest = manifest(link, body, patience)?;
 
+    let on_gpu = |tensor: &Layout| manifest.storages[tensor.storage as usize].device.is_some();
+    receiver.accept(&manifest.tree, &on_gpu)?;
     let gpus = manifest.devices.iter().map(|device| Gpu::by_uuid(&device.uuid));
     let gpus = gpus.collect::<Result<Few<_>>>()?;
-    accept(&manifest, &gpus)?;
-    let streams = gpus.iter().map(|gpu| streams(gpu)).collect::<Result<Few<Stream>>>()?;
+    let streams = gpus.iter().map(|gpu| receiver.stream(gpu)).collect::<Result<Few<Stream>>>()?;
     let mut kept = Kept { holds: [Arc::clone(&hold)].into(), ..Kept::default() };
     let mut waits = Few::new();
     for (device, &stream) in manifest.devices.iter().zip(&streams) {

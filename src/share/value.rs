@@ -13,6 +13,15 @@ use crate::peer::Keeper;
 /// Picks the stream on which a call is ordered, for each GPU that it touches.
 pub type Streams<'a> = &'a (dyn Fn(&'static Gpu) -> Result<Stream> + Sync);
 
+/// The framework that a value is opened in.
+pub trait Receiver: Sync {
+    /// Refuses what the framework could not represent.
+    fn accept(&self, tree: &Tree, on_gpu: &dyn Fn(&Layout) -> bool) -> Result<()>;
+
+    /// Readies the framework for a GPU, and picks the stream there.
+    fn stream(&self, gpu: &'static Gpu) -> Result<Stream>;
+}
+
 /// A framework's bytes.
 pub struct Storage {
     pub(super) place: Place,
@@ -31,12 +40,12 @@ impl Storage {
     }
 
     pub fn of(view: Arc<View>) -> Self {
-        Self {
-            place: view.place,
-            range: view.range.clone(),
-            keeper: Box::new(()),
-            view: Some(view),
-        }
+        // The export keeps a view's claim where it has one, and else the view itself.
+        let keeper: Keeper = match view.backing {
+            Some(_) => Box::new(()),
+            None => Box::new(Arc::clone(&view)),
+        };
+        Self { place: view.place, range: view.range.clone(), keeper, view: Some(view) }
     }
 
     /// The views of ours that these bytes belong to, the newest first. An address alone can

@@ -10,7 +10,7 @@ use crate::manifest::{Few, Layout};
 use crate::memory::{Block, Segment};
 use crate::os::fork::Epoch;
 use crate::os::{Mutex, PerProcess};
-use crate::peer::{Hold, Lease};
+use crate::peer::{Hold, Kept, Lease};
 
 /// What an export keeps, in place of the tensor, so that the bytes are not reused. It leaves out
 /// the lease, so passing a tensor to and fro builds no chain of leases.
@@ -19,7 +19,7 @@ pub enum Claim {
     Block(Arc<Block>),
     /// On the first owner's entry.
     Hold(Arc<Hold>),
-    /// The first owner is dead.
+    /// The first owner is dead, or does not use cudashare.
     Orphan,
 }
 
@@ -27,7 +27,7 @@ pub struct View {
     pub place: Place,
     pub range: Range<usize>,
     pub lease: Arc<Lease>,
-    /// `None` for a storage of no bytes.
+    /// `None` for a bare pointer, and for a storage of no bytes.
     pub(super) backing: Option<(Arc<Segment>, Claim)>,
     epoch: Epoch,
 }
@@ -59,6 +59,14 @@ impl View {
             index().insert(view.key(), Listed { end, segment_end, view: Arc::downgrade(&view) });
         }
         Handle(Some(view))
+    }
+
+    /// The first `size` bytes of a block of ours.
+    pub(super) fn of_block(place: Place, size: usize, block: Arc<Block>) -> Handle {
+        let lease = Lease::new(Kept { blocks: vec![Arc::clone(&block)], ..Kept::default() });
+        let (range, segment) =
+            (block.address()..block.address() + size, Arc::clone(&block.segment));
+        Self::create(place, range, Arc::new(lease), Some((segment, Claim::Block(block))))
     }
 
     fn key(&self) -> (usize, usize) {

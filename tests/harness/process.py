@@ -51,6 +51,13 @@ class Process:
             self._next(timeout)
         return self._next(timeout)
 
+    def raise_if_failed(self):
+        """For a child that should still be at work on what it was sent."""
+        while self.channel.poll(0):
+            value = self._next(0)
+            assert self.unanswered, f"the child stopped early, with {value!r}"
+            self.unanswered -= 1
+
     def _next(self, timeout):
         if not self.channel.poll(timeout):
             self.kill()

@@ -41,6 +41,12 @@ class Block {
   void* mapping_;
 };
 
+// The block itself or, on a driver that is set to be broken, fresh zeros in its place.
+inline std::shared_ptr<Block> as_imported(std::shared_ptr<Block> block) {
+  if (!setting("CUDASIM_IMPORT_ZEROS", 0)) return block;
+  return Block::create(static_cast<int>(block->name().gpu), block->name().size, 0);
+}
+
 std::size_t gpu_capacity();
 // Deletes the blocks that nobody holds, on every GPU.
 void sweep_blocks();

@@ -107,6 +107,10 @@ Status cuCtxCreate_v2(Context** handle, unsigned, int device) {
   });
 }
 
+Status cuCtxCreate_v4(Context** handle, void*, unsigned flags, int device) {
+  return cuCtxCreate_v2(handle, flags, device);
+}
+
 Status cuCtxDestroy_v2(Context* handle) {
   return call([&] {
     Context& context = known(handle);

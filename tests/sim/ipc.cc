@@ -87,7 +87,7 @@ Status cuIpcOpenMemHandle_v2(Address* address, IpcHandle handle, unsigned flags)
   return call([&] {
     Context& context = current_context();
     require(flags <= 1);
-    const auto block = redeem(kMemory, handle);
+    const auto block = as_imported(redeem(kMemory, handle));
     require(device_of(static_cast<int>(block->name().gpu)) == context.device,
             kPeerAccessUnsupported);
     Region* region = already_open(*block, context);

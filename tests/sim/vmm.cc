@@ -130,7 +130,8 @@ Status cuMemImportFromShareableHandle(Handle* handle, std::intptr_t fd, int type
     const auto block = Block::import_fd(static_cast<int>(fd));
     require(block != nullptr, kUnknown);
     const int device = device_of(static_cast<int>(block->name().gpu));
-    *handle = retain(std::make_shared<Physical>(Physical{block, device, kFdHandle, true}));
+    *handle =
+        retain(std::make_shared<Physical>(Physical{as_imported(block), device, kFdHandle, true}));
   });
 }
 

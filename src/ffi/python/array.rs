@@ -92,7 +92,7 @@ impl Array {
         // DLPack's numbers for the default streams are the driver's, and -1 asks for no ordering.
         if let (Some(gpu), Ok(handle)) = (view.place.gpu(), stream.unwrap_or(1).try_into()) {
             view.order(Choice::Given { handle, ordinal: None }.pick(gpu)?)?;
-            streams::keep_alive(view, &adapters(py)?.call_method1("stream_owner", (handle,))?);
+            streams::keep_alive(view, &adapters(py)?.call_method1("stream_owner", (handle,))?)?;
         }
         let versioned = max_version.is_some_and(|(major, _)| major >= 1);
         dlpack::export(py, &self.handle, &self.layout, versioned)

@@ -2,9 +2,12 @@
 
 use pyo3::prelude::*;
 
+use super::Object;
+use super::streams::Choice;
 use super::torch::Torch;
-use crate::cuda::Gpu;
+use crate::cuda::{Gpu, Stream};
 use crate::manifest::{Layout, Tree};
+use crate::share::Receiver;
 use crate::{Result, libtorch};
 
 #[derive(Clone, Copy)]
@@ -15,7 +18,7 @@ pub enum Framework {
 }
 
 impl Framework {
-    pub fn named(py: Python, name: Option<&str>) -> PyResult<Self> {
+    fn named(py: Python, name: Option<&str>) -> PyResult<Self> {
         match (name, Torch::get()) {
             (None | Some("torch"), Some(torch)) => return Ok(Self::Torch(torch)),
             (None | Some("dlpack"), _) => return Ok(Self::Other("dlpack")),
@@ -39,7 +42,7 @@ impl Framework {
         Ok(Self::Other(name))
     }
 
-    pub fn accept(self, tree: &Tree, on_gpu: impl Fn(&Layout) -> bool) -> Result<()> {
+    fn accept(self, tree: &Tree, on_gpu: &dyn Fn(&Layout) -> bool) -> Result<()> {
         let name = match self {
             Self::Torch(torch) => return libtorch::accept(tree, &torch.version, |d| torch.has(d)),
             Self::Other(name) => name,
@@ -68,20 +71,40 @@ impl Framework {
         }
         Ok(())
     }
+}
 
-    pub fn prepare_cuda(self) -> Result<()> {
-        match self {
-            Self::Torch(torch) => torch.prepare_cuda(),
-            Self::Other(_) => Ok(()),
-        }
+/// A framework, and the stream that the caller chose.
+pub struct Target {
+    pub framework: Framework,
+    choice: Choice,
+}
+
+impl Target {
+    pub fn new(py: Python, framework: Option<&str>, stream: Option<&Object>) -> PyResult<Self> {
+        Ok(Self { framework: Framework::named(py, framework)?, choice: Choice::new(stream)? })
     }
 
-    pub fn current_gpu(self) -> Result<&'static Gpu> {
-        match self {
-            Self::Torch(torch) => {
+    pub fn current_gpu(&self) -> Result<&'static Gpu> {
+        match self.framework {
+            Framework::Torch(torch) => {
                 Gpu::all().and_then(|_| Gpu::by_ordinal(torch.current_ordinal()?))
             }
-            Self::Other(_) => Gpu::current(),
+            Framework::Other(_) => Gpu::current(),
+        }
+    }
+}
+
+impl Receiver for Target {
+    fn accept(&self, tree: &Tree, on_gpu: &dyn Fn(&Layout) -> bool) -> Result<()> {
+        self.framework.accept(tree, on_gpu)
+    }
+
+    fn stream(&self, gpu: &'static Gpu) -> Result<Stream> {
+        match self.framework {
+            Framework::Torch(torch) => {
+                torch.prepare_cuda(gpu).and_then(|()| self.choice.or_torch().pick(gpu))
+            }
+            Framework::Other(_) => self.choice.pick(gpu),
         }
     }
 }

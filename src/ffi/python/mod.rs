@@ -1,22 +1,24 @@
 //! The extension module `cudashare._core`. A warm `share` or `open` runs no Python code.
 
 mod array;
+mod create;
 mod dlpack;
 mod errors;
 mod framework;
 mod pack;
+mod pool;
 mod streams;
 mod torch;
 mod unpack;
 
+use std::ffi::OsString;
+
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyString};
 
-use crate::cuda::Gpu;
-use crate::libtorch::parse_device;
-use crate::manifest::{Dims, Dtype, Layout, Manifest, Name, Source, Tree};
+use crate::manifest::{Name, Source};
 use crate::share::{self as core, Options};
-use framework::Framework;
+use framework::Target;
 use pack::Packer;
 use streams::Choice;
 
@@ -78,19 +80,12 @@ fn open<'py>(
     framework: Option<&str>,
 ) -> PyResult<Object<'py>> {
     let py = source.py();
-    let (source, framework) = (parse(source, Source::parse)?, Framework::named(py, framework)?);
-    let choice = Choice::new(stream)?.for_framework(framework);
-    let accept = |manifest: &Manifest, gpus: &[&'static Gpu]| {
-        let on_gpu = |tensor: &Layout| manifest.storages[tensor.storage as usize].device.is_some();
-        framework
-            .accept(&manifest.tree, on_gpu)
-            .and_then(|()| if gpus.is_empty() { Ok(()) } else { framework.prepare_cuda() })
-    };
-    let opened = py.detach(|| core::open(&source, timeout, &|gpu| choice.pick(gpu), &accept))?;
+    let (source, target) = (parse(source, Source::parse)?, Target::new(py, framework, stream)?);
+    let opened = py.detach(|| core::open(&source, timeout, &target))?;
     if let (Some(stream), Some(view)) = (stream, opened.views.first()) {
-        streams::keep_alive(view, stream);
+        streams::keep_alive(view, stream)?;
     }
-    unpack::unpack(py, opened, framework)
+    unpack::unpack(py, opened, target.framework)
 }
 
 /// Ends a token of this process early. Holders keep what they opened.
@@ -150,31 +145,6 @@ fn unpublish(name: &Object) -> PyResult<()> {
     Ok(name.py().detach(|| core::unpublish(&parsed))?)
 }
 
-/// Returns an uninitialised tensor in memory that can be shared across any boundary.
-#[pyfunction]
-#[pyo3(signature = (shape, *, dtype, device, framework=None))]
-fn empty<'py>(
-    shape: &Object<'py>,
-    dtype: &Object<'py>,
-    device: &Object<'py>,
-    framework: Option<&str>,
-) -> PyResult<Object<'py>> {
-    let (py, framework) = (shape.py(), Framework::named(shape.py(), framework)?);
-    let plain = adapters(py)?.call_method1("plain_arguments", (shape, dtype, device))?;
-    let (shape, dtype, device): (Vec<i64>, String, String) = plain.extract()?;
-    let dtype = Dtype::from_name(&dtype)
-        .ok_or_else(|| error!(Unsupported, "{dtype:?} is not a dtype that cudashare can carry"))?;
-    let choice = Choice::new(None)?.for_framework(framework);
-    let opened = py.detach(|| {
-        let place = parse_device(&device, || framework.current_gpu())?;
-        let tree = Tree::of(Layout::new(dtype.clone(), &shape, Some(&Dims::new())));
-        framework.accept(&tree, |_| place.gpu().is_some())?;
-        place.gpu().map(|_| framework.prepare_cuda()).transpose()?;
-        core::empty(&shape, dtype, place, &|gpu| choice.pick(gpu))
-    })?;
-    unpack::unpack(py, opened, framework)
-}
-
 /// Says that `x` is also used on `stream`, so that its memory is kept until that work is done.
 #[pyfunction]
 fn record_stream(x: &Object, stream: &Object) -> PyResult<()> {
@@ -184,7 +154,7 @@ fn record_stream(x: &Object, stream: &Object) -> PyResult<()> {
         let (views, picked) = (storage.views(), choice.pick(gpu)?);
         for view in &views {
             view.lease.use_on(picked);
-            streams::keep_alive(view, stream);
+            streams::keep_alive(view, stream)?;
         }
         if !storage.is_view() {
             adapters(x.py())?.call_method1("record_stream", (leaf, stream))?;
@@ -205,11 +175,18 @@ fn _begin_exit(py: Python) {
     py.detach(|| crate::os::exit::begin());
 }
 
+/// Runs the `cudashare` command, and returns its exit status.
+#[pyfunction]
+fn _main(py: Python, arguments: Vec<OsString>, relaunch: Vec<OsString>) -> i32 {
+    py.detach(|| crate::cli::main(arguments, &relaunch))
+}
+
 #[pymodule(gil_used = true)]
 mod _core {
     #[pymodule_export]
     use super::{
-        _begin_exit, array::Array, empty, open, publish, record_stream, revoke, share, stats,
+        _begin_exit, _main, array::Array, create::empty, create::from_pointer,
+        create::open_ipc_handle, open, publish, record_stream, revoke, share, stats,
         torch::_use_torch, unpublish, wait, wait_opened, wait_released,
     };
     #[pymodule_export]

@@ -3,7 +3,7 @@
 
 use pyo3::prelude::*;
 
-use super::framework::Framework;
+use super::pack::Reference;
 use super::{Object, adapters};
 use crate::cuda::{Gpu, Stream};
 use crate::share::View;
@@ -33,10 +33,6 @@ impl Choice {
         if self == Self::Default { Self::Torch } else { self }
     }
 
-    pub fn for_framework(self, framework: Framework) -> Self {
-        if matches!(framework, Framework::Torch(_)) { self.or_torch() } else { self }
-    }
-
     pub fn pick(self, gpu: &'static Gpu) -> Result<Stream> {
         match self {
             Self::Default => Ok(Stream::legacy(gpu)),
@@ -53,8 +49,10 @@ impl Choice {
     }
 }
 
-/// Keeps a stream from being destroyed before the lease ends. PyO3 defers the release of the
-/// reference to the next call from Python, so the reaper never waits for the GIL.
-pub fn keep_alive(view: &View, stream: &Object) {
-    view.lease.keep_stream_owner(stream.as_ptr() as usize, Box::new(stream.clone().unbind()));
+/// Keeps a stream from being destroyed before the lease ends.
+pub fn keep_alive(view: &View, stream: &Object) -> Result<()> {
+    if stream.is_none() || stream.is_instance_of::<pyo3::types::PyInt>() {
+        return Ok(());
+    }
+    view.lease.keep_owner(stream.as_ptr() as usize, || Reference::new(stream.clone()))
 }

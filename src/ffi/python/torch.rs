@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
+use crate::cuda::Gpu;
 use crate::libtorch::{Shim, loaded_symbol};
 use crate::manifest::Dtype;
 use crate::os::PerProcess;
@@ -42,9 +43,11 @@ impl Torch {
     }
 
     /// `from_blob` skips torch's lazy initialisation, which also applies a pending seed.
-    pub fn prepare_cuda(&self) -> Result<()> {
+    pub fn prepare_cuda(&self, gpu: &'static Gpu) -> Result<()> {
         static READY: PerProcess<()> = PerProcess::new();
         if READY.get().is_none() {
+            // Whatever torch does to the current context happens to one that is popped again.
+            let _scope = gpu.enter()?;
             self.cuda::<Option<i32>>("init")?;
             READY.get_or(|| ());
         }

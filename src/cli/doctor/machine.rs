@@ -1,0 +1,131 @@
+//! What can be seen without a second process.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use super::report::{Check, Report};
+use crate::Result;
+use crate::cuda::{self, Gpu, Stream};
+use crate::fence::Progress;
+use crate::libtorch::{Libtorch, Shim};
+use crate::os::Patience;
+use crate::peer::Owner;
+use crate::peer::directory::Directory;
+
+/// Returns the GPU to test on, if there is one.
+pub fn examine(report: &mut Report) -> Option<&'static Gpu> {
+    let gpu = gpus(report);
+    match Libtorch::loaded() {
+        Ok(torch) => {
+            let abi = if torch.cxx11_abi { "C++11" } else { "old" };
+            report.add(Check::ok(
+                "torch",
+                format_args!("{} with the {abi} string ABI", torch.version),
+            ));
+            report.add(shim(false));
+            report.add(allocator(&torch));
+        }
+        Err(_) => report.add(Check::ok("torch", "not installed; values open through DLPack")),
+    }
+    report.add(directory().unwrap_or_else(|error| Check::failed("directory", error)));
+    report.add(namespaces());
+    if let Some(gpu) = gpu.filter(|_| report.is_fine("directory")) {
+        report.add(fence(gpu).unwrap_or_else(|error| Check::failed("fence", error)));
+    }
+    gpu
+}
+
+fn gpus(report: &mut Report) -> Option<&'static Gpu> {
+    match cuda::driver_version().and_then(|version| Ok((version, Gpu::all()?))) {
+        Ok(((major, minor), gpus)) => {
+            report.add(Check::ok("driver", format_args!("for CUDA {major}.{minor}")));
+            let list: Vec<_> = gpus.iter().map(|gpu| format!("{gpu:?} {}", gpu.name())).collect();
+            report.add(Check::ok("GPUs", list.join(", ")));
+            return gpus.first();
+        }
+        Err(error) if cuda::is_absent() => {
+            report.add(Check::warning(
+                "driver",
+                format_args!("only CPU memory can be shared: {error}"),
+            ));
+        }
+        Err(error) => report.add(Check::failed(
+            "driver",
+            format_args!(
+                "{error} Check that nvidia-smi works here, and that a new pid namespace has a \
+                 /proc of its own."
+            ),
+        )),
+    }
+    None
+}
+
+pub fn shim(required: bool) -> Check {
+    match Shim::load() {
+        Ok(shim) => Check::ok("shim", format_args!("{:?}", shim.path)),
+        Err(error) if required => Check::failed("shim", error),
+        Err(error) => {
+            Check::warning("shim", format_args!("{error} The Python calls work without one."))
+        }
+    }
+}
+
+fn allocator(torch: &Libtorch) -> Check {
+    let variables = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"];
+    let settings = variables.iter().find_map(|name| std::env::var(name).ok()).unwrap_or_default();
+    let has = |setting| settings.replace(' ', "").contains(setting);
+    let unshareable = |what| {
+        let remedy = "Use copy=True or cudashare.empty(...), or change PYTORCH_CUDA_ALLOC_CONF.";
+        Check::warning("allocator", format_args!("{what} cannot be shared in place. {remedy}"))
+    };
+    match (has("backend:cudaMallocAsync"), has("expandable_segments:True")) {
+        (true, _) => unshareable("memory from cudaMallocAsync"),
+        (_, true) if torch.release < (2, 5) => {
+            unshareable("an expandable segment of torch before 2.5")
+        }
+        (_, true) => Check::ok("allocator", "expandable segments, shared on the vmm route"),
+        _ => Check::ok("allocator", "torch's default, shared on the ipc route"),
+    }
+}
+
+fn directory() -> Result<Check> {
+    let directory = Directory::get()?;
+    Owner::get()?;
+    let (uid, mode) =
+        fs::metadata(directory.path()).map_or((0, 0), |it| (it.uid(), it.mode() & 0o7777));
+    let found = format!("{directory}, mode {mode:o}, of uid {uid}");
+    Ok(match mode & 0o001 {
+        0 => Check::ok("directory", found),
+        _ => Check::warning(
+            "directory",
+            format_args!(
+                "{found}: any user who can reach it can use the shared memory. Prefer mode 700 or 2770."
+            ),
+        ),
+    })
+}
+
+fn namespaces() -> Check {
+    let id = |kind: &str| {
+        fs::read_link(format!("/proc/self/ns/{kind}"))
+            .map_or(kind.into(), |id| id.display().to_string())
+    };
+    let ids: [String; 4] = ["pid", "mnt", "ipc", "net"].map(id);
+    Check::ok("namespaces", format_args!("pid {} in {}", std::process::id(), ids.join(" ")))
+}
+
+/// Has the GPU write a fence word, and wait on it.
+fn fence(gpu: &'static Gpu) -> Result<Check> {
+    let (signals, stream) = (&Owner::get()?.signals, Stream::legacy(gpu));
+    let scope = stream.enter()?;
+    let (fence, patience) = (signals.signal(&scope, stream)?, Patience::seconds("", Some(10.0))?);
+    stream.wait_word(&scope, signals.page.locate(&scope, fence)?, fence.value)?;
+    if stream.finish(&scope, patience)? && signals.page.progress(fence) == Progress::Finished {
+        return Ok(Check::ok(
+            "fence",
+            format_args!("cuda:{} writes and awaits a host word", gpu.ordinal),
+        ));
+    }
+    signals.page.fail_all();
+    bail!(Cuda, "a stream's write to host memory did not arrive in 10 s. Update the NVIDIA driver.")
+}

@@ -1,0 +1,115 @@
+//! Memory on each route, with known bytes in it.
+#![allow(unsafe_code)]
+
+use crate::Result;
+use crate::cuda::memory::{allocate_for_good, download, upload};
+use crate::cuda::{Gpu, Place, Stream};
+use crate::manifest::{Dtype, Layout, Source, Tree};
+use crate::share::{self, Handle, Options, Receiver, Storage, Value};
+
+const SIZE: usize = 1 << 16;
+
+/// Takes any value, on the legacy stream.
+pub struct Plain;
+
+impl Receiver for Plain {
+    fn accept(&self, _: &Tree, _: &dyn Fn(&Layout) -> bool) -> Result<()> {
+        Ok(())
+    }
+
+    fn stream(&self, gpu: &'static Gpu) -> Result<Stream> {
+        Ok(Stream::legacy(gpu))
+    }
+}
+
+/// What the owner writes, and what the reader writes over it. Neither has a zero.
+#[derive(Clone, Copy)]
+pub enum Pattern {
+    Question = 3,
+    Answer = 7,
+}
+
+impl Pattern {
+    fn bytes(self) -> Vec<u8> {
+        (0..SIZE).map(|at| (at * self as usize % 251 + 1) as u8).collect()
+    }
+}
+
+/// `SIZE` writable bytes, and what keeps them alive.
+pub struct Buffer {
+    place: Place,
+    address: usize,
+    _view: Option<Handle>,
+}
+
+impl Buffer {
+    fn of(view: Handle) -> Result<Self> {
+        if view.range.len() != SIZE || view.is_readonly() {
+            bail!(Protocol, "the other process is not a doctor of this kind. Choose another name.");
+        }
+        Ok(Self { place: view.place, address: view.range.start, _view: Some(view) })
+    }
+
+    /// Shares a new buffer that holds the question. `legacy` asks for the `ipc` route.
+    pub fn share(place: Place, legacy: bool) -> Result<(Self, String)> {
+        let layout = Layout::new(Dtype::BYTE, &[SIZE as i64], None);
+        let buffer = match place.gpu().filter(|_| legacy) {
+            Some(gpu) => {
+                Self { place, address: allocate_for_good(&gpu.enter()?, SIZE)?, _view: None }
+            }
+            None => Self::of(share::empty(layout.clone(), place, &Plain)?.views.remove(0))?,
+        };
+        buffer.write(Pattern::Question)?;
+        let mut value = Value::default();
+        // SAFETY: the allocation is never freed, or else the export finds its view and keeps it.
+        let storage =
+            unsafe { Storage::new(place, buffer.address..buffer.address + SIZE, Box::new(())) };
+        value.push_tensor(layout, storage);
+        Ok((buffer, token(value)?))
+    }
+
+    pub fn open(token: &str, timeout: f64) -> Result<Self> {
+        let view =
+            share::open(&Source::parse(token.as_bytes())?, Some(timeout), &Plain)?.views.pop();
+        Self::of(view.ok_or_else(|| error!(Protocol, "the other process sent no memory"))?)
+    }
+
+    pub fn write(&self, pattern: Pattern) -> Result<()> {
+        let bytes = pattern.bytes();
+        // SAFETY: the buffer has that many writable bytes.
+        unsafe {
+            match self.place {
+                Place::Gpu(gpu) => upload(&gpu.enter()?, self.address, &bytes)?,
+                Place::Host => (self.address as *mut u8).copy_from(bytes.as_ptr(), SIZE),
+            }
+        }
+        Ok(())
+    }
+
+    /// `who` names the process that should have written the pattern.
+    pub fn expect(&self, pattern: Pattern, who: &str) -> Result<()> {
+        let mut bytes = vec![0; SIZE];
+        // SAFETY: the buffer has that many bytes.
+        unsafe {
+            match self.place {
+                Place::Gpu(gpu) => download(&gpu.enter()?, self.address, &mut bytes)?,
+                Place::Host => bytes.as_mut_ptr().copy_from(self.address as *const u8, SIZE),
+            }
+        }
+        if bytes != pattern.bytes() {
+            let seen = if bytes.iter().all(|&byte| byte == 0) { "zeros" } else { "other bytes" };
+            bail!(
+                Cuda,
+                "the memory opens, but holds {seen} in place of what {who} wrote. This driver or \
+                 virtual GPU does not really share it: update the driver, or use another route."
+            );
+        }
+        Ok(())
+    }
+}
+
+/// A token for one open.
+pub fn token(value: Value) -> Result<String> {
+    let options = Options { readers: Some(1), ttl: None, copy: Some(false), readonly: false };
+    Ok(share::share(value, options, &|gpu| Plain.stream(gpu))?.text())
+}

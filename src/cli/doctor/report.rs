@@ -1,0 +1,83 @@
+//! The doctor's findings, as lines or as JSON.
+
+use std::fmt::Display;
+use std::io::Write;
+
+use serde::Serialize;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    /// Sharing works, with a limit.
+    Warning,
+    Failed,
+}
+
+#[derive(Serialize)]
+pub struct Check {
+    name: &'static str,
+    status: Status,
+    /// Ends with the remedy, unless all is well.
+    detail: String,
+}
+
+impl Check {
+    pub fn ok(name: &'static str, detail: impl Display) -> Self {
+        Self { name, status: Status::Ok, detail: detail.to_string() }
+    }
+
+    pub fn warning(name: &'static str, detail: impl Display) -> Self {
+        Self { status: Status::Warning, ..Self::ok(name, detail) }
+    }
+
+    pub fn failed(name: &'static str, detail: impl Display) -> Self {
+        Self { status: Status::Failed, ..Self::ok(name, detail) }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    ok: bool,
+    checks: Vec<Check>,
+    #[serde(skip)]
+    json: bool,
+}
+
+/// A closed pipe only means that no one wants the rest.
+fn say(line: impl Display) {
+    let _ = writeln!(std::io::stdout(), "{line}");
+}
+
+impl Report {
+    pub fn new(json: bool) -> Self {
+        Self { ok: true, checks: Vec::new(), json }
+    }
+
+    pub fn add(&mut self, check: Check) {
+        let status = match check.status {
+            Status::Ok => "ok",
+            Status::Warning => "warning",
+            Status::Failed => "FAILED",
+        };
+        if !self.json {
+            say(format_args!("{status:8}{:11}{}", check.name, check.detail));
+        }
+        self.ok &= check.status != Status::Failed;
+        self.checks.push(check);
+    }
+
+    pub fn is_fine(&self, name: &str) -> bool {
+        !self.checks.iter().any(|check| check.name == name && check.status == Status::Failed)
+    }
+
+    /// Returns the exit status.
+    pub fn finish(self) -> i32 {
+        match (self.json, self.ok) {
+            (true, _) => say(serde_json::to_string_pretty(&self).expect("it is strings and flags")),
+            (false, true) => say("No check failed."),
+            (false, false) => say("A check failed. Its line says what to do."),
+        }
+        i32::from(!self.ok)
+    }
+}

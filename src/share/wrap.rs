@@ -1,0 +1,166 @@
+//! Tensors over GPU memory that cudashare did not share: a bare pointer, or a raw IPC handle.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use sha2::{Digest, Sha256};
+
+use super::allocate::allocate;
+use super::view::Claim;
+use super::{Opened, Receiver, View};
+use crate::cuda::memory::{Allocation, Allocator, extent};
+use crate::cuda::{Gpu, Place, Scope};
+use crate::manifest::{Layout, PeerId, Route, SegmentId, SegmentRef, Tree};
+use crate::memory::import;
+use crate::os::Patience;
+use crate::peer::{Keeper, Kept, Lease, reaper};
+use crate::{Error, Kind, Result};
+
+/// Fits the layout's storage around the elements, the first of which is at `address`.
+fn span(layout: &mut Layout, address: usize) -> Result<Range<usize>> {
+    if !address.is_multiple_of(layout.dtype.size()) {
+        bail!(
+            InvalidArgument,
+            "the first element, at {address:#x}, is not aligned for {}",
+            layout.dtype
+        );
+    }
+    layout.fit_storage(address).map_err(|why| error!(InvalidArgument, "{why}"))
+}
+
+fn outside(layout: &Layout, size: usize) -> Error {
+    error!(
+        InvalidArgument,
+        "a tensor of {} with shape {:?} and strides {:?} reaches outside its allocation of {size} \
+         bytes. Check the shape, the dtype and where it starts.",
+        layout.dtype,
+        layout.shape,
+        layout.strides
+    )
+}
+
+/// The allocation around `address`, with the adjoining mapped chunks as far as `wanted` needs them.
+fn bounds(scope: &Scope, address: usize, wanted: &Range<usize>) -> Result<Range<usize>> {
+    let mapped = |address| -> Result<bool> {
+        let found = Allocation::at(address)?;
+        Ok(found
+            .is_some_and(|a| a.allocator == Allocator::Mapped && a.ordinal == scope.gpu.ordinal))
+    };
+    let mut bounds = extent(scope, address)?;
+    if mapped(address)? {
+        while bounds.end < wanted.end && mapped(bounds.end)? {
+            bounds.end = extent(scope, bounds.end)?.end;
+        }
+        while bounds.start > wanted.start && mapped(bounds.start - 1)? {
+            bounds.start = extent(scope, bounds.start - 1)?.start;
+        }
+    }
+    Ok(bounds)
+}
+
+/// A tensor over GPU memory of any context or, with `copy`, a finished copy of it.
+///
+/// # Safety
+/// The memory stays allocated while `owner` lives or, with no owner, while the tensor does.
+pub unsafe fn from_pointer(
+    address: usize,
+    mut layout: Layout,
+    owner: Option<Keeper>,
+    copy: bool,
+    receiver: &dyn Receiver,
+) -> Result<Opened> {
+    let Some(allocation) = Allocation::at(address)? else {
+        bail!(
+            InvalidArgument,
+            "{address:#x} is not GPU memory of this process. It was freed, its context was \
+             destroyed, or it is a CPU address. To outlive a context, wrap it with copy=True first."
+        );
+    };
+    let range = span(&mut layout, address)?;
+    let (gpu, tree) = (Gpu::by_ordinal(allocation.ordinal)?, Tree::of(layout));
+    receiver.accept(&tree, &|_| true)?;
+    let (_attention, stream) = (reaper::attention()?, receiver.stream(gpu)?);
+    let scope = if copy { stream.enter() } else { gpu.enter() }?;
+    let bounds = bounds(&scope, address, &range)?;
+    if range.start < bounds.start || range.end > bounds.end {
+        return Err(outside(&tree.tensors[0], bounds.len()));
+    }
+    let view = if copy {
+        let view =
+            View::of_block(Place::Gpu(gpu), range.len(), allocate(Place::Gpu(gpu), range.len())?);
+        view.lease.use_on(stream);
+        if !range.is_empty() {
+            allocation.finish_foreign_work(&scope)?;
+            // SAFETY: both ranges are checked, and the copy has run before this returns.
+            unsafe { stream.copy(&scope, view.range.start, range.start, range.len()) }?;
+            stream.finish(&scope, Patience::FOREVER)?;
+        }
+        view
+    } else {
+        let lease = Lease::new(Kept::default());
+        lease.use_on(stream);
+        owner.map(|owner| lease.keep_owner(0, || owner)).transpose()?;
+        View::create(Place::Gpu(gpu), range, Arc::new(lease), None)
+    };
+    Ok(Opened { tree, views: [view].into() })
+}
+
+/// A tensor over the allocation that a `cudaIpcMemHandle_t` names, from `offset` bytes on.
+pub fn open_ipc_handle(
+    handle: &[u8],
+    offset: i64,
+    mut layout: Layout,
+    ordinal: i32,
+    receiver: &dyn Receiver,
+) -> Result<Opened> {
+    let Ok(handle) = <[u8; 64]>::try_from(handle) else {
+        let size = handle.len();
+        bail!(
+            BadToken,
+            "a cudaIpcMemHandle_t is 64 bytes, and this is {size}. Pass the raw bytes."
+        );
+    };
+    let Ok(offset) = usize::try_from(offset) else {
+        bail!(InvalidArgument, "offset must be 0 or more bytes, not {offset}");
+    };
+    let gpu = Gpu::by_ordinal(ordinal)?;
+    let (_attention, stream) = (reaper::attention()?, receiver.stream(gpu)?);
+    // The driver never gives two allocations one handle, so its hash names the segment.
+    let hash = Sha256::digest(handle);
+    let id = SegmentId { owner: PeerId(std::array::from_fn(|i| hash[i])), serial: ordinal as u64 };
+    let route = Route::Ipc { handle, pid: std::process::id() };
+    let segment =
+        import(&SegmentRef { id, route, readonly: false }, Place::Gpu(gpu), || Ok(Vec::new()));
+    let segment = segment.map_err(explain)?;
+    let range = span(&mut layout, segment.range.start.saturating_add(offset))?;
+    if range.start < segment.range.start || range.end > segment.range.end {
+        return Err(outside(&layout, segment.range.len()));
+    }
+    let tree = Tree::of(layout);
+    receiver.accept(&tree, &|_| true)?;
+    let lease = Lease::new(Kept { segments: [Arc::clone(&segment)].into(), ..Kept::default() });
+    lease.use_on(stream);
+    let view =
+        View::create(Place::Gpu(gpu), range, Arc::new(lease), Some((segment, Claim::Orphan)));
+    Ok(Opened { tree, views: [view].into() })
+}
+
+/// The exporter is some other program, so the remedies for a token do not apply.
+fn explain(error: Error) -> Error {
+    match error.kind {
+        Kind::Protocol => {
+            error!(BadToken, "the driver does not take these 64 bytes for an IPC handle")
+        }
+        Kind::NotFound => {
+            error!(NotFound, "this handle's process has exited, or has freed the memory")
+        }
+        Kind::NotShareable => error!(
+            NotShareable,
+            "CUDA cannot open a handle that was made by this process, or under the same pid in \
+             another container. Use from_pointer() within a process, and --pid=host between \
+             containers."
+        ),
+        _ => error,
+    }
+}

@@ -1,0 +1,115 @@
+"""Kills and stops owners and readers at random points. CHAOS_ROUNDS sets how often."""
+
+import mmap
+import os
+import random
+import signal
+import time
+
+from harness import machine
+
+ROUNDS = int(os.environ.get("CHAOS_ROUNDS", "20"))
+SEED = int(os.environ.get("CHAOS_SEED", "1"))
+ROUNDS_BETWEEN_AUDITS = 10
+SURVIVORS, VICTIMS = (1, 2), (3, 4)
+RESOURCES = """
+    def resources():
+        return usage()["fds"], DEVICE == "cuda" and driver.free_bytes(), any(cudashare.stats().values())
+"""
+
+
+class Arena:
+    def __init__(self, spawn, directory):
+        self.spawn, self.directory, self.random = spawn, directory, random.Random(SEED)
+        os.mkfifo(directory / "tokens")
+        (directory / "board").write_bytes(bytes(64))
+        with open(directory / "board", "r+b") as board:
+            self.board = memoryview(mmap.mmap(board.fileno(), 0)).cast("Q")
+        self.players = {}
+
+    def enter(self, slot):
+        env = {"CUDASIM_DIR": str(self.directory / "gpus"), "OPENBLAS_NUM_THREADS": "1"}
+        self.players[slot] = player = self.spawn(None, env=env)
+        setup = "from harness.chaos import Chaos; chaos = Chaos(*arguments)"
+        player.start(setup, unanswered=True, arguments=(self.directory, slot, self.random.random()))
+
+    def play(self, slot):
+        self.players[slot].start("chaos.run()")
+
+    def await_progress(self, slots):
+        """Fails if one of them has crashed, has read a wrong value, or checks nothing for long."""
+        before, deadline = self.board.tolist(), time.monotonic() + 60
+        while any(self.board[slot] == before[slot] for slot in slots):
+            assert time.monotonic() < deadline, "a process hangs"
+            for player in self.players.values():
+                player.raise_if_failed()
+            time.sleep(0.002)
+
+    def strike(self):
+        slot = self.random.choice(VICTIMS)
+        self.await_progress([slot])
+        time.sleep(self.random.uniform(0, 0.03))
+        victim, action = self.players[slot], self.random.choice(["kill", "stop", "stop and kill"])
+        if action != "kill":
+            victim.signal(signal.SIGSTOP)
+            time.sleep(self.random.choice([0.01, 0.05, 0.3]))
+        if action == "stop":
+            victim.signal(signal.SIGCONT)
+        else:
+            self.remove(slot)
+            self.enter(slot)
+            self.play(slot)
+        self.await_progress(SURVIVORS)
+
+    def remove(self, slot):
+        victim = self.players.pop(slot)
+        victim.raise_if_failed()
+        victim.kill()
+
+    def rest(self):
+        self.board[0] = 1
+        for slot in SURVIVORS:
+            self.players[slot].result()
+        self.board[0] = 0
+
+    def resources(self):
+        return [self.players[slot]("resources()") for slot in SURVIVORS]
+
+
+def test_survivors_never_hang_crash_or_read_a_wrong_value_and_get_their_memory_back(
+    spawn, backend, tmp_path
+):
+    machine.prefix(backend)
+    arena = Arena(spawn, tmp_path)
+    for slot in SURVIVORS:
+        arena.enter(slot)
+        arena.players[slot](RESOURCES)
+    # The survivors meet each other and themselves first, since those connections last.
+    for token in [arena.players[slot]("cudashare.share(1, readers=2)") for slot in SURVIVORS]:
+        for slot in SURVIVORS:
+            arena.players[slot]("cudashare.open(token)", token=token)
+    for slot in SURVIVORS:
+        arena.play(slot)
+    time.sleep(1)
+    arena.rest()
+    assert all(arena.players[slot]("settled()") for slot in SURVIVORS)
+    time.sleep(0.3)
+    baseline = arena.resources()
+
+    for done in range(0, ROUNDS, ROUNDS_BETWEEN_AUDITS):
+        for slot in VICTIMS:
+            arena.enter(slot)
+        for slot in SURVIVORS + VICTIMS:
+            arena.play(slot)
+        for _ in range(min(ROUNDS_BETWEEN_AUDITS, ROUNDS - done)):
+            arena.strike()
+        for slot in VICTIMS:
+            arena.remove(slot)
+        deadline = time.monotonic() + 3
+        arena.rest()
+        while (now := arena.resources()) != baseline and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert now == baseline
+    print(
+        f"{ROUNDS} rounds, {sum(arena.board[slot] for slot in SURVIVORS)} values checked by survivors"
+    )
