@@ -76,6 +76,14 @@ class Arena:
         return [self.players[slot]("resources()") for slot in SURVIVORS]
 
 
+def is_back(now, baseline):
+    # The driver's own tables vary by some KiB. No allocation of ours is under 2 MiB.
+    return all(
+        (fds, counts) == (fds_before, False) and free_before - free < 2 << 20
+        for (fds, free, counts), (fds_before, free_before, _) in zip(now, baseline)
+    )
+
+
 def test_survivors_never_hang_crash_or_read_a_wrong_value_and_get_their_memory_back(
     spawn, backend, tmp_path
 ):
@@ -107,9 +115,9 @@ def test_survivors_never_hang_crash_or_read_a_wrong_value_and_get_their_memory_b
             arena.remove(slot)
         deadline = time.monotonic() + 3
         arena.rest()
-        while (now := arena.resources()) != baseline and time.monotonic() < deadline:
+        while not is_back(now := arena.resources(), baseline):
+            assert time.monotonic() < deadline, (now, baseline)
             time.sleep(0.05)
-        assert now == baseline
     print(
         f"{ROUNDS} rounds, {sum(arena.board[slot] for slot in SURVIVORS)} values checked by survivors"
     )

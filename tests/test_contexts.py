@@ -51,7 +51,8 @@ def test_another_contexts_memory_is_wrapped_in_place_and_can_be_shared(owner, re
 
 @pytest.mark.parametrize(("copy", "expected"), [(True, 9), (False, 7)], ids=["copy", "control"])
 @on_cuda
-def test_a_copy_follows_the_other_contexts_work(owner, copy, expected):
+def test_a_copy_follows_the_other_contexts_work(spawn, copy, expected):
+    owner = spawn(None)
     owner(FOREIGN)
     owner(
         """
@@ -62,7 +63,18 @@ def test_a_copy_follows_the_other_contexts_work(owner, copy, expected):
         """
     )
     assert owner(f"peek(cudashare.from_pointer(pointer, 4096, 'uint8', copy={copy}))") == {expected}
-    owner("driver.call('cuCtxDestroy_v2', context)")
+
+
+@on_cuda
+def test_a_tree_keeps_memory_that_an_earlier_leaf_only_points_to(owner, reader):
+    token = owner(
+        """
+        x = filled(1, 5 * MIB)
+        cudashare.share([cudashare.from_pointer(x.data_ptr(), len(x), "uint8"), x])
+        """
+    )
+    owner("del x; others = [filled(9, 5 * MIB) for _ in range(4)]")
+    assert reader("[peek(y) for y in cudashare.open(token)]", token=token) == [{1}, {1}]
 
 
 @on_cuda

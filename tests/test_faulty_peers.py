@@ -126,7 +126,7 @@ def test_input_past_a_limit_is_refused_quickly_under_a_memory_cap(liar, spawn, o
 def test_a_reader_that_sends_garbage_is_refused_and_is_not_told_that_we_died(spawn, reader):
     owner = spawn(None)
     token = owner("cudashare.share(filled(5))")
-    fds, noise = owner("usage()['fds']"), random.Random(2)
+    fds, noise = owner("time.sleep(0.1); usage()['fds']"), random.Random(2)
     mute, flooding, babbling = (rogue.Reader(token) for _ in range(3))
     for _ in range(500):
         assert babbling.ask(b"\1\x7f" + noise.randbytes(noise.randrange(6000)))[0][:2] == b"\1\0"

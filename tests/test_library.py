@@ -9,6 +9,12 @@ from harness import machine, native
 from harness.machine import on_host
 
 NATIVE = Path(__file__).with_name("native")
+RELAY = """
+def forward(self, token: str) -> str:
+    x = torch.ops.cudashare.open(token)
+    x.copy_(x.cpu() + 1)
+    return torch.ops.cudashare.share(x)
+"""
 
 
 @on_host
@@ -26,12 +32,14 @@ def test_a_c_program_loads_the_library_with_nothing_else(borrow):
 
 
 @pytest.mark.parametrize("version", ["2.1", "2.11"])
-def test_a_libtorch_program_uses_the_operators(backend, borrow, owner, version):
+def test_a_libtorch_program_uses_the_operators(backend, borrow, owner, version, tmp_path):
     theirs = borrow("reader", version)
     program = native.build_with_libtorch(NATIVE / "relay.cpp", theirs)
 
+    model = str(tmp_path / "relay.pt")
+    theirs("m = torch.jit.ScriptModule(); m.define(source); m.save(path)", source=RELAY, path=model)
     token = owner("x = place(torch.tensor([1, 2])); cudashare.share(x)")
-    command = [*machine.prefix(backend), program, token]
+    command = [*machine.prefix(backend), program, model, token]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         returned = child.stdout.readline()
         maps = Path(f"/proc/{child.pid}/maps").read_text()

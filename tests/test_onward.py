@@ -31,8 +31,9 @@ def test_passing_a_tensor_to_and_fro_keeps_one_memory_and_builds_no_chain(spawn,
     for _ in range(100):
         token = first(FORWARD, token=second(FORWARD, token=token))
     assert first("y = cudashare.open(token); y.data_ptr() == x.data_ptr()", token=token)
-    for process in first, second:
-        assert process("eventually(lambda: cudashare.stats()['exports'] <= 1)")
+    # What is left is the first token and the last.
+    assert first("eventually(lambda: cudashare.stats()['exports'] == 2)")
+    assert second("eventually(lambda: cudashare.stats()['exports'] == 0)")
 
 
 def test_a_tree_may_mix_the_memory_of_several_owners(owner, spawn, reader):
@@ -63,13 +64,29 @@ def test_torchs_memory_needs_a_copy_after_its_first_owner_dies(spawn, reader):
     }
 
 
+@pytest.mark.parametrize(
+    ("forward", "dies"),
+    [
+        (FORWARD, False),
+        (FORWARD, True),
+        ("cudashare.share(cudashare.open(token, stream=side))", False),
+        ("cudashare.share(cudashare.open(token, stream=side), copy=True)", False),
+    ],
+    ids=["plain", "the middle dies", "opened on another stream", "and copied"],
+)
 @on_cuda
-def test_the_last_reader_follows_the_first_owners_work(owner, spawn, reader):
+def test_the_last_reader_follows_the_first_owners_work(owner, spawn, reader, forward, dies):
     middle = spawn(None)
+    middle("driver.start(); side = driver.get('cuStreamCreate', 1)")
     token = middle(FORWARD, token=owner("x = filled(1); cudashare.share(x)"))
-    reader("first = cudashare.open(token); peek(first)", token=token)
-    token = middle(FORWARD, token=owner("busy(500); cudashare.share(fill(x, 2))"))
-    assert reader("peek(first), peek(cudashare.open(token))", token=token) == ({1}, {2})
+    reader("first, seen = cudashare.open(token), filled(0); peek(first)", token=token)
+    token = middle(forward, token=owner("busy(1000); cudashare.share(fill(x, 2))"))
+    assert reader(
+        "before = peek(first); seen.copy_(cudashare.open(token)); before", token=token
+    ) == {1}
+    if dies:
+        middle.kill()
+    assert reader("peek(seen)") == {2}
 
 
 @pytest.mark.parametrize("opened_first", [True, False])

@@ -152,3 +152,30 @@ def test_each_gpu_of_a_tree_has_its_own_fence(spawn):
     owner.refuses(
         "cudashare.share(xs, stream=torch.cuda.Stream(0))", "InvalidArgumentError", "cuda:1"
     )
+
+
+@on_cuda
+def test_the_deleting_stream_counts_in_a_process_that_only_ever_names_its_streams(owner, spawn):
+    reader = spawn()
+    reader(f"{STREAMS}; {SNAPSHOT}", token=owner("x = filled(1); t = cudashare.share(x); t"))
+    reader("y = cudashare.open(token, stream=side); busy(400); seen.copy_(y); del y")
+    owner("assert cudashare.wait_released(t, timeout=10); peek(fill(x, 2))")
+    assert reader("peek(seen)") == {1}
+
+
+@on_cuda
+def test_a_stream_object_is_kept_once_and_until_the_lease_ends(owner):
+    owner(
+        """
+        import weakref
+        class Stream:
+            ptr = torch.cuda.Stream().cuda_stream
+        x, streams = ours(), [Stream() for _ in range(3)]
+        for stream in streams:
+            cudashare.record_stream(x, stream)
+        alive = [weakref.ref(stream) for stream in streams]
+        del stream, streams
+        """
+    )
+    assert owner("[ref() is not None for ref in alive]") == [True, False, False]
+    assert owner("del x; eventually(lambda: alive[0]() is None)")

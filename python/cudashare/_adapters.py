@@ -101,10 +101,15 @@ def stream_handle(stream: Any) -> tuple[int, int | None]:
     )
 
 
-def stream_owner(handle: int) -> object:
-    """CuPy destroys a stream with its object, but tells DLPack only the handle."""
-    cupy = sys.modules.get("cupy")
-    return cupy.cuda.get_current_stream() if cupy and handle > 2 else None
+def stream_owner(stream: Any) -> tuple[int, object] | None:
+    """The handle, and the object whose end destroys the stream. Torch never destroys its own."""
+    handle = stream_handle(stream)[0]
+    if type(stream) is int and (cupy := sys.modules.get("cupy")):
+        # CuPy tells DLPack only the handle of its current stream.
+        stream = cupy.cuda.get_current_stream()
+    if type(stream) is int or hasattr(stream, "cuda_stream") or handle <= 2:
+        return None
+    return (handle, stream) if stream_handle(stream)[0] == handle else None
 
 
 def record_stream(x: Any, stream: Any) -> None:

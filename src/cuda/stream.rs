@@ -93,7 +93,7 @@ impl Stream {
 
     /// Waits for the stream's work so far. False at the deadline.
     pub fn finish(self, scope: &Scope, patience: Patience) -> Result<bool> {
-        let event = Event::new(scope)?;
+        let event = Event::create(scope)?;
         event.record(scope, self)?;
         Ok(patience.until(|| Ok(event.has_passed()?.then_some(())))?.is_some())
     }
@@ -132,7 +132,7 @@ pub struct Event {
 }
 
 impl Event {
-    pub fn new(scope: &Scope) -> Result<Self> {
+    pub fn create(scope: &Scope) -> Result<Self, Failure> {
         let (mut handle, flags) = (null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
         // SAFETY: it writes one pointer.
         unsafe { call!(scope.driver, cuEventCreate(&mut handle, flags)) }?;
@@ -146,8 +146,11 @@ impl Event {
 
     /// After a fault such as an illegal address, every query in a context reports it.
     pub fn context_has_faulted(gpu: &'static Gpu) -> bool {
-        let event = gpu.enter().and_then(|scope| Self::new(&scope));
-        event.and_then(|event| event.has_passed()).is_err()
+        let Ok(scope) = gpu.enter() else { return true };
+        match Self::create(&scope) {
+            Ok(event) => event.has_passed().is_err(),
+            Err(failure) => !failure.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY),
+        }
     }
 
     pub fn has_passed(&self) -> Result<bool> {

@@ -23,10 +23,20 @@ use crate::{Doing, Result};
 const LONGEST_SOCKET_PATH: usize = 107;
 const SOCKET: &str = "peer-";
 const DRAFT: &str = "draft-";
-/// A dead publisher's link stays this long, so that its successor continues its versions.
+/// Others leave a dead publisher's link this long after its last change, so that a successor can
+/// continue its versions.
 const LINK_LIFE: Duration = Duration::from_secs(600);
 
 static DIRECTORY: PerProcess<Directory> = PerProcess::new();
+
+/// Unlocks explicitly, since a child forked at the wrong moment may have a copy of the descriptor.
+struct Lock(Fd);
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        let _ = flock(&self.0, FlockOperation::Unlock);
+    }
+}
 
 pub struct Directory {
     path: PathBuf,
@@ -111,7 +121,7 @@ impl Directory {
     }
 
     /// Serialises the removal of dead processes' links. It is held for microseconds.
-    fn lock(&self) -> Result<Fd> {
+    fn lock(&self) -> Result<Lock> {
         let (directory, start) = (self.open().doing(format_args!("open {self}"))?, Instant::now());
         loop {
             match flock(&directory, FlockOperation::NonBlockingLockExclusive) {
@@ -119,21 +129,29 @@ impl Directory {
                     bail!(Timeout, "a stopped process holds the lock on {self}. Resume or end it.")
                 }
                 Err(Errno::AGAIN) => std::thread::sleep(Duration::from_millis(1)),
-                other => return other.map(|()| directory).doing(format_args!("lock {self}")),
+                other => return other.map(|()| Lock(directory)).doing(format_args!("lock {self}")),
             }
         }
     }
 
     /// The text that a link carries, if there is such a link.
-    pub fn read_link(&self, link: &str) -> Option<String> {
-        let target = fs::read_link(self.path.join(link)).ok()?;
-        Some(target.to_str()?.split_once(' ')?.1.into())
+    pub fn read_link(&self, link: &str) -> Result<Option<String>> {
+        let target = match fs::read_link(self.path.join(link)) {
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput) => {
+                return Ok(None);
+            }
+            other => other.doing(format_args!("read a name in {self}"))?,
+        };
+        Ok(target.to_str().and_then(|target| target.split_once(' ')).map(|(_, text)| text.into()))
     }
 
+    /// Whether the link is there and its process dead. Under the lock, that cannot change.
     fn link_is_dead(&self, link: &str) -> bool {
-        let target = fs::read_link(self.path.join(link)).unwrap_or_default();
-        let owner = target.to_str().and_then(|target| target.split_once(' '));
+        let Ok(seen) = fs::read_link(self.path.join(link)) else { return false };
+        let owner = seen.to_str().and_then(|target| target.split_once(' '));
         owner.is_none_or(|(id, _)| u128::from_str_radix(id, 16).is_err() || self.is_dead(id))
+            // Its owner may have removed it, and another made it anew, before that owner exited.
+            && fs::read_link(self.path.join(link)).is_ok_and(|now| now == seen)
     }
 
     fn make_link(&self, link: &str, text: &str) -> std::io::Result<()> {
@@ -160,11 +178,7 @@ impl Directory {
             return Ok(true);
         }
         let _lock = self.lock()?;
-        if let Ok(seen) = fs::read_link(self.path.join(link))
-            && self.link_is_dead(link)
-            // Its owner may have removed it, and another made it anew, before that owner exited.
-            && fs::read_link(self.path.join(link)).is_ok_and(|now| now == seen)
-        {
+        if self.link_is_dead(link) {
             return self.replace_link(link, text).map(|()| true);
         }
         create()

@@ -51,6 +51,18 @@ impl Entry {
         self.checksum.store(checksum(generation, deadline, body), Relaxed);
     }
 
+    /// Tells an old generation from a scribble: the body is the present generation's or, while
+    /// the entry is vacant, the one before. The owner may be rewriting it, so look more than once.
+    pub fn has_forgotten(&self, generation: u32) -> bool {
+        let is_body_of = |generation| self.read(generation, &mut [0; LARGEST_BODY]).is_ok();
+        let intact = || {
+            self.state
+                .long_after(generation)
+                .is_some_and(|now| is_body_of(now) || is_body_of(now - 1))
+        };
+        (0..3).any(|_| intact())
+    }
+
     /// Copies the body out, and returns it with the deadline.
     pub fn read<'a>(
         &self,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::entry::{Entry, damaged};
 use super::state::{Adoption, Snapshot, Status, lower_hold, raise_hold};
 use super::{LARGEST_BODY, Link};
+use crate::cuda::{DeviceWord, Scope};
 use crate::fence::{Page, Progress};
 use crate::manifest::{Body, EntryId, Fence, PeerId};
 use crate::os::Patience;
@@ -63,7 +64,7 @@ impl Hold {
         let seen = entry.state.of(generation);
         match seen.status() {
             Status::Open => {}
-            Status::Unknown if !entry.state.is_long_past(generation) => return Err(damaged()),
+            Status::Unknown if !entry.has_forgotten(generation) => return Err(damaged()),
             status => return Err(ended(status)),
         }
         let mut buffer = [0; LARGEST_BODY];
@@ -136,6 +137,11 @@ impl Awaited {
             return Ok(Self::new(&link, fence));
         }
         Ok(Self { owner, fence, page: Arc::new(middle.fetch_fences(owner, patience)?), link: None })
+    }
+
+    /// The word for a stream of the scope's GPU to wait on, unless the work has finished.
+    pub fn word_to_await(&self, scope: &Scope) -> Result<Option<DeviceWord>> {
+        (!self.is_finished()?).then(|| self.page.locate(scope, self.fence)).transpose()
     }
 
     /// Whether the work has finished. `PeerDied` if it never will.

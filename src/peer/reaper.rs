@@ -87,7 +87,7 @@ fn mark(stream: Stream) -> Mark {
         if stream.is_capturing(&scope)? {
             return Ok(Mark::Later);
         }
-        let event = Event::new(&scope)?;
+        let event = Event::create(&scope)?;
         event.record(&scope, stream)?;
         // If a capture began in between, the record is part of the graph and marks nothing.
         Ok(if stream.is_capturing(&scope)? { Mark::Later } else { Mark::At(Arc::new(event)) })

@@ -114,9 +114,9 @@ impl State {
         if credible { ended } else { Snapshot::vacant(generation) }
     }
 
-    /// Whether that generation's ending may have been forgotten.
-    pub fn is_long_past(&self, generation: u32) -> bool {
-        self.load().generation().saturating_sub(generation) >= REMEMBERED
+    /// The present generation, if that one's ending has been forgotten since.
+    pub fn long_after(&self, generation: u32) -> Option<u32> {
+        Some(self.load().generation()).filter(|now| now.saturating_sub(generation) >= REMEMBERED)
     }
 
     /// The owner publishes an entry whose other fields it has written.

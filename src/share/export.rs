@@ -58,8 +58,9 @@ pub fn share(value: Value, options: Options, streams: Streams) -> Result<Token> 
     };
     let token = draft.finish(storages, streams);
     if token.is_err() && !draft.export.sources.is_empty() {
-        // Copies into the blocks may be in flight.
+        // Copies from the sources into the blocks may be in flight.
         let lease = Lease::new(std::mem::take(&mut draft.export.kept));
+        let _ = lease.keep_owner(0, || Box::new(std::mem::take(&mut draft.export.sources)));
         draft.streams.iter().for_each(|&stream| lease.use_on(stream));
     }
     token
@@ -131,7 +132,7 @@ impl Draft {
                 views.max_by_key(|view| matches!(view.backing, Some((_, Claim::Block(_)))));
         }
         if let Some(view) = &storage.view {
-            self.inherit_fences(view)?;
+            self.inherit_fences(index, view)?;
         }
         let backing = storage.view.as_ref().and_then(|view| view.backing.as_ref());
         let segment = match (self.options.copy, backing, storage.place) {
@@ -141,7 +142,7 @@ impl Draft {
                 Arc::clone(segment)
             }
             (_, None, Place::Gpu(gpu)) => {
-                self.export.keepers.push(storage.keeper);
+                self.export.keepers.extend(storage.keepers);
                 export_foreign(gpu, &storage.range)?
             }
             (Some(false), None, Place::Host) => bail!(
@@ -155,7 +156,10 @@ impl Draft {
         self.locate(index, segment, offset, storage.range.len()).map(|()| None)
     }
 
-    fn inherit_fences(&mut self, view: &View) -> Result<()> {
+    /// The value may have been opened on another stream than ours, which then has yet to wait.
+    fn inherit_fences(&mut self, index: usize, view: &View) -> Result<()> {
+        let stream =
+            self.manifest.storages[index].device.map(|device| self.streams[device as usize]);
         for awaited in &view.lease.kept.fences {
             let (owner, fence) = (awaited.owner, awaited.fence);
             if !awaited.is_finished()? {
@@ -165,7 +169,9 @@ impl Draft {
                 });
             }
         }
-        Ok(())
+        stream
+            .filter(|_| !self.manifest.inherited.is_empty())
+            .map_or(Ok(()), |stream| view.order(stream))
     }
 
     /// Keeps a view's memory from being reused. Returns the number of its origin, if it has one.

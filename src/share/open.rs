@@ -49,18 +49,20 @@ fn open_token(token: Token, patience: Patience, receiver: &dyn Receiver) -> Resu
     let gpus = gpus.collect::<Result<Few<_>>>()?;
     let streams = gpus.iter().map(|gpu| receiver.stream(gpu)).collect::<Result<Few<Stream>>>()?;
     let mut kept = Kept { holds: [Arc::clone(&hold)].into(), ..Kept::default() };
-    let mut waits = Few::new();
-    for (device, &stream) in manifest.devices.iter().zip(&streams) {
-        let scope = stream.enter()?;
-        let Some(awaited) = device.fence.map(|fence| Awaited::new(link, fence)) else { continue };
-        if !awaited.is_finished()? {
-            waits.push((stream, awaited.page.locate(&scope, awaited.fence)?, awaited.fence.value));
-            kept.fences.push(awaited);
-        }
-    }
     for &(owner, fence) in &manifest.inherited {
         let awaited = Awaited::inherit(link, owner, fence, patience)?;
         kept.fences.extend((!awaited.is_finished()?).then_some(awaited));
+    }
+    let (inherited, mut waits) = (kept.fences.len(), Few::new());
+    for (device, &stream) in manifest.devices.iter().zip(&streams) {
+        let (scope, own) = (stream.enter()?, device.fence.map(|fence| Awaited::new(link, fence)));
+        // The owner's fence follows the inherited ones, but its death would release that one early.
+        for awaited in own.iter().chain(&kept.fences[..inherited]) {
+            waits.extend(
+                awaited.word_to_await(&scope)?.map(|word| (stream, word, awaited.fence.value)),
+            );
+        }
+        kept.fences.extend(own);
     }
     let mut origins = Vec::new();
     for &origin in &manifest.origins {

@@ -27,10 +27,15 @@ fn link_of(name: &Name) -> String {
     format!("value-{:032x}", u128::from_be_bytes(std::array::from_fn(|i| hash[i])))
 }
 
-fn read(directory: &Directory, link: &str) -> Option<(u64, String)> {
-    let text = directory.read_link(link)?;
-    let mut words = text.split(' ');
-    Some((words.next()?.parse().ok().filter(|&version| version < 1 << 62)?, words.next()?.into()))
+/// The version and the token that a link carries.
+fn read(directory: &Directory, link: &str) -> Result<Option<(u64, String)>> {
+    Ok(directory.read_link(link)?.and_then(|text| {
+        let mut words = text.split(' ');
+        Some((
+            words.next()?.parse().ok().filter(|&version| version < 1 << 62)?,
+            words.next()?.into(),
+        ))
+    }))
 }
 
 extern "C" fn remove_own_links() {
@@ -48,9 +53,11 @@ pub fn publish(
     readonly: bool,
     streams: Streams,
 ) -> Result<u64> {
+    // Read first: the first share of a process starts to clear what the dead left behind.
+    let inherited = read(Directory::get()?, &link_of(name))?.map_or(0, |(version, _)| version);
     let token = share(value, Options { readers: None, ttl: None, copy, readonly }, streams)?;
     let owner = Owner::get()?;
-    match install(name, token) {
+    match install(name, token, inherited) {
         Ok((version, replaced)) => {
             replaced.inspect(|old| owner.revoke(old.entry));
             Ok(version)
@@ -63,7 +70,7 @@ pub fn publish(
 }
 
 /// Points the name at the token. Returns its version, and the token that it replaced.
-fn install(name: &Name, token: Token) -> Result<(u64, Option<Token>)> {
+fn install(name: &Name, token: Token, inherited: u64) -> Result<(u64, Option<Token>)> {
     let (directory, link) = (Directory::get()?, link_of(name));
     let names = NAMES.get_or(|| {
         exit::register(remove_own_links);
@@ -71,10 +78,7 @@ fn install(name: &Name, token: Token) -> Result<(u64, Option<Token>)> {
     });
     let mut names = names.lock();
     let ours = names.entry(link.clone()).or_default();
-    let version = 1 + match ours.token {
-        Some(_) => ours.version,
-        None => ours.version.max(read(directory, &link).map_or(0, |(version, _)| version)),
-    };
+    let version = ours.version.max(inherited) + 1;
     let text = format!("{version} {}", token.text());
     if ours.token.is_some() {
         directory.replace_link(&link, &text)?;
@@ -115,7 +119,7 @@ pub(super) fn follow<T>(
     let attempt = || {
         // A token that was replaced under us is followed at once, even with no time left.
         while let Some((_, token)) =
-            read(directory, &link).filter(|(_, t)| Some(t) != ended.as_ref())
+            read(directory, &link)?.filter(|(_, t)| Some(t) != ended.as_ref())
         {
             match open(Token::parse(&token)?) {
                 Err(error) if error.kind == Kind::NotFound => ended = Some(token),

@@ -26,7 +26,7 @@ pub trait Receiver: Sync {
 pub struct Storage {
     pub(super) place: Place,
     pub(super) range: Range<usize>,
-    pub(super) keeper: Keeper,
+    pub(super) keepers: Few<Keeper>,
     /// Set where the framework knows that the bytes are a view of ours.
     pub(super) view: Option<Arc<View>>,
 }
@@ -36,16 +36,15 @@ impl Storage {
     /// The range is readable memory of that place for as long as `keeper` lives.
     #[allow(unsafe_code)]
     pub unsafe fn new(place: Place, range: Range<usize>, keeper: Keeper) -> Self {
-        Self { place, range, keeper, view: None }
+        Self { place, range, keepers: [keeper].into(), view: None }
     }
 
     pub fn of(view: Arc<View>) -> Self {
         // The export keeps a view's claim where it has one, and else the view itself.
-        let keeper: Keeper = match view.backing {
-            Some(_) => Box::new(()),
-            None => Box::new(Arc::clone(&view)),
-        };
-        Self { place: view.place, range: view.range.clone(), keeper, view: Some(view) }
+        let itself = view.backing.is_none().then(|| Box::new(Arc::clone(&view)) as Keeper);
+        let (place, range, keepers) =
+            (view.place, view.range.clone(), itself.into_iter().collect());
+        Self { place, range, keepers, view: Some(view) }
     }
 
     /// The views of ours that these bytes belong to, the newest first. An address alone can
@@ -79,7 +78,21 @@ impl Value {
     /// Appends a tensor to the tree. Tensors of one storage get one number for it.
     pub fn push_tensor(&mut self, mut layout: Layout, storage: Storage) {
         let key = (storage.place.ordinal(), storage.range.start, storage.range.end);
-        layout.storage = self.known.number(key, || self.storages.push(storage));
+        layout.storage = self.known.number(key, || ());
+        match self.storages.get_mut(layout.storage as usize) {
+            None => self.storages.push(storage),
+            // Equal addresses do not say which of the two owns the memory, so both are kept.
+            Some(first) => {
+                first.keepers.extend(storage.keepers);
+                match (&first.view, storage.view) {
+                    (None, view) => first.view = view,
+                    (Some(kept), Some(view)) if !Arc::ptr_eq(kept, &view) => {
+                        first.keepers.push(Box::new(view))
+                    }
+                    _ => {}
+                }
+            }
+        }
         self.tree.nodes.push(Node::Tensor);
         self.tree.tensors.push(layout);
     }

@@ -95,8 +95,7 @@ impl View {
         let scope = stream.enter()?;
         self.lease.use_on(stream);
         for awaited in &self.lease.kept.fences {
-            if !awaited.is_finished()? {
-                let word = awaited.page.locate(&scope, awaited.fence)?;
+            if let Some(word) = awaited.word_to_await(&scope)? {
                 stream.wait_word(&scope, word, awaited.fence.value)?;
             }
         }

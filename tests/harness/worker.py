@@ -18,7 +18,9 @@ def run(code):
 def answer(code, names):
     namespace.update(names)
     try:
-        return True, run(code)
+        value = run(code)
+        # A tensor stays here: pickling it would copy it, or share it torch's way.
+        return True, None if hasattr(value, "__dlpack__") else value
     except (Exception, KeyboardInterrupt) as error:
         kinds = [kind.__name__ for kind in type(error).__mro__]
         return False, (kinds, str(error), traceback.format_exc())

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::streams::{self, Choice};
-use super::{Object, adapters, dlpack};
+use super::{Object, dlpack};
 use crate::Result;
 use crate::manifest::Layout;
 use crate::share::{Handle, View};
@@ -90,9 +90,9 @@ impl Array {
         }
         let view = self.view()?;
         // DLPack's numbers for the default streams are the driver's, and -1 asks for no ordering.
-        if let (Some(gpu), Ok(handle)) = (view.place.gpu(), stream.unwrap_or(1).try_into()) {
+        if let (Some(gpu), Ok(handle)) = (view.place.gpu(), usize::try_from(stream.unwrap_or(1))) {
             view.order(Choice::Given { handle, ordinal: None }.pick(gpu)?)?;
-            streams::keep_alive(view, &adapters(py)?.call_method1("stream_owner", (handle,))?)?;
+            streams::keep_alive(view, handle.into_pyobject(py)?.as_any())?;
         }
         let versioned = max_version.is_some_and(|(major, _)| major >= 1);
         dlpack::export(py, &self.handle, &self.layout, versioned)

@@ -102,7 +102,10 @@ impl Receiver for Target {
     fn stream(&self, gpu: &'static Gpu) -> Result<Stream> {
         match self.framework {
             Framework::Torch(torch) => {
-                torch.prepare_cuda(gpu).and_then(|()| self.choice.or_torch().pick(gpu))
+                torch.prepare_cuda(gpu)?;
+                // Deleters note torch's stream only once it has been read, so read it in any case.
+                let current = libtorch::stream::current(gpu);
+                if self.choice == Choice::Default { current } else { self.choice.pick(gpu) }
             }
             Framework::Other(_) => self.choice.pick(gpu),
         }

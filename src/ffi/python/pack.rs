@@ -13,7 +13,7 @@ use super::torch::Torch;
 use super::{Object, adapters, dlpack};
 use crate::cuda::{Place, Stream};
 use crate::libtorch::refusal;
-use crate::manifest::{DEEPEST, Dtype, Layout, MOST_NODES, Node};
+use crate::manifest::{DEEPEST, Dtype, LARGEST_MANIFEST, Layout, MOST_NODES, Node};
 use crate::share::{Storage, Value};
 
 /// A Python object that is released at once, on whichever thread drops it.
@@ -49,19 +49,25 @@ struct Memory<'py> {
 pub struct Packer<'py> {
     value: Value,
     choice: Choice,
+    /// The bytes in scalars so far.
+    text: usize,
     /// Set where the caller only wants to look at the tensors, and orders no stream.
     leaves: Option<Vec<(Object<'py>, Storage)>>,
 }
 
 impl<'py> Packer<'py> {
     pub fn pack(x: &Object<'py>, choice: Choice) -> PyResult<(Value, Choice)> {
-        let mut packer = Self { value: Value::default(), choice, leaves: None };
+        let mut packer = Self { value: Value::default(), choice, text: 0, leaves: None };
         packer.add(x, 0).map(|()| (packer.value, packer.choice))
     }
 
     pub fn leaves(x: &Object<'py>) -> PyResult<Vec<(Object<'py>, Storage)>> {
-        let mut packer =
-            Self { value: Value::default(), choice: Choice::Default, leaves: Some(Vec::new()) };
+        let mut packer = Self {
+            value: Value::default(),
+            choice: Choice::Default,
+            text: 0,
+            leaves: Some(Vec::new()),
+        };
         packer.add(x, 0).map(|()| packer.leaves.unwrap_or_default())
     }
 
@@ -82,6 +88,14 @@ impl<'py> Packer<'py> {
             }
             self.push(x, layout, storage);
         } else if let Some(node) = scalar(x)? {
+            self.text += match &node {
+                Node::Str(text) => text.len(),
+                Node::Bytes(bytes) | Node::BigInt(bytes) => bytes.len(),
+                _ => 0,
+            };
+            if self.text > LARGEST_MANIFEST {
+                Err(refusal("a tree with more than 64 MiB of str and bytes"))?;
+            }
             self.value.tree.nodes.push(node);
         } else if let Ok(dict) = x.cast::<PyDict>() {
             let items = dict.as_mapping().items()?;
@@ -132,7 +146,7 @@ impl<'py> Packer<'py> {
     fn other_tensor(&mut self, x: &Object<'py>) -> PyResult<(Layout, Storage)> {
         if let Ok(array) = x.cast::<Array>() {
             let (view, layout) = (array.get().view()?, array.get().layout.clone());
-            self.stream(view.place)?.map(|stream| view.order(stream)).transpose()?;
+            self.stream(view.place)?;
             return Ok((layout, Storage::of(Arc::clone(view))));
         }
         match described(x)? {

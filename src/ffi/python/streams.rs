@@ -50,9 +50,10 @@ impl Choice {
 }
 
 /// Keeps a stream from being destroyed before the lease ends.
-pub fn keep_alive(view: &View, stream: &Object) -> Result<()> {
-    if stream.is_none() || stream.is_instance_of::<pyo3::types::PyInt>() {
-        return Ok(());
+pub fn keep_alive(view: &View, stream: &Object) -> PyResult<()> {
+    let owned = adapters(stream.py())?.call_method1("stream_owner", (stream,))?;
+    if let Some((handle, owner)) = owned.extract()? {
+        view.lease.keep_owner(handle, || Reference::new(owner))?;
     }
-    view.lease.keep_owner(stream.as_ptr() as usize, || Reference::new(stream.clone()))
+    Ok(())
 }
