@@ -31,6 +31,7 @@ test: lint venvs .venvs/tools/.installed
 	TORCH="$(TORCH)" $(TOOLS)/pytest
 
 lint: .venvs/tools/.made
+	@(cargo fmt --version && cargo clippy --version) >/dev/null || rustup component add rustfmt clippy
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo clippy --locked --features python -- -D warnings

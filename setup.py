@@ -7,7 +7,7 @@ from setuptools import setup
 from setuptools_rust import Binding, RustExtension, build_rust
 
 
-class BuildRust(build_rust):  # type: ignore[misc]
+class BuildRust(build_rust):
     def run(self) -> None:
         super().run()
         plain = Path(self.get_dylib_ext_path(LIBRARY, "cudashare.libcudashare"))

@@ -13,10 +13,9 @@ import statistics
 import sys
 import time
 
+import cudashare
 import torch
 import zmq
-
-import cudashare
 
 SHAPE = (1, 1920, 1200, 3)
 

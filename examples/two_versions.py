@@ -8,9 +8,8 @@
 import subprocess
 import sys
 
-import torch
-
 import cudashare
+import torch
 
 SHAPE = (1920, 1200, 3)
 

@@ -3,7 +3,6 @@ import os
 import tempfile
 
 import pytest
-
 from harness import machine
 from harness.process import Process
 

@@ -4,7 +4,6 @@ import contextlib
 import errno
 
 import pytest
-
 from harness.machine import on_cuda, on_sim
 from harness.process import RemoteError
 
@@ -16,7 +15,8 @@ ASYNC = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
 def test_expandable_segments_are_shared_in_place(spawn, reader):
     owner = spawn(env=EXPANDABLE)
     token = owner(
-        "xs = [filled(i, size) for i, size in enumerate([99, 7 * MIB, 70 * MIB])]; cudashare.share(xs)"
+        "xs = [filled(i, size) for i, size in enumerate([99, 7 * MIB, 70 * MIB])]\n"
+        "cudashare.share(xs)"
     )
     reader("before = cudashare.stats()['vmm_mappings']; ys = cudashare.open(token)", token=token)
     assert reader("[peek(y) for y in ys]") == [{0}, {1}, {2}]
@@ -81,7 +81,8 @@ def test_managed_memory_is_refused_and_can_be_copied(owner, reader):
 DENY = """
     import struct
     # A seccomp filter that fails pidfd_getfd (438) and ptrace (101) with EPERM, as containers do.
-    steps = [(0x20, 0, 0, 0), (0x15, 2, 0, 438), (0x15, 1, 0, 101), (6, 0, 0, 0x7FFF0000), (6, 0, 0, 0x50001)]
+    steps = [(0x20, 0, 0, 0), (0x15, 2, 0, 438), (0x15, 1, 0, 101)]
+    steps += [(6, 0, 0, 0x7FFF0000), (6, 0, 0, 0x50001)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     libc = ctypes.CDLL(None, use_errno=True)
     assert libc.prctl(38, 1, 0, 0, 0) == 0
@@ -101,7 +102,8 @@ def test_expandable_segments_need_neither_pidfd_getfd_nor_ptrace(spawn):
 def test_a_segment_of_more_chunks_than_one_message_carries_arrives(spawn):
     owner, reader = spawn(env=EXPANDABLE), spawn(None)
     owner(
-        "x = torch.empty(3000 * MIB, dtype=torch.uint8, device='cuda'); fill(x[:1], 1); peek(fill(x[-1:], 2))"
+        "x = torch.empty(3000 * MIB, dtype=torch.uint8, device='cuda')\n"
+        "fill(x[:1], 1); peek(fill(x[-1:], 2))"
     )
     assert reader("peek(cudashare.open(t))", t=owner("cudashare.share(x)")) == {1, 2}
 

@@ -1,7 +1,6 @@
 """CUDA graph capture, which our calls must not join and our threads must not break."""
 
 import pytest
-
 from harness.machine import on_cuda
 
 CAPTURE = """
@@ -18,7 +17,8 @@ CAPTURE = """
                 try:
                     yield
                 finally:
-                    driver.call("cuStreamEndCapture", side.cuda_stream, ctypes.byref(ctypes.c_void_p()))
+                    ended = ctypes.c_void_p()
+                    driver.call("cuStreamEndCapture", side.cuda_stream, ctypes.byref(ended))
         else:
             counter.add_(0)
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
@@ -68,7 +68,8 @@ def test_leases_mappings_and_deaths_during_a_capture_do_not_break_it(spawn, owne
     tokens.append(doomed("x = filled(1); busy(500); cudashare.share(x)"))
     reader("inside, *before = map(cudashare.open, tokens); torch.cuda.synchronize()", tokens=tokens)
     reader(
-        "cudashare.share([filled(1), ours()], ttl=0.3); block = capture(); before.clear(); block.__enter__()"
+        "cudashare.share([filled(1), ours()], ttl=0.3)\n"
+        "block = capture(); before.clear(); block.__enter__()"
     )
     reader("del inside")
     doomed.kill()

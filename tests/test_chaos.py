@@ -14,7 +14,8 @@ ROUNDS_BETWEEN_AUDITS = 10
 SURVIVORS, VICTIMS = (1, 2), (3, 4)
 RESOURCES = """
     def resources():
-        return usage()["fds"], DEVICE == "cuda" and driver.free_bytes(), any(cudashare.stats().values())
+        free = DEVICE == "cuda" and driver.free_bytes()
+        return usage()["fds"], free, any(cudashare.stats().values())
 """
 
 
@@ -118,6 +119,4 @@ def test_survivors_never_hang_crash_or_read_a_wrong_value_and_get_their_memory_b
         while not is_back(now := arena.resources(), baseline):
             assert time.monotonic() < deadline, (now, baseline)
             time.sleep(0.05)
-    print(
-        f"{ROUNDS} rounds, {sum(arena.board[slot] for slot in SURVIVORS)} values checked by survivors"
-    )
+    print(f"{ROUNDS} rounds, {sum(arena.board[slot] for slot in SURVIVORS)} values checked")

@@ -4,7 +4,6 @@ import os
 import stat
 
 import pytest
-
 from harness.machine import on_cuda, on_host, on_sim
 
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
@@ -115,7 +114,8 @@ def test_different_users_share_in_a_directory_that_permits_it(contain):
     assert first("peek(x)") == {2}
     first.kill()
     second(
-        "def take():\n try: return cudashare.publish('team', 1)\n except cudashare.NameTakenError: pass"
+        "def take():\n try: return cudashare.publish('team', 1)\n"
+        " except cudashare.NameTakenError: pass"
     )
     assert second("eventually(take)")
 

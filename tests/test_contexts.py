@@ -4,7 +4,6 @@ import subprocess
 from pathlib import Path
 
 import pytest
-
 from harness import machine, native
 from harness.machine import on_cuda, on_sim
 
@@ -45,7 +44,8 @@ def test_another_contexts_memory_is_wrapped_in_place_and_can_be_shared(owner, re
     reader("peek(fill(cudashare.open(token), 8))", token=owner("t = cudashare.share(x); t"))
     assert owner("peek(x)") == {8}
     owner(
-        "del x; assert cudashare.wait_released(t, timeout=10); driver.call('cuCtxDestroy_v2', context)"
+        "del x; assert cudashare.wait_released(t, timeout=10)\n"
+        "driver.call('cuCtxDestroy_v2', context)"
     )
 
 
@@ -83,7 +83,8 @@ def test_the_owner_lives_as_long_as_the_last_view_and_its_gpu_work(owner):
         """
         import weakref
         base = place(torch.arange(6.0))
-        x = cudashare.from_pointer(base.data_ptr() + 4, (2, 2), torch.float32, strides=(1, 3), owner=base)
+        address = base.data_ptr() + 4
+        x = cudashare.from_pointer(address, (2, 2), torch.float32, strides=(1, 3), owner=base)
         alive, row = weakref.ref(base), x[1]
         del base, x
         """
@@ -118,7 +119,8 @@ def test_a_pointers_range_is_checked(owner, arguments, phrase):
     "call",
     [
         "cudashare.open_ipc_handle(handle, (4, 4), torch.uint8, offset=256)",
-        "torch.ops.cudashare.open_ipc_handle(torch.tensor(list(handle), dtype=torch.uint8), 256, [4, 4], torch.uint8)",
+        "torch.ops.cudashare.open_ipc_handle("
+        "torch.tensor(list(handle), dtype=torch.uint8), 256, [4, 4], torch.uint8)",
     ],
     ids=["call", "operator"],
 )
@@ -126,7 +128,8 @@ def test_a_pointers_range_is_checked(owner, arguments, phrase):
 def test_a_raw_handle_from_a_plain_cuda_program_opens(spawn, reader, call):
     program = spawn(None)
     handle = program(
-        "driver.start(); p = driver.allocate(2 * MIB, 1); driver.fill(p + 256, 2, 8); driver.memory_handle(p)"
+        "driver.start(); p = driver.allocate(2 * MIB, 1)\n"
+        "driver.fill(p + 256, 2, 8); driver.memory_handle(p)"
     )
     assert reader(f"y = {call}; read(y)", handle=handle) == [[2] * 4] * 2 + [[1] * 4] * 2
     reader("write(y[0], [3, 4, 5, 6]); read(y)")
@@ -178,8 +181,8 @@ def test_no_context_is_made_on_a_gpu_that_is_not_used(spawn, calls):
     reader(f"{calls}.empty([8], dtype=torch.uint8, device='cuda:1'); del y; assert settled()")
     active = """
         def active(gpu):
-            state = ctypes.c_int()
-            driver.call("cuDevicePrimaryCtxGetState", gpu, ctypes.byref(ctypes.c_uint()), ctypes.byref(state))
+            flags, state = ctypes.c_uint(), ctypes.c_int()
+            driver.call("cuDevicePrimaryCtxGetState", gpu, *map(ctypes.byref, [flags, state]))
             return state.value
         [active(0), active(1)]
     """

@@ -5,7 +5,6 @@ import signal
 import time
 
 import pytest
-
 from harness.machine import on_cuda, on_host
 
 

@@ -4,7 +4,6 @@ import re
 import subprocess
 
 import pytest
-
 from harness import machine
 
 EXAMPLES = machine.ROOT / "examples"

@@ -6,7 +6,6 @@ import random
 import socket
 
 import pytest
-
 from harness import rogue
 from harness.machine import on_cuda, on_host
 from harness.rogue import memfd, sized, varint
@@ -109,7 +108,11 @@ PAST_A_LIMIT = {
     "dimensions": lambda liar: liar.manifest(shape=[1] * 65),
     "bytes": lambda liar: liar.manifest() + bytes(64 * MIB),
 }
-CAPPED = "import resource; resource.setrlimit(resource.RLIMIT_AS, (10**9, 10**9)); start = time.process_time()"
+CAPPED = """
+    import resource
+    resource.setrlimit(resource.RLIMIT_AS, (10**9, 10**9))
+    start = time.process_time()
+"""
 
 
 @pytest.mark.parametrize("limit", PAST_A_LIMIT)

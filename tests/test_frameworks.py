@@ -1,7 +1,6 @@
 """NumPy and DLPack, with and without torch."""
 
 import pytest
-
 from harness.machine import on_cuda, on_gpu, on_host
 
 
@@ -39,7 +38,8 @@ def test_anything_with_dlpack_is_shared(owner, reader):
         """
         from types import SimpleNamespace
         x = place(torch.arange(6.0)).view(2, 3).t()
-        cudashare.share(SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__), copy=False)
+        other = SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__)
+        cudashare.share(other, copy=False)
         """
     )
     assert reader("y = cudashare.open(token); write(y[0, :1], [9]); read(y)", token=token) == [

@@ -3,7 +3,6 @@
 import os
 
 import pytest
-
 from harness.machine import on_cuda, on_host
 
 # The size is unusual, so that the allocator's next block of it is the one that was just freed.
@@ -75,7 +74,8 @@ def test_ordinary_cpu_memory_is_copied_once_unless_that_is_forbidden(owner, read
 
 def test_small_allocations_share_segments_and_do_not_overlap(owner):
     owner(
-        "before = cudashare.stats()['segments']; xs = [fill(ours(1000), i % 256) for i in range(1000)]"
+        "before = cudashare.stats()['segments']\n"
+        "xs = [fill(ours(1000), i % 256) for i in range(1000)]"
     )
     assert owner("[peek(x) for x in xs]") == [{i % 256} for i in range(1000)]
     assert owner("cudashare.stats()['segments'] - before") <= 1

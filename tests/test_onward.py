@@ -1,7 +1,6 @@
 """An opened tensor, shared onward or back."""
 
 import pytest
-
 from harness.machine import on_cuda
 
 both_kinds = pytest.mark.parametrize(

@@ -4,7 +4,6 @@ Each test has a control, in which the mechanism is pointed at a stream that does
 """
 
 import pytest
-
 from harness.machine import on_cuda, on_sim
 
 STREAMS = "driver.start(); side, idle = torch.cuda.Stream(), torch.cuda.Stream()"

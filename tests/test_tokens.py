@@ -3,7 +3,6 @@
 import signal
 
 import pytest
-
 from harness.machine import on_host
 
 

@@ -1,7 +1,6 @@
 """What a child starts with. It moves data by copies alone, since the simulator runs no kernel."""
 
 import ctypes
-import gc
 import os
 import sys
 import time
@@ -11,7 +10,6 @@ if os.environ["KIT_TORCH"]:
 else:
     torch = sys.modules["torch"] = None
 
-import numpy
 
 import cudashare
 from sim import driver
@@ -38,7 +36,7 @@ __all__ = [
 
 
 def place(x):
-    """A copy of a contiguous CPU tensor on the back end's device, in memory that `share` never copies."""
+    """A copy of a contiguous CPU tensor, on the device and in memory that `share` never copies."""
     if DEVICE == "cuda":
         return x.cuda()
     return cudashare.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x)
