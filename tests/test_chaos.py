@@ -6,7 +6,10 @@ import random
 import signal
 import time
 
+import pytest
+
 from harness import machine
+from harness.process import RemoteError
 
 ROUNDS = int(os.environ.get("CHAOS_ROUNDS", "20"))
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
@@ -120,3 +123,15 @@ def test_survivors_never_hang_crash_or_read_a_wrong_value_and_get_their_memory_b
             assert time.monotonic() < deadline, (now, baseline)
             time.sleep(0.05)
     print(f"{ROUNDS} rounds, {sum(arena.board[slot] for slot in SURVIVORS)} values checked")
+
+
+@machine.on_sim
+def test_control_a_fence_on_the_wrong_stream_is_caught(spawn, tmp_path):
+    arena = Arena(spawn, tmp_path)
+    for slot in SURVIVORS:
+        arena.enter(slot)
+        arena.players[slot]("chaos.stream = driver.get('cuStreamCreate', 1)")
+        arena.play(slot)
+    with pytest.raises(RemoteError, match="in place of"):
+        for _ in range(2000):
+            arena.await_progress(SURVIVORS)

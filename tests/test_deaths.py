@@ -115,6 +115,20 @@ def test_a_process_exits_cleanly_with_live_tensors_tokens_and_threads(spawn, own
     assert owner("cudashare.wait_released(t, timeout=10)")
 
 
+@on_cuda
+def test_a_lease_still_ends_while_python_is_exiting(spawn, owner):
+    # An exit handler from before the import runs after cudashare's, as multiprocessing's join does.
+    setup = "import atexit, time; atexit.register(time.sleep, 60); from harness.kit import *"
+    reader = spawn(None, setup=setup)
+    reader(
+        "y = cudashare.open(token); busy(500); del y",
+        token=owner("t = cudashare.share(filled(1)); t"),
+    )
+    reader.channel.close()
+    assert owner("cudashare.wait_released(t, timeout=10)")
+    assert reader.child.poll() is None
+
+
 FORK = """
     import warnings
     warnings.simplefilter("ignore", DeprecationWarning)

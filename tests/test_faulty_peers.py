@@ -98,6 +98,15 @@ def test_an_owner_that_never_answers_costs_a_timeout(liar, owner, reader):
     _refused(reader, owner, liar.token(liar.manifest()), "TimeoutError", "did not answer")
 
 
+def _many_tensors(liar, count):
+    """The most memory that a manifest's bytes can stand for, and then one dimension too many."""
+    start = liar.manifest(nodes=b"")[: -len(rogue.layout([16])) - 1]
+    nodes = varint(count + 2, 8, count + 1) + bytes(count + 1)
+    return (
+        start + nodes + varint(count + 1) + rogue.layout([1] * 64) * count + rogue.layout([1] * 65)
+    )
+
+
 MIB = 1 << 20
 PAST_A_LIMIT = {
     "leaves": lambda liar: liar.manifest(nodes=varint(10**6 + 2, 8, 10**6 + 1, 0) + b"\1" * 10**6),
@@ -106,6 +115,7 @@ PAST_A_LIMIT = {
     "claimed text": lambda liar: liar.manifest(nodes=varint(1, 6, 2**40)),
     "levels": lambda liar: liar.manifest(nodes=varint(10**6 + 1) + b"\x08\1" * 10**6 + b"\0"),
     "dimensions": lambda liar: liar.manifest(shape=[1] * 65),
+    "dimensions, at the very end": lambda liar: _many_tensors(liar, 450_000),
     "bytes": lambda liar: liar.manifest() + bytes(64 * MIB),
 }
 CAPPED = """

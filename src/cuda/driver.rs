@@ -140,7 +140,7 @@ impl From<Failure> for Error {
         } else if failure.is(CUresult::CUDA_ERROR_ILLEGAL_ADDRESS) {
             " Earlier GPU work of this process faulted, which ends its CUDA context: restart it."
         } else {
-            ""
+            " Check that nvidia-smi works here, and that no earlier GPU work of this process failed."
         };
         error!(Cuda, "{failure}.{remedy}")
     }
@@ -165,7 +165,7 @@ impl Driver {
         let driver: &Self = Box::leak(Box::new(Self::find(Box::leak(Box::new(library)))?));
         // SAFETY: it takes no pointers.
         unsafe { call!(driver, cuInit(0)) }?;
-        exit::register(exit::begin);
+        exit::register(exit::close_gates);
         Ok(driver)
     }
 }

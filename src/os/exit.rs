@@ -1,4 +1,4 @@
-//! Stops background work before the interpreter and the driver are torn down.
+//! Stops background work before the interpreter, and later the driver, are torn down.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -6,31 +6,45 @@ use std::time::{Duration, Instant};
 
 use super::PerProcess;
 
-/// The number of chores in progress, and `EXITING`. One word, so one order for all accesses.
-static GATE: PerProcess<AtomicU32> = PerProcess::new();
-const EXITING: u32 = 1 << 31;
+const CLOSED: u32 = 1 << 31;
 /// A chore can be stuck behind a kernel that never ends; that must not hang the exit.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 
-/// Runs `work`, holding the exit back meanwhile, unless the exit has begun.
-pub fn unless_exiting<T>(work: impl FnOnce() -> T) -> Option<T> {
-    let gate = GATE.get_or(AtomicU32::default);
-    let result = (gate.fetch_add(1, Ordering::Acquire) & EXITING == 0).then(work);
-    // Release pairs with the load in `begin`.
-    gate.fetch_sub(1, Ordering::Release);
-    result
+/// For chores that may take the GIL. Python's `atexit` closes it.
+pub static INTERPRETER: Gate = Gate(PerProcess::new());
+/// For those that only call the driver. They go on while Python exits, which may mean joining a
+/// child that waits for one of our leases to end.
+pub static PROCESS: Gate = Gate(PerProcess::new());
+
+/// The number of chores in progress, and `CLOSED`. One word, so one order for all accesses.
+pub struct Gate(PerProcess<AtomicU32>);
+
+impl Gate {
+    /// Runs `work`, holding the exit back meanwhile, unless the gate is closed.
+    pub fn pass<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+        let word = self.0.get_or(AtomicU32::default);
+        let result = (word.fetch_add(1, Ordering::Acquire) & CLOSED == 0).then(work);
+        // Release pairs with the load in `close`.
+        word.fetch_sub(1, Ordering::Release);
+        result
+    }
+
+    /// Waits for the chores in progress, and lets no other start.
+    pub fn close(&self) {
+        let word = self.0.get_or(AtomicU32::default);
+        if word.fetch_or(CLOSED, Ordering::AcqRel) & CLOSED != 0 {
+            return;
+        }
+        let start = Instant::now();
+        while word.load(Ordering::Acquire) != CLOSED && start.elapsed() < LONGEST_WAIT {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+    }
 }
 
-/// Waits for the chores in progress, and lets no other start.
-pub extern "C" fn begin() {
-    let gate = GATE.get_or(AtomicU32::default);
-    if gate.fetch_or(EXITING, Ordering::AcqRel) & EXITING != 0 {
-        return;
-    }
-    let start = Instant::now();
-    while gate.load(Ordering::Acquire) != EXITING && start.elapsed() < LONGEST_WAIT {
-        std::thread::sleep(Duration::from_micros(200));
-    }
+pub extern "C" fn close_gates() {
+    INTERPRETER.close();
+    PROCESS.close();
 }
 
 /// Runs `handler` at exit, before the handlers of libraries that were initialised earlier.

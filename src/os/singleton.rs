@@ -6,11 +6,11 @@ use crate::Result;
 
 /// The name of a mapping that every release of the core makes, and looks for.
 const MARK: &str = "cudashare-core";
-static CLAIM: PerProcess<Result<Mmap>> = PerProcess::new();
+static CLAIM: PerProcess<Mmap> = PerProcess::new();
 
 /// Makes this copy of the library the process's core, unless another copy is.
 pub fn claim() -> Result<()> {
-    let claim = CLAIM.get_or(|| {
+    let claim = CLAIM.get_or_try(|| {
         // Marking before looking means that of two racing copies at most one starts.
         let mark = Mmap::new(&pages::create(MARK, 1)?, 0, 1, false)?.not_inherited()?;
         let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
@@ -24,5 +24,5 @@ pub fn claim() -> Result<()> {
         }
         Ok(mark)
     });
-    claim.as_ref().map(drop).map_err(Clone::clone)
+    claim.map(drop)
 }

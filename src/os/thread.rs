@@ -7,7 +7,7 @@ use std::sync::{Arc, MutexGuard, PoisonError, TryLockError};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use super::exit;
+use super::exit::Gate;
 use crate::{Doing, Result};
 
 /// The standard lock, which has no global state that `fork` could tear.
@@ -46,7 +46,7 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<Thread>
     Ok(started.doing("start a thread")?.thread().clone())
 }
 
-/// A thread that does a chore on a timer of the chore's choosing, until the process exits.
+/// A thread that does a chore on a timer of the chore's choosing, until its gate closes.
 pub struct Ticker {
     thread: Thread,
     /// How long the thread means to sleep, in microseconds.
@@ -58,6 +58,7 @@ impl Ticker {
     /// It must read its work under a lock that those who ring have held before ringing.
     pub fn start(
         name: &str,
+        gate: &'static Gate,
         mut chore: impl FnMut() -> Option<Duration> + Send + 'static,
     ) -> Result<Self> {
         let sleep = Arc::new(AtomicU64::new(u64::MAX));
@@ -66,7 +67,7 @@ impl Ticker {
             loop {
                 // Relaxed: the chore's lock orders this before the load of a ringer that it missed.
                 planned.store(u64::MAX, Ordering::Relaxed);
-                match exit::unless_exiting(&mut chore) {
+                match gate.pass(&mut chore) {
                     Some(Some(delay)) => {
                         planned.store(delay.as_micros() as u64, Ordering::Relaxed);
                         thread::park_timeout(delay);

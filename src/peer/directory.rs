@@ -212,6 +212,6 @@ impl Directory {
 }
 
 extern "C" fn remove_own_socket() {
-    exit::begin();
+    exit::close_gates();
     DIRECTORY.get().inspect(|directory| directory.remove(&format!("{SOCKET}{}", own_id())));
 }

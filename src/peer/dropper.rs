@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Keeper;
 use crate::Result;
 use crate::os::thread::Ticker;
-use crate::os::{Mutex, PerProcess};
+use crate::os::{Mutex, PerProcess, exit};
 
 struct Dropper {
     queue: Mutex<Vec<Keeper>>,
@@ -25,7 +25,7 @@ impl Deferred {
             drop(due);
             None
         };
-        let start = || Ticker::start("cudashare-drop", chore);
+        let start = || Ticker::start("cudashare-drop", &exit::INTERPRETER, chore);
         let dropper = DROPPER
             .get_or_try(|| start().map(|ticker| Dropper { queue: Mutex::default(), ticker }))?;
         Ok(Self(dropper, Some(keeper)))

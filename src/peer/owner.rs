@@ -12,7 +12,7 @@ use crate::fence::Signals;
 use crate::manifest::{EntryId, Few, PeerId, Token};
 use crate::memory::own_id;
 use crate::os::thread::Ticker;
-use crate::os::{Mutex, PerProcess};
+use crate::os::{Mutex, PerProcess, exit};
 
 /// Each share adds one entry, so visiting several keeps the dead ones a fraction of the live.
 const VISITS_PER_SHARE: usize = 4;
@@ -46,7 +46,7 @@ impl Owner {
             let signals = Signals::create(id)?;
             let listener = directory.listen(id)?;
             let (mut untidy, mut quiet_ticks) = (Some(directory), 0);
-            let sweeper = Ticker::start("cudashare-sweep", move || {
+            let sweeper = Ticker::start("cudashare-sweep", &exit::INTERPRETER, move || {
                 untidy.take().map(Directory::remove_leftovers);
                 let busy = Self::existing().is_some_and(Self::tick);
                 quiet_ticks = if busy { 0 } else { quiet_ticks + 1 };

@@ -9,7 +9,7 @@ use crate::cuda::{Event, Stream};
 use crate::manifest::Few;
 use crate::os::patience::now;
 use crate::os::thread::Ticker;
-use crate::os::{Mutex, PerProcess, singleton};
+use crate::os::{Mutex, PerProcess, exit, singleton};
 use crate::{Result, memory};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
@@ -44,7 +44,7 @@ pub fn attention() -> Result<Attention> {
     let start = || {
         singleton::claim()?;
         let mut tidied = 0;
-        Ticker::start("cudashare-reap", move || {
+        Ticker::start("cudashare-reap", &exit::PROCESS, move || {
             let busy = reap();
             let due = now() - tidied >= TIDY_INTERVAL.as_nanos() as u64;
             if due {

@@ -30,6 +30,7 @@ class Legacy:
 class Chaos:
     def __init__(self, directory, slot, seed):
         self.random, self.slot, self.held = random.Random(seed), slot, []
+        self.stream = None
         self.tokens = os.open(f"{directory}/tokens", os.O_RDWR | os.O_NONBLOCK)
         with open(f"{directory}/board", "r+b") as board:
             # Word 0 is the order to rest, and each process counts its checks in a word of its own.
@@ -40,6 +41,7 @@ class Chaos:
         self.produce()
 
     def send(self, tree, **options):
+        options["stream"] = self.stream
         token = cudashare.share(tree, ttl=0.5, readers=self.random.choice([1, 1, 2]), **options)
         os.write(self.tokens, token.encode())
 

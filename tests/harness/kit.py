@@ -1,6 +1,7 @@
 """What a child starts with. It moves data by copies alone, since the simulator runs no kernel."""
 
 import ctypes
+import gc  # noqa: F401
 import os
 import sys
 import time
@@ -11,28 +12,13 @@ else:
     torch = sys.modules["torch"] = None
 
 
+import numpy  # noqa: F401
+
 import cudashare
 from sim import driver
 
 DEVICE = os.environ["KIT_DEVICE"]
 MIB = 1 << 20
-__all__ = [
-    *[
-        "DEVICE",
-        "MIB",
-        "ctypes",
-        "cudashare",
-        "driver",
-        "gc",
-        "numpy",
-        "os",
-        "sys",
-        "time",
-        "torch",
-    ],
-    *["busy", "clean_up", "eventually", "facts", "fill", "filled", "loaded_shims", "ours", "peek"],
-    *["place", "read", "settled", "timed", "usage", "write"],
-]
 
 
 def place(x):

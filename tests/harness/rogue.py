@@ -33,6 +33,11 @@ def signed_list(numbers):
     return varint(len(numbers), *(2 * n if n >= 0 else -2 * n - 1 for n in numbers))
 
 
+def layout(shape):
+    dimensions = signed_list(shape) + signed_list([1] * len(shape))
+    return varint(0) + sized(b"uint8") + b"\1" + dimensions + b"\0\0\0"
+
+
 def memfd(size, content=b"", seals=SEALS):
     fd = os.memfd_create("rogue", os.MFD_ALLOW_SEALING)
     os.ftruncate(fd, size)
@@ -106,8 +111,7 @@ class Owner:
         devices = varint(1) + sized(uuid) + b"\0" if uuid else b"\0"
         segments = varint(1) + sized(self.id) + varint(0) + route + b"\0"
         storages = varint(1) + (b"\1\0" if uuid else b"\0") + b"\1\0\0" + varint(offset, size)
-        layout = signed_list(shape) + signed_list([1] * len(shape)) + b"\0\0\0"
-        tensors = varint(1, 0) + sized(b"uint8") + b"\1" + layout
+        tensors = varint(1) + layout(shape)
         return b"\0" + devices + b"\0\0" + segments + storages + nodes + tensors
 
     def spilled(self, body, size=None):

@@ -51,10 +51,7 @@ fn gpus(report: &mut Report) -> Option<&'static Gpu> {
         }
         Err(error) => report.add(Check::failed(
             "driver",
-            format_args!(
-                "{error} Check that nvidia-smi works here, and that a new pid namespace has a \
-                 /proc of its own."
-            ),
+            format_args!("{error} A new pid namespace also needs a /proc of its own."),
         )),
     }
     None

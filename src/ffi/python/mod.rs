@@ -169,10 +169,10 @@ fn stats(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
     pyo3::types::IntoPyDict::into_py_dict(core::stats(), py)
 }
 
-/// Stops the background threads from touching Python or CUDA again.
+/// Stops the background threads from touching Python again.
 #[pyfunction]
 fn _begin_exit(py: Python) {
-    py.detach(|| crate::os::exit::begin());
+    py.detach(|| crate::os::exit::INTERPRETER.close());
 }
 
 /// Runs the `cudashare` command, and returns its exit status.
