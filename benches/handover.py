@@ -18,9 +18,10 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Callable, NamedTuple
 
-import cudashare
 import torch
 import torch.multiprocessing  # Registers torch's reducer with ForkingPickler.
+
+import cudashare
 
 SHAPE = (1, 1920, 1200, 3)
 WARM_UP = 20

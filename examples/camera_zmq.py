@@ -13,9 +13,10 @@ import statistics
 import sys
 import time
 
-import cudashare
 import torch
 import zmq
+
+import cudashare
 
 SHAPE = (1, 1920, 1200, 3)
 

@@ -8,8 +8,9 @@
 import subprocess
 import sys
 
-import cudashare
 import torch
+
+import cudashare
 
 SHAPE = (1920, 1200, 3)
 

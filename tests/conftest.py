@@ -3,6 +3,7 @@ import os
 import tempfile
 
 import pytest
+
 from harness import machine
 from harness.process import Process
 

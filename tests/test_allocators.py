@@ -4,6 +4,7 @@ import contextlib
 import errno
 
 import pytest
+
 from harness.machine import on_cuda, on_sim
 from harness.process import RemoteError
 

@@ -1,6 +1,7 @@
 """CUDA graph capture, which our calls must not join and our threads must not break."""
 
 import pytest
+
 from harness.machine import on_cuda
 
 CAPTURE = """

@@ -4,6 +4,7 @@ import os
 import stat
 
 import pytest
+
 from harness.machine import on_cuda, on_host, on_sim
 
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+
 from harness import machine
 from harness.machine import VERSIONS, on_cuda, on_host
 

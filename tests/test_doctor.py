@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+
 from harness import machine
 from harness.machine import on_cuda, on_host, on_sim
 

@@ -4,6 +4,7 @@ import re
 import subprocess
 
 import pytest
+
 from harness import machine
 
 EXAMPLES = machine.ROOT / "examples"

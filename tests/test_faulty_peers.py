@@ -6,6 +6,7 @@ import random
 import socket
 
 import pytest
+
 from harness import rogue
 from harness.machine import on_cuda, on_host
 from harness.rogue import memfd, sized, varint

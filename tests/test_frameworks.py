@@ -1,6 +1,7 @@
 """NumPy and DLPack, with and without torch."""
 
 import pytest
+
 from harness.machine import on_cuda, on_gpu, on_host
 
 

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+
 from harness.machine import on_cuda, on_host
 
 # The size is unusual, so that the allocator's next block of it is the one that was just freed.

@@ -1,6 +1,7 @@
 """An opened tensor, shared onward or back."""
 
 import pytest
+
 from harness.machine import on_cuda
 
 both_kinds = pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """torch.ops.cudashare, in eager mode and in TorchScript."""
 
 import pytest
+
 from harness.machine import VERSIONS, on_host
 
 every_version = pytest.mark.parametrize("version", VERSIONS)

@@ -4,6 +4,7 @@ Each test has a control, in which the mechanism is pointed at a stream that does
 """
 
 import pytest
+
 from harness.machine import on_cuda, on_sim
 
 STREAMS = "driver.start(); side, idle = torch.cuda.Stream(), torch.cuda.Stream()"

@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+
 from harness.machine import on_host
 
 

@@ -1,9 +1,10 @@
 """Dicts, lists and tuples of tensors and scalars."""
 
 import pytest
-from harness.machine import on_cuda, on_host
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
+
+from harness.machine import on_cuda, on_host
 
 scalars = st.one_of(st.none(), st.booleans(), st.integers(), st.floats(), st.text(), st.binary())
 trees = st.recursive(

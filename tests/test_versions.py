@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+
 from harness.machine import VERSIONS
 
 SHIMS = {

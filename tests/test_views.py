@@ -1,9 +1,10 @@
 """Shape, strides, offset and values arrive as they were."""
 
 import pytest
-from harness import machine
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
+
+from harness import machine
 
 DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
 

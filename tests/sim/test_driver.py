@@ -4,6 +4,7 @@ import os
 from contextlib import closing
 
 import pytest
+
 from harness import machine
 
 from .driver import FD_HANDLE, MIB

@@ -5,6 +5,7 @@ import subprocess
 from contextlib import closing
 
 import pytest
+
 from harness import machine
 
 from .driver import MIB

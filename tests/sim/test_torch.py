@@ -1,6 +1,7 @@
 """The unmodified CUDA wheels of torch run on the simulator."""
 
 import pytest
+
 from harness import machine
 from harness.process import Process
 

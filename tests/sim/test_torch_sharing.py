@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+
 from harness import machine
 from harness.process import Process
 
