@@ -102,6 +102,7 @@ def test_a_tree_at_the_limits_arrives(owner, reader):
         ("x = []\nfor _ in range(32): x = [x]", "32 levels"),
         ("x = [0] * 1_000_001", "1,000,000"),
         ("x = 0\nfor _ in range(30): x = [x, x]", "1,000,000"),
+        ("x = [torch.ones([1] * 64)] * 125_001", "dimensions in all"),
         ("x = bytes(64 * MIB)", "64 MiB"),
         ("x = [bytes(MIB)] * 100_000", "64 MiB"),
         ("x = numpy.array(['a'])", "dtype str"),

@@ -4,35 +4,42 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use serde::de::{Deserialize, Deserializer, Error, SeqAccess, Visitor};
+use smallvec::{Array, SmallVec};
 
-struct AtMost<L, const N: usize>(PhantomData<L>);
+/// A list's limit, and a check that each item passes as it arrives.
+struct Bounded<A, F>(usize, F, PhantomData<A>);
 
-impl<'de, L, const N: usize> Visitor<'de> for AtMost<L, N>
-where
-    L: Default + IntoIterator<Item: Deserialize<'de>> + Extend<L::Item>,
+impl<'de, A: Array<Item: Deserialize<'de>>, F: FnMut(&A::Item) -> bool> Visitor<'de>
+    for Bounded<A, F>
 {
-    type Value = L;
+    type Value = SmallVec<A>;
 
     fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "at most {N} items")
+        write!(out, "at most {} items", self.0)
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<L, A::Error> {
+    fn visit_seq<S: SeqAccess<'de>>(self, mut items: S) -> Result<SmallVec<A>, S::Error> {
+        let (Self(most, mut fits, _), excess) = (self, || Error::custom("past a limit"));
         // postcard gives no length where it exceeds the bytes that are left.
-        if items.size_hint().is_none_or(|count| count > N) {
-            return Err(Error::custom("too many items"));
-        }
-        let mut list = L::default();
+        let count = items.size_hint().filter(|&count| count <= most).ok_or_else(excess)?;
+        let mut list = SmallVec::with_capacity(count);
         while let Some(item) = items.next_element()? {
-            list.extend([item]);
+            list.push(Some(item).filter(&mut fits).ok_or_else(excess)?);
         }
         Ok(list)
     }
 }
 
-pub fn at_most<'de, D: Deserializer<'de>, L, const N: usize>(input: D) -> Result<L, D::Error>
-where
-    L: Default + IntoIterator<Item: Deserialize<'de>> + Extend<L::Item>,
-{
-    input.deserialize_seq(AtMost::<L, N>(PhantomData))
+pub fn bounded<'de, D: Deserializer<'de>, A: Array<Item: Deserialize<'de>>>(
+    input: D,
+    most: usize,
+    fits: impl FnMut(&A::Item) -> bool,
+) -> Result<SmallVec<A>, D::Error> {
+    input.deserialize_seq(Bounded(most, fits, PhantomData))
+}
+
+pub fn at_most<'de, D: Deserializer<'de>, A: Array<Item: Deserialize<'de>>, const N: usize>(
+    input: D,
+) -> Result<SmallVec<A>, D::Error> {
+    bounded(input, N, |_| true)
 }

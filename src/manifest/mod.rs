@@ -38,10 +38,10 @@ pub struct Manifest {
     pub devices: Few<Device>,
     /// The first owners' entries for memory that is shared onward. The reader holds them too.
     #[serde(deserialize_with = "at_most::<_, _, MOST_LEAVES>")]
-    pub origins: Vec<EntryId>,
+    pub origins: Few<EntryId>,
     /// Earlier owners' fences that had not passed, so that the reader learns if one never does.
     #[serde(deserialize_with = "at_most::<_, _, MOST_LEAVES>")]
-    pub inherited: Vec<(PeerId, Fence)>,
+    pub inherited: Few<(PeerId, Fence)>,
     #[serde(deserialize_with = "at_most::<_, _, MOST_LEAVES>")]
     pub segments: Few<SegmentRef>,
     #[serde(deserialize_with = "at_most::<_, _, MOST_LEAVES>")]

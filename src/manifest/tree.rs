@@ -1,13 +1,16 @@
 //! Dicts, lists and tuples of tensors and scalars, as a flat list in pre-order.
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use smallvec::smallvec;
 
+use super::bounded::bounded;
 use super::{Few, Layout, at_most};
 
 pub const MOST_LEAVES: usize = 1_000_000;
 /// Leaves, keys and containers together.
 pub const MOST_NODES: usize = 4 * MOST_LEAVES;
+/// A dimension takes 2 bytes in a manifest and 16 once decoded, so the size limit is not enough.
+const MOST_DIMENSIONS_IN_ALL: usize = 8 * MOST_LEAVES;
 /// Levels of containers.
 pub const DEEPEST: usize = 32;
 
@@ -34,8 +37,16 @@ pub enum Node {
 pub struct Tree {
     #[serde(deserialize_with = "at_most::<_, _, MOST_NODES>")]
     pub nodes: Few<Node>,
-    #[serde(deserialize_with = "at_most::<_, _, MOST_LEAVES>")]
+    #[serde(deserialize_with = "tensors")]
     pub tensors: Few<Layout>,
+}
+
+fn tensors<'de, D: Deserializer<'de>>(input: D) -> Result<Few<Layout>, D::Error> {
+    let mut dimensions = 0;
+    bounded(input, MOST_LEAVES, |tensor: &Layout| {
+        dimensions += tensor.shape.len().max(tensor.strides.len());
+        dimensions <= MOST_DIMENSIONS_IN_ALL
+    })
 }
 
 struct Walk<'a> {
@@ -82,6 +93,9 @@ impl Tree {
         walk.item(0, false)?;
         if walk.leaves > MOST_LEAVES {
             return Err(format!("the tree has {} leaves, and the limit is 1,000,000", walk.leaves));
+        }
+        if self.tensors.iter().map(|t| t.shape.len()).sum::<usize>() > MOST_DIMENSIONS_IN_ALL {
+            return Err("its tensors have more than 8,000,000 dimensions in all".into());
         }
         if walk.nodes.len() != 0 || walk.tensors != self.tensors.len() {
             return Err("the tree has parts that hang from nothing".into());
