@@ -94,8 +94,7 @@ def test_a_dev_shm_with_no_room_for_a_socket_is_a_clear_error(contain):
 def _as_user(process, uid):
     if os.geteuid():
         pytest.skip("only root can become other users")
-    # The interpreter may lie in root's home, so whatever is imported late is imported now.
-    process(f"import cudashare._adapters; os.setgroups([4242]); os.setgid({uid}); os.setuid({uid})")
+    process(f"os.setgroups([4242]); os.setgid({uid}); os.setuid({uid})")
     return process
 
 

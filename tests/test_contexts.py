@@ -50,20 +50,29 @@ def test_another_contexts_memory_is_wrapped_in_place_and_can_be_shared(owner, re
     )
 
 
-@pytest.mark.parametrize(("copy", "expected"), [(True, 9), (False, 7)], ids=["copy", "control"])
+@pytest.mark.parametrize(
+    ("copy", "expected"),
+    [
+        ("y = cudashare.from_pointer(pointer, 4096, 'uint8', copy=True)", 9),
+        ("driver.call('cuMemcpyDtoDAsync_v2', y.data_ptr(), pointer, 4096, 0)", 7),
+    ],
+    ids=["ours", "control"],
+)
 @on_cuda
 def test_a_copy_follows_the_other_contexts_work(spawn, copy, expected):
     owner = spawn(None)
     owner(FOREIGN)
     owner(
         """
+        y = filled(0)
         driver.call("cuCtxPushCurrent_v2", context)
-        driver.delay(0, 0); driver.delay(0, 400)
-        driver.call("cuMemsetD8Async", pointer, 9, 4096, 0)
+        stream = driver.get("cuStreamCreate", 1)
+        driver.delay(stream, 0); driver.delay(stream, 400)
+        driver.call("cuMemsetD8Async", pointer, 9, 4096, stream)
         driver.get("cuCtxPopCurrent_v2")
         """
     )
-    assert owner(f"peek(cudashare.from_pointer(pointer, 4096, 'uint8', copy={copy}))") == {expected}
+    assert owner(f"{copy}; peek(y)") == {expected}
 
 
 @on_cuda

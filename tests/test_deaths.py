@@ -228,7 +228,7 @@ def test_cuda_in_a_forked_child_is_a_clear_error(spawn):
 def test_a_blocking_call_lets_other_threads_run_and_answers_ctrl_c(spawn, reader, call):
     silent = spawn(None)
     reader("stopped = token", token=silent("cudashare.share(1)"))
-    silent.signal(signal.SIGSTOP)
+    silent.stop()
     reader("import threading; threading.Timer(0.3, os.kill, [os.getpid(), 2]).start()")
     assert reader.error(call).kinds[0] == "KeyboardInterrupt"
     assert reader("time.sleep(0.05); cudashare.open(cudashare.share(1))") == 1

@@ -1,7 +1,6 @@
 """Published names."""
 
 import os
-import signal
 from pathlib import Path
 
 import pytest
@@ -59,7 +58,7 @@ def test_open_waits_for_a_name_to_appear(owner, reader):
 def test_a_name_has_one_live_publisher_and_ends_with_it(spawn, reader):
     first, second = spawn(None), spawn(None)
     version = first("cudashare.publish('model', 'first')")
-    first.signal(signal.SIGSTOP)
+    first.stop()
     second.refuses("cudashare.publish('model', 'second')", "NameTakenError", '"model"')
     assert second("cudashare.stats()['exports']") == 0
     first.kill()

@@ -187,7 +187,7 @@ def test_a_warm_open_needs_nothing_from_the_owner(spawn, reader):
         "x = filled(6); [cudashare.share(v) for v in (x, x, filled(7, 4 * MIB))]"
     )
     reader("y = cudashare.open(token)", token=first)
-    owner.signal(signal.SIGSTOP)
+    owner.stop()
     assert reader("peek(cudashare.open(token))", token=warm) == {6}
     reader.refuses("cudashare.open(token, timeout=0.1)", "TimeoutError", "not spent", token=cold)
     owner.signal(signal.SIGCONT)

@@ -8,7 +8,8 @@ import atexit as _atexit
 import sys as _sys
 from importlib.util import find_spec as _find_spec
 
-from . import _core
+# The core needs _adapters later. Importing it then could leave its lock held in a forked child.
+from . import _adapters, _core  # noqa: F401
 from ._core import (
     Array,
     __version__,

@@ -88,6 +88,11 @@ class Process:
     def signal(self, number):
         self.child.send_signal(number)
 
+    def stop(self):
+        """Returns once every thread has stopped, which is later than the signal is sent."""
+        self.signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.child.pid, os.WSTOPPED)
+
     def kill(self):
         self.signal(signal.SIGKILL)
         self.child.wait()

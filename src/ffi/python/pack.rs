@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 
@@ -184,7 +183,7 @@ fn torch_tensor(torch: &Torch, x: &Object) -> PyResult<(Layout, Storage)> {
     let Some((shim, _)) = torch.direct else {
         return described(x)?.ok_or_else(|| refusal("this kind of tensor").into());
     };
-    let tensor: usize = x.getattr(intern!(x.py(), "_cdata"))?.extract()?;
+    let tensor: usize = x.getattr(torch.cdata.bind(x.py()))?.extract()?;
     // SAFETY: `_cdata` is the address of the `TensorImpl` that `x` keeps alive.
     Ok(unsafe { shim.describe(tensor as _) }?)
 }

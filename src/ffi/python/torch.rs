@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use pyo3::prelude::*;
-use pyo3::types::PyType;
+use pyo3::types::{PyString, PyType};
 
 use crate::cuda::Gpu;
 use crate::libtorch::{Shim, loaded_symbol};
@@ -19,6 +19,8 @@ static TORCH: OnceLock<Torch> = OnceLock::new();
 
 pub struct Torch {
     pub tensor: Py<PyType>,
+    /// The name `_cdata`. PyO3's `intern!` would take a lock that a forked child can inherit.
+    pub cdata: Py<PyString>,
     pub version: String,
     dtypes: Vec<Dtype>,
     /// The shim and the address of `THPVariable_Wrap`. Without them, tensors go through DLPack.
@@ -77,6 +79,7 @@ pub fn _use_torch(
     let wrap = WRAP.iter().find_map(|name| loaded_symbol("libtorch_python.so", name));
     let direct = shim.as_ref().ok().copied().zip(wrap.map(|wrap| wrap as usize));
     let dtypes = dtypes.iter().filter_map(|name| Dtype::from_name(name)).collect();
-    TORCH.get_or_init(|| Torch { tensor: tensor.unbind(), version, dtypes, direct });
+    let cdata = PyString::intern(tensor.py(), "_cdata").unbind();
+    TORCH.get_or_init(|| Torch { tensor: tensor.unbind(), cdata, version, dtypes, direct });
     Ok(shim.err().map(|error| error.message))
 }
