@@ -1,6 +1,7 @@
 """The child's side of `Process`: runs each message's code in one lasting namespace."""
 
 import ast
+import signal
 import sys
 import traceback
 from multiprocessing.connection import Connection
@@ -27,6 +28,8 @@ def answer(code, names):
 
 
 def main():
+    # A suite that runs as a background job inherits SIGINT as ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     channel = Connection(int(sys.argv[1]))
     while True:
         try:

@@ -55,7 +55,8 @@ struct Versioned {
 struct Exported<Managed> {
     managed: Managed,
     dimensions: Vec<i64>,
-    handle: Handle,
+    /// `None` where there are no bytes: torch 2.1 never calls the deleter of a null pointer.
+    handle: Option<Handle>,
 }
 
 pub fn device(place: Place) -> (i32, i32) {
@@ -65,7 +66,7 @@ pub fn device(place: Place) -> (i32, i32) {
 unsafe extern "C" fn delete<Managed>(exported: *mut c_void) {
     // SAFETY: `capsule` boxed it, and DLPack has the deleter called once.
     let exported = unsafe { Box::from_raw(exported.cast::<Exported<Managed>>()) };
-    stream::note_current(&exported.handle);
+    exported.handle.as_ref().inspect(|handle| stream::note_current(handle));
 }
 
 /// # Safety
@@ -118,9 +119,10 @@ pub fn export<'py>(
         strides: dimensions[count..].as_ptr(),
         byte_offset: 0,
     };
-    let (handle, context) = (handle.clone(), null_mut());
+    let (flags, context) = (handle.is_readonly().into(), null_mut());
+    let handle = (!handle.range.is_empty()).then(|| handle.clone());
     if versioned {
-        let (flags, deleter) = (handle.is_readonly().into(), delete::<Versioned>);
+        let deleter = delete::<Versioned>;
         let managed = Versioned { version: [1, 1], context, deleter, flags, tensor };
         capsule(py, VERSIONED, Exported { managed, dimensions, handle })
     } else {
