@@ -73,7 +73,6 @@ fn tidy() -> bool {
 }
 
 /// Where a stream's present work ends.
-#[derive(Clone)]
 enum Mark {
     Passed,
     At(Arc<Event>),

@@ -53,11 +53,12 @@ pub fn publish(
     readonly: bool,
     streams: Streams,
 ) -> Result<u64> {
+    let link = link_of(name);
     // Read first: the first share of a process starts to clear what the dead left behind.
-    let inherited = read(Directory::get()?, &link_of(name))?.map_or(0, |(version, _)| version);
+    let inherited = read(Directory::get()?, &link)?.map_or(0, |(version, _)| version);
     let token = share(value, Options { readers: None, ttl: None, copy, readonly }, streams)?;
     let owner = Owner::get()?;
-    match install(name, token, inherited) {
+    match install(name, &link, token, inherited) {
         Ok((version, replaced)) => {
             replaced.inspect(|old| owner.revoke(old.entry));
             Ok(version)
@@ -70,19 +71,19 @@ pub fn publish(
 }
 
 /// Points the name at the token. Returns its version, and the token that it replaced.
-fn install(name: &Name, token: Token, inherited: u64) -> Result<(u64, Option<Token>)> {
-    let (directory, link) = (Directory::get()?, link_of(name));
+fn install(name: &Name, link: &str, token: Token, inherited: u64) -> Result<(u64, Option<Token>)> {
+    let directory = Directory::get()?;
     let names = NAMES.get_or(|| {
         exit::register(remove_own_links);
         Mutex::default()
     });
     let mut names = names.lock();
-    let ours = names.entry(link.clone()).or_default();
+    let ours = names.entry(link.into()).or_default();
     let version = ours.version.max(inherited) + 1;
     let text = format!("{version} {}", token.text());
     if ours.token.is_some() {
-        directory.replace_link(&link, &text)?;
-    } else if !directory.claim_link(&link, &text)? {
+        directory.replace_link(link, &text)?;
+    } else if !directory.claim_link(link, &text)? {
         bail!(
             NameTaken,
             "{name} is published by another live process in {directory}. Unpublish it there, end \

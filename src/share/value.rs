@@ -47,8 +47,8 @@ impl Storage {
         Self { place, range, keepers, view: Some(view) }
     }
 
-    /// The views of ours that these bytes belong to, the newest first. An address alone can
-    /// match several, since the same memory may have been opened more than once.
+    /// The views of ours that these bytes belong to. An address alone can match several, since
+    /// the same memory may have been opened more than once.
     pub fn views(&self) -> Few<Arc<View>> {
         match &self.view {
             Some(view) => [Arc::clone(view)].into(),
