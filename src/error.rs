@@ -10,7 +10,9 @@ pub enum Kind {
     Unsupported,
     NameTaken,
     Timeout,
+    Closed,
     PeerDied,
+    TooManyHeld,
     Protocol,
     Cuda,
     InvalidArgument,
@@ -30,7 +32,9 @@ impl Kind {
             Self::Unsupported => "UnsupportedError",
             Self::NameTaken => "NameTakenError",
             Self::Timeout => "TimeoutError",
+            Self::Closed => "ClosedError",
             Self::PeerDied => "PeerDiedError",
+            Self::TooManyHeld => "TooManyHeldError",
             Self::Protocol => "ProtocolError",
             Self::Cuda => "CudaError",
             Self::InvalidArgument => "InvalidArgumentError",
@@ -54,6 +58,11 @@ impl Error {
     #[inline(never)]
     pub(crate) fn new(kind: Kind, message: std::fmt::Arguments) -> Self {
         Self { kind, message: message.to_string() }
+    }
+
+    /// Adds a sentence on what became of the call's subject.
+    pub(crate) fn and(self, sentence: impl std::fmt::Display) -> Self {
+        Self { message: format!("{} {sentence}", self.message), ..self }
     }
 }
 

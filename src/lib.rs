@@ -30,6 +30,12 @@ pub mod peer;
 pub mod share;
 
 #[doc(hidden)]
+pub mod channel;
+
+#[doc(hidden)]
+pub mod stream;
+
+#[doc(hidden)]
 pub mod libtorch;
 
 #[cfg(feature = "cli")]

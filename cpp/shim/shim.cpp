@@ -200,6 +200,26 @@ at::Tensor open_ipc_handle(const at::Tensor& handle, int64_t offset, c10::IntArr
   return adopt(tensor);
 }
 
+void open_writer(const std::string& channel, int64_t depth) {
+  check(core->open_writer(text(channel), depth));
+}
+
+void open_reader(const std::string& channel, const std::string& mode, bool reconnect) {
+  check(core->open_reader(text(channel), text(mode), reconnect));
+}
+
+void send(const std::string& channel, const at::Tensor& x) {
+  check(core->send(text(channel), x.unsafeGetTensorImpl()));
+}
+
+at::Tensor recv(const std::string& channel, Optional<double> timeout) {
+  void* tensor;
+  check(core->recv(text(channel), pointer(timeout), &tensor));
+  return adopt(tensor);
+}
+
+void close(const std::string& channel) { check(core->close(text(channel))); }
+
 template <typename Function>
 void define(torch::Library& library, const std::string& schema, Function* function) {
   // Under the default alias analysis, TorchScript drops, merges and pre-runs operators.
@@ -224,6 +244,12 @@ void define_operators() {
          "open_ipc_handle(Tensor handle, int offset, int[] size, ScalarType dtype, int device=0) "
          "-> Tensor",
          open_ipc_handle);
+  define(library, "open_writer(str channel, int depth=4) -> ()", open_writer);
+  define(library, "open_reader(str channel, str mode=\"all\", bool reconnect=False) -> ()",
+         open_reader);
+  define(library, "send(str channel, Tensor x) -> ()", send);
+  define(library, "recv(str channel, float? timeout=None) -> Tensor", recv);
+  define(library, "close(str channel) -> ()", close);
 }
 
 const Shim kShim = {last_error,   scalar_type_name, describe,  prepare_gpu,

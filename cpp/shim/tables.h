@@ -7,7 +7,7 @@
 
 namespace cudashare {
 
-constexpr uint32_t kTablesVersion = 1;
+constexpr uint32_t kTablesVersion = 2;
 constexpr size_t kTokenCapacity = 513;
 
 // A tensor is a c10::TensorImpl, and a storage is a c10::Storage on the heap.
@@ -54,6 +54,11 @@ struct Core {
   int (*from_pointer)(uintptr_t address, const Dense& dense, bool copy, void** tensor);
   int (*open_ipc_handle)(Text handle, int64_t offset, const Dense& dense, int64_t device,
                          void** tensor);
+  int (*open_writer)(Text channel, int64_t depth);
+  int (*open_reader)(Text channel, Text mode, bool reconnect);
+  int (*send)(Text channel, void* tensor);
+  int (*recv)(Text channel, const double* timeout, void** tensor);
+  int (*close)(Text channel);
 };
 
 struct Shim {

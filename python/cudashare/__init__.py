@@ -8,10 +8,14 @@ import atexit as _atexit
 import sys as _sys
 from importlib.util import find_spec as _find_spec
 
-# The core needs _adapters later. Importing it then could leave its lock held in a forked child.
-from . import _adapters, _core  # noqa: F401
+# The core needs these later. Importing one then could leave its lock held in a forked child.
+from . import _adapters, _core, _streaming  # noqa: F401
 from ._core import (
     Array,
+    Frame,
+    Loan,
+    Reader,
+    Writer,
     __version__,
     empty,
     from_pointer,
@@ -28,6 +32,7 @@ from ._core import (
     wait_released,
 )
 from ._pool import pool
+from ._shared_stream import SharedStream
 from .errors import (
     BadTokenError,
     ClosedError,
@@ -51,16 +56,21 @@ __all__ = [
     "ClosedError",
     "CudaError",
     "Error",
+    "Frame",
     "InvalidArgumentError",
+    "Loan",
     "NameTakenError",
     "NotFoundError",
     "NotShareableError",
     "PeerDiedError",
     "ProtocolError",
+    "Reader",
     "ResourceError",
+    "SharedStream",
     "TimeoutError",
     "TooManyHeldError",
     "UnsupportedError",
+    "Writer",
     "__version__",
     "empty",
     "from_pointer",

@@ -10,7 +10,10 @@ from . import _core
 from ._adapters import Memory
 from .errors import UnsupportedError
 
-OPERATORS = ("share", "open", "publish", "unpublish", "empty", "from_pointer", "open_ipc_handle")
+OPERATORS = (
+    *("share", "open", "publish", "unpublish", "empty", "from_pointer", "open_ipc_handle"),
+    *("open_writer", "open_reader", "send", "recv", "close"),
+)
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -38,15 +38,15 @@ class TimeoutError(Error, builtins.TimeoutError):
 
 
 class ClosedError(Error, EOFError):
-    """The other side has closed."""
+    """This end is closed, or every writer has ended and its frames were received."""
 
 
 class PeerDiedError(Error, ConnectionError):
-    """The other process died before the data was finished."""
+    """The other process died: a writer, a stream's member, or an owner with unfinished data."""
 
 
 class TooManyHeldError(Error):
-    """The reader holds as much as it may."""
+    """The reader holds as many frames, or the writer as many loans, as the depth allows."""
 
 
 class ProtocolError(Error):

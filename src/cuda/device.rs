@@ -82,15 +82,19 @@ impl Gpu {
         CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into()
     }
 
-    /// Makes the primary context current until the scope is dropped.
-    pub fn enter(&'static self) -> Result<Scope> {
-        let driver = self.driver;
-        let primary = *self.context.get_or_try(|| {
+    pub(super) fn primary_context(&self) -> Result<CUcontext> {
+        let retained = self.context.get_or_try(|| {
             let mut context = null_mut();
             // SAFETY: it writes one pointer.
-            unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut context, self.device)) }
+            unsafe { call!(self.driver, cuDevicePrimaryCtxRetain(&mut context, self.device)) }
                 .map(|()| context as usize)
-        })? as CUcontext;
+        })?;
+        Ok(*retained as CUcontext)
+    }
+
+    /// Makes the primary context current until the scope is dropped.
+    pub fn enter(&'static self) -> Result<Scope> {
+        let (driver, primary) = (self.driver, self.primary_context()?);
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         let mut current = null_mut();
         // SAFETY: each writes the one value that it is given, and `primary` is retained.

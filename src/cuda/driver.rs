@@ -50,6 +50,8 @@ functions! {
     cuCtxPopCurrent_v2(*mut CUcontext);
     cuCtxSynchronize();
     cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
+    cuStreamCreate(*mut CUstream, c_uint);
+    cuStreamWaitEvent(CUstream, CUevent, c_uint);
     cuStreamIsCapturing(CUstream, *mut c_uint);
     cuStreamQuery(CUstream);
     cuStreamGetFlags(CUstream, *mut c_uint);
@@ -63,6 +65,9 @@ functions! {
     cuPointerGetAttributes(c_uint, *mut CUpointer_attribute, *mut *mut c_void, CUdeviceptr);
     cuMemGetAddressRange_v2(*mut CUdeviceptr, *mut usize, CUdeviceptr);
     cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
+    cuMemcpyHtoDAsync_v2(CUdeviceptr, *const u8, usize, CUstream);
+    cuMemcpyDtoHAsync_v2(*mut u8, CUdeviceptr, usize, CUstream);
+    cuMemcpyPeerAsync(CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, usize, CUstream);
     cuMemcpyHtoD_v2(CUdeviceptr, *const u8, usize);
     cuMemcpyDtoH_v2(*mut u8, CUdeviceptr, usize);
     cuMemAlloc_v2(*mut CUdeviceptr, usize);

@@ -8,12 +8,15 @@ use cudarc::driver::sys::{
 };
 
 use super::driver::call;
-use super::{Failure, Gpu, Scope};
+use super::{Failure, Gpu, Place, Scope};
 use crate::Result;
 use crate::os::Patience;
 
 const LEGACY: usize = 1;
 const PER_THREAD: usize = 2;
+
+/// An address, and where it lies.
+pub type Address = (Place, usize);
 
 /// A stream of a GPU's primary context.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,6 +42,14 @@ impl Stream {
 
     pub fn legacy(gpu: &'static Gpu) -> Self {
         Self { gpu, handle: LEGACY }
+    }
+
+    /// A new stream, which takes turns with the legacy stream and is never destroyed.
+    pub fn create_for_good(scope: &Scope) -> Result<Self> {
+        let mut handle = null_mut();
+        // SAFETY: it writes one pointer.
+        unsafe { call!(scope.driver, cuStreamCreate(&mut handle, 0)) }?;
+        Ok(Self { gpu: scope.gpu, handle: handle as usize })
     }
 
     /// A stream that covers this one's work and means the same on every thread.
@@ -71,7 +82,7 @@ impl Stream {
             bail!(
                 Unsupported,
                 "this call cannot be captured in a CUDA graph, because a replay would not repeat \
-                 it. Share or open the tensor before the capture begins."
+                 it. Make it before the capture begins, or after it ends."
             );
         }
         Ok(scope)
@@ -93,9 +104,30 @@ impl Stream {
 
     /// Waits for the stream's work so far. False at the deadline.
     pub fn finish(self, scope: &Scope, patience: Patience) -> Result<bool> {
+        self.mark(scope)?.wait(patience)
+    }
+
+    /// An event that passes when the stream's work so far has finished.
+    pub fn mark(self, scope: &Scope) -> Result<Event> {
         let event = Event::create(scope)?;
-        event.record(scope, self)?;
-        Ok(patience.until(|| Ok(event.has_passed()?.then_some(())))?.is_some())
+        // SAFETY: the event and the stream are live.
+        unsafe { call!(scope.driver, cuEventRecord(event.handle as CUevent, self.raw())) }?;
+        Ok(event)
+    }
+
+    pub fn wait_event(self, scope: &Scope, event: &Event) -> Result<()> {
+        let event = event.handle as CUevent;
+        // SAFETY: the event and the stream are live.
+        Ok(unsafe { call!(scope.driver, cuStreamWaitEvent(self.raw(), event, 0)) }?)
+    }
+
+    /// Puts this stream's later work behind another's work so far.
+    pub fn follow(self, other: Self) -> Result<()> {
+        if other == self {
+            return Ok(());
+        }
+        let event = other.mark(&other.enter()?)?;
+        self.wait_event(&self.enter()?, &event)
     }
 
     /// Enqueues a store to a registered word, after a barrier for the stream's earlier writes.
@@ -119,6 +151,37 @@ impl Stream {
         // SAFETY: the caller's promise.
         Ok(unsafe { call!(scope.driver, cuMemcpyDtoDAsync_v2(to, from, size, self.raw())) }?)
     }
+
+    /// Enqueues a copy with at least one end on a GPU.
+    ///
+    /// # Safety
+    /// As for `copy`, except that a range may be registered CPU memory.
+    pub unsafe fn transfer(
+        self,
+        scope: &Scope,
+        (to_place, to): Address,
+        (from_place, from): Address,
+        size: usize,
+    ) -> Result<()> {
+        let (driver, raw) = (scope.driver, self.raw());
+        // SAFETY: the caller's promise.
+        Ok(unsafe {
+            match (to_place, from_place) {
+                (_, Place::Host) => {
+                    call!(driver, cuMemcpyHtoDAsync_v2(to as _, from as _, size, raw))
+                }
+                (Place::Host, _) => {
+                    call!(driver, cuMemcpyDtoHAsync_v2(to as _, from as _, size, raw))
+                }
+                // Mapped memory has no context from which a plain copy could tell its GPU.
+                (Place::Gpu(a), Place::Gpu(b)) if a != b => {
+                    let (a, b) = (a.primary_context()?, b.primary_context()?);
+                    call!(driver, cuMemcpyPeerAsync(to as _, a, from as _, b, size, raw))
+                }
+                _ => return self.copy(scope, to, from, size),
+            }
+        }?)
+    }
 }
 
 /// The GPU's address of a word in registered host memory.
@@ -132,16 +195,16 @@ pub struct Event {
 }
 
 impl Event {
-    pub fn create(scope: &Scope) -> Result<Self, Failure> {
+    fn create(scope: &Scope) -> Result<Self, Failure> {
         let (mut handle, flags) = (null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
         // SAFETY: it writes one pointer.
         unsafe { call!(scope.driver, cuEventCreate(&mut handle, flags)) }?;
         Ok(Self { gpu: scope.gpu, handle: handle as usize })
     }
 
-    pub fn record(&self, scope: &Scope, stream: Stream) -> Result<()> {
-        // SAFETY: the event and the stream are live.
-        Ok(unsafe { call!(scope.driver, cuEventRecord(self.handle as CUevent, stream.raw())) }?)
+    /// False at the deadline.
+    pub fn wait(&self, patience: Patience) -> Result<bool> {
+        Ok(patience.until(|| Ok(self.has_passed()?.then_some(())))?.is_some())
     }
 
     /// After a fault such as an illegal address, every query in a context reports it.

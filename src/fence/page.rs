@@ -57,6 +57,13 @@ impl Page {
         word::progress(self.word(fence.word), fence.value)
     }
 
+    /// Pending while any is, and else failed if any has.
+    pub fn progress_of_all(&self, fences: impl Iterator<Item = Fence>) -> Progress {
+        fences.map(|fence| self.progress(fence)).fold(Progress::Finished, |all, one| {
+            if all == Progress::Pending || one == Progress::Finished { all } else { one }
+        })
+    }
+
     /// Releases every stream that waits, or will wait, for a dead owner. It makes no CUDA call.
     pub fn fail_all(&self) {
         self.map.cells().iter().for_each(word::fail);

@@ -1,5 +1,6 @@
 //! The dispatcher: finds the libtorch that is loaded, and picks and loads its shim.
 
+mod channels;
 mod compile;
 mod find;
 mod operators;

@@ -7,10 +7,11 @@ use std::ffi::c_int;
 
 use super::tables::{Core, Dense, Opaque, TOKEN_CAPACITY, Text, VERSION};
 use super::tensor::slice;
-use super::{Shim, accept, parse_device, stream};
+use super::{Shim, accept, channels, parse_device, stream};
 use crate::Result;
+use crate::channel;
 use crate::cuda::{Gpu, Stream};
-use crate::manifest::{Layout, Name, Node, Source, Tree};
+use crate::manifest::{Layout, Name, Node, Pattern, Source, Tree};
 use crate::share::{self, Handle, Opened, Options, Receiver, Value};
 use crate::status::{guard, last_error};
 
@@ -25,6 +26,11 @@ pub static CORE: Core = Core {
     empty,
     from_pointer,
     open_ipc_handle,
+    open_writer,
+    open_reader,
+    send,
+    recv,
+    close,
 };
 
 fn shim() -> Result<&'static Shim> {
@@ -38,8 +44,8 @@ impl Receiver for Shim {
         if tree.nodes[..] != [Node::Tensor] {
             bail!(
                 Unsupported,
-                "this value is not a single tensor, and the operator returns one. The token is \
-                 not spent: open it with cudashare.open() in Python."
+                "this value is not a single tensor, and the operator returns one. Take it in \
+                 Python."
             );
         }
         accept(tree, &self.torch.version, |dtype| self.has(dtype))
@@ -70,6 +76,11 @@ unsafe fn value(tensor: Opaque) -> Result<Value> {
 unsafe fn name(text: Text) -> Result<Name> {
     // SAFETY: as above.
     Name::parse(unsafe { slice(text.data, text.size) })
+}
+
+unsafe fn pattern(text: Text) -> Result<Pattern> {
+    // SAFETY: as above.
+    Pattern::parse(unsafe { slice(text.data, text.size) })
 }
 
 unsafe fn give(Opened { tree, mut views }: Opened, result: *mut Opaque) -> Result<()> {
@@ -162,4 +173,39 @@ unsafe extern "C" fn open_ipc_handle(
             (slice(handle.data, handle.size), device.try_into().unwrap_or(i32::MAX));
         give(share::open_ipc_handle(handle, offset, layout(dense)?, ordinal, shim()?)?, result)
     })
+}
+
+unsafe extern "C" fn open_writer(channel: Text, depth: i64) -> c_int {
+    // SAFETY: see the top of the file.
+    guard(|| channels::writer(unsafe { name(channel) }?, Some(depth)).map(drop))
+}
+
+unsafe extern "C" fn open_reader(channel: Text, mode: Text, reconnect: bool) -> c_int {
+    // SAFETY: see the top of the file.
+    guard(|| unsafe {
+        let mode = channel::Options::mode(&String::from_utf8_lossy(slice(mode.data, mode.size)))?;
+        let options = channel::Options { mode, reconnect, ..Default::default() };
+        channels::reader(pattern(channel)?, Some(options), None).map(drop)
+    })
+}
+
+unsafe extern "C" fn send(channel: Text, tensor: Opaque) -> c_int {
+    // SAFETY: see the top of the file.
+    guard(|| unsafe {
+        let (value, shim) = (value(tensor)?, shim()?);
+        let writer = channels::writer(name(channel)?, None)?;
+        writer.send(value, None, None, None, &|gpu| shim.stream(gpu)).map(drop)
+    })
+}
+
+unsafe extern "C" fn recv(channel: Text, timeout: Option<&f64>, result: *mut Opaque) -> c_int {
+    // SAFETY: see the top of the file.
+    guard(|| unsafe {
+        give(channels::recv(pattern(channel)?, timeout.copied(), shim()?)?.data, result)
+    })
+}
+
+unsafe extern "C" fn close(channel: Text) -> c_int {
+    // SAFETY: see the top of the file.
+    guard(|| channels::close(&unsafe { pattern(channel) }?))
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 pub const TOKEN_CAPACITY: usize = 513;
 
 /// A `c10::TensorImpl`, a `c10::Storage`, a Python object or a boxed `Handle`.
@@ -59,6 +59,11 @@ pub struct Core {
     pub empty: unsafe extern "C" fn(&Dense, Text, *mut Opaque) -> c_int,
     pub from_pointer: unsafe extern "C" fn(usize, &Dense, bool, *mut Opaque) -> c_int,
     pub open_ipc_handle: unsafe extern "C" fn(Text, i64, &Dense, i64, *mut Opaque) -> c_int,
+    pub open_writer: unsafe extern "C" fn(Text, i64) -> c_int,
+    pub open_reader: unsafe extern "C" fn(Text, Text, bool) -> c_int,
+    pub send: unsafe extern "C" fn(Text, Opaque) -> c_int,
+    pub recv: unsafe extern "C" fn(Text, Option<&f64>, *mut Opaque) -> c_int,
+    pub close: unsafe extern "C" fn(Text) -> c_int,
 }
 
 #[repr(C)]

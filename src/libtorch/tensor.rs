@@ -29,15 +29,15 @@ pub fn accept(tree: &Tree, version: &str, has: impl Fn(&Dtype) -> bool) -> Resul
         if !has(dtype) {
             bail!(
                 Unsupported,
-                "this value has dtype {dtype}, which torch {version} lacks. The token is not \
-                 spent: open it with framework=\"dlpack\", or in a later torch."
+                "this value has dtype {dtype}, which torch {version} lacks. Open it with \
+                 framework=\"dlpack\", or in a later torch."
             );
         }
         if strides.iter().zip(shape).any(|(&stride, &size)| stride < 0 && size > 1) {
             bail!(
                 Unsupported,
-                "this value has negative strides, which torch lacks. The token is not spent: \
-                 open it with framework=\"numpy\" or \"dlpack\"."
+                "this value has negative strides, which torch lacks. Open it with \
+                 framework=\"numpy\" or \"dlpack\"."
             );
         }
     }

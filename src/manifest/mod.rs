@@ -5,6 +5,7 @@
 
 mod bounded;
 mod dtype;
+mod label;
 mod layout;
 mod name;
 mod token;
@@ -15,8 +16,9 @@ use smallvec::SmallVec;
 
 use bounded::at_most;
 pub use dtype::{DlType, Dtype};
+pub use label::Label;
 pub use layout::{Dims, Layout, MOST_DIMENSIONS};
-pub use name::{Name, Source};
+pub use name::{Name, Pattern, Source};
 pub use token::{EntryId, PeerId, Token};
 pub use tree::{DEEPEST, MOST_LEAVES, MOST_NODES, Node, Tree};
 
@@ -104,18 +106,19 @@ pub struct StorageRef {
 
 /// What a table entry holds: a manifest, or where to find one that is too long for it.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Body<M = Manifest> {
+pub enum Body<M = Manifest, L = Label> {
     Inline(M),
-    /// The range of a `host` segment holds an encoded `Inline`.
+    /// The range of a `host` segment holds an encoded `Inline` or `Frame`.
     Spilled {
         segment: SegmentId,
         offset: u64,
         size: u64,
         checksum: u32,
     },
+    Frame(M, L),
 }
 
-impl Body<&Manifest> {
+impl Body<&Manifest, &Label> {
     pub fn encode(&self) -> Vec<u8> {
         postcard::to_extend(self, Vec::with_capacity(512)).expect("a vector takes any manifest")
     }
@@ -128,6 +131,7 @@ impl Body {
         let body = postcard::from_bytes(bytes).map_err(|_| "it is garbled, or past a limit".into());
         let checked = body.and_then(|body| match &body {
             Self::Inline(manifest) => manifest.check().map(|()| body),
+            Self::Frame(manifest, label) => manifest.check().and(label.check()).map(|()| body),
             Self::Spilled { size, .. } if *size > LARGEST_MANIFEST as u64 => {
                 Err(format!("it takes {size} bytes, and the limit is 64 MiB"))
             }

@@ -1,7 +1,9 @@
-//! Published names, and the text that users pass for a name or a token.
+//! Names, and the text that users pass for a name or a token.
 
 use std::borrow::Cow;
 use std::fmt;
+
+use sha2::{Digest, Sha256};
 
 use super::Token;
 use super::token::PREFIX;
@@ -62,12 +64,61 @@ impl Name {
     pub fn as_str(&self) -> &str {
         &self.0
     }
+
+    /// The name of its file. A hash, since a name may hold `/` and `..`, and escaping could
+    /// overflow a file name.
+    pub fn file(&self, kind: &str) -> String {
+        let hash = Sha256::digest(&self.0);
+        format!("{kind}-{:032x}", u128::from_be_bytes(std::array::from_fn(|i| hash[i])))
+    }
 }
 
 /// Quoted and escaped, so that it is safe in a terminal.
 impl fmt::Display for Name {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{:?}", self.0)
+    }
+}
+
+/// A name in which each `*` stands for any text, slashes included.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Pattern(Name);
+
+impl Pattern {
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let Ok(text) = decode(bytes) else { return Name::parse(bytes).map(Self) };
+        let text = trim(&text);
+        match Name::check(&text.replace('*', "_")) {
+            Ok(_) => Ok(Self(Name(text.into()))),
+            Err(why) => bail!(
+                InvalidArgument,
+                "this is not a valid name or pattern: {why}. Give 1 to {LONGEST} bytes of \
+                 printable text, such as \"camera/left\" or \"camera/*\"."
+            ),
+        }
+    }
+
+    /// The one name that it matches, if it has no `*`.
+    pub fn exact(&self) -> Option<&Name> {
+        Some(&self.0).filter(|name| !name.0.contains('*'))
+    }
+
+    pub fn matches(&self, name: &Name) -> bool {
+        let Some((start, others)) = self.0.0.split_once('*') else { return self.0 == *name };
+        let (middle, end) = others.rsplit_once('*').unwrap_or(("", others));
+        let between = name.0.strip_prefix(start).and_then(|rest| rest.strip_suffix(end));
+        between.is_some_and(|rest| {
+            middle
+                .split('*')
+                .try_fold(rest, |rest, piece| Some(rest.split_once(piece)?.1))
+                .is_some()
+        })
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(out)
     }
 }
 

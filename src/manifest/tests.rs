@@ -25,7 +25,7 @@ fn sample() -> Manifest {
 
 fn decode(bytes: &[u8]) -> Result<Manifest> {
     Body::decode(bytes).map(|body| match body {
-        Body::Inline(manifest) => manifest,
+        Body::Inline(manifest) | Body::Frame(manifest, _) => manifest,
         Body::Spilled { .. } => Manifest::default(),
     })
 }

@@ -7,6 +7,7 @@ use std::sync::{Arc, MutexGuard, Weak};
 
 use cudarc::driver::sys::CUresult;
 
+use super::segment::Mapping;
 use super::{Part, Role, Segment, cache};
 use crate::cuda::memory::{Allocation, Allocator, buffer_id, extent, ipc_handle};
 use crate::cuda::vmm::Chunk;
@@ -66,7 +67,7 @@ pub fn export_foreign(gpu: &'static Gpu, range: &Range<usize>) -> Result<Arc<Seg
 
 fn foreign(gpu: &'static Gpu, id: SegmentId, route: Route, range: Range<usize>) -> Segment {
     let (role, place, parts) = (Role::Foreign, Place::Gpu(gpu), Vec::new());
-    Segment { id, route, role, place, readonly: false, range, parts, _mapping: Box::new(()) }
+    Segment { id, route, role, place, readonly: false, range, parts, mapping: Mapping::gpu(()) }
 }
 
 fn legacy_id(buffer_id: u64) -> SegmentId {

@@ -1,11 +1,11 @@
 //! Maps a peer's segment.
 
-use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUresult;
 
+use super::segment::Mapping;
 use super::{Part, Role, Segment, cache};
 use crate::cuda::memory::IpcMapping;
 use crate::cuda::vmm::{Chunk, VmmMapping};
@@ -34,17 +34,16 @@ fn import_anew(
     let (range, mapping) = map(wanted, place, &parts)?;
     let (route, parts) = (route.clone(), parts.into_iter().map(Arc::new).collect());
     let role = Role::Imported;
-    Ok(cache::insert(Segment { id, route, role, place, readonly, range, parts, _mapping: mapping }))
+    Ok(cache::insert(Segment { id, route, role, place, readonly, range, parts, mapping }))
 }
 
-type Mapped = (Range<usize>, Box<dyn Any + Send + Sync>);
+type Mapped = (Range<usize>, Mapping);
 
 fn map(wanted: &SegmentRef, place: Place, parts: &[Part]) -> Result<Mapped> {
     let plausible = parts.iter().all(|part| (1..1 << 46).contains(&part.size));
     match (&wanted.route, place, parts) {
         (Route::Host, Place::Host, [part]) if plausible => {
-            let map = Mmap::new(&part.file, 0, part.size, !wanted.readonly)?;
-            Ok((map.address()..map.address() + part.size, Box::new(map)))
+            Mmap::new(&part.file, 0, part.size, !wanted.readonly).map(Mapping::host)
         }
         (Route::Vmm, Place::Gpu(gpu), [_, ..]) if plausible => {
             let scope = gpu.enter()?;
@@ -52,12 +51,12 @@ fn map(wanted: &SegmentRef, place: Place, parts: &[Part]) -> Result<Mapped> {
             let chunks: Result<Vec<_>, Failure> = parts.iter().map(import).collect();
             let map = chunks.and_then(|chunks| VmmMapping::new(&scope, &chunks, !wanted.readonly));
             let map = map.map_err(explain)?;
-            Ok((map.range.clone(), Box::new(map)))
+            Ok((map.range.clone(), Mapping::gpu(map)))
         }
         (Route::Ipc { handle, pid }, Place::Gpu(gpu), _) if !wanted.readonly => {
             let map = IpcMapping::open(&gpu.enter()?, handle);
             let map = map.map_err(|failure| explain_legacy(failure, *pid))?;
-            Ok((map.range.clone(), Box::new(map)))
+            Ok((map.range.clone(), Mapping::gpu(map)))
         }
         _ => bail!(Protocol, "the owner described a segment that cannot exist. It is faulty."),
     }
@@ -83,8 +82,8 @@ fn explain_legacy(failure: Failure, pid: u32) -> Error {
             NotShareable,
             "this tensor is in PyTorch's default allocator, and CUDA cannot open such memory from \
              a process with the same pid as its owner (both are pid {pid}, in separate \
-             containers). In the producer, use share(x, copy=True) or cudashare.empty(...); or \
-             start both containers with --pid=host."
+             containers). In the producer, use share(x, copy=True), cudashare.empty(...) or a \
+             Writer; or start both containers with --pid=host."
         )
     } else if failure.is(CUresult::CUDA_ERROR_INVALID_HANDLE) {
         error!(

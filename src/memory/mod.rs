@@ -18,12 +18,14 @@ use crate::os::PerProcess;
 /// This process's name among its peers.
 pub fn own_id() -> PeerId {
     static ID: PerProcess<PeerId> = PerProcess::new();
-    *ID.get_or(|| {
-        let mut id = [0; 16];
-        let fill = || rustix::rand::getrandom(&mut id[..], rustix::rand::GetRandomFlags::empty());
-        rustix::io::retry_on_intr(fill).expect("Linux has had getrandom since 3.17");
-        PeerId(id)
-    })
+    *ID.get_or(random_id)
+}
+
+pub fn random_id() -> PeerId {
+    let mut id = [0; 16];
+    let fill = || rustix::rand::getrandom(&mut id[..], rustix::rand::GetRandomFlags::empty());
+    rustix::io::retry_on_intr(fill).expect("Linux has had getrandom since 3.17");
+    PeerId(id)
 }
 
 /// Lets go of the segments that have been idle for `idle` nanoseconds. It may stall the process.

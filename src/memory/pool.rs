@@ -2,10 +2,10 @@
 //!
 //! Small blocks share a segment, since each costs a descriptor and at least 2 MiB.
 
-use std::any::Any;
 use std::collections::BTreeMap;
 use std::sync::{Arc, MutexGuard};
 
+use super::segment::Mapping;
 use super::{Part, Role, Segment, cache};
 use crate::Result;
 use crate::cuda::Place;
@@ -72,6 +72,10 @@ impl Block {
         Ok(Self { segment, offset: 0, size })
     }
 
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
     pub fn address(&self) -> usize {
         self.segment.range.start + self.offset
     }
@@ -85,11 +89,11 @@ impl Drop for Block {
 }
 
 fn create_segment(place: Place, size: usize) -> Result<Segment> {
-    let (route, file, range, mapping): (_, _, _, Box<dyn Any + Send + Sync>) = match place {
+    let (route, file, (range, mapping)) = match place {
         Place::Host => {
             let file = pages::create("cudashare-segment", size)?;
             let map = Mmap::new(&file, 0, size, true)?;
-            (Route::Host, file, map.address()..map.address() + size, Box::new(map))
+            (Route::Host, file, Mapping::host(map))
         }
         Place::Gpu(gpu) => {
             let scope = gpu.enter()?;
@@ -97,7 +101,7 @@ fn create_segment(place: Place, size: usize) -> Result<Segment> {
             let chunk = Chunk::create(&scope, size)?;
             let file = chunk.export()?;
             let map = VmmMapping::new(&scope, &[(chunk, size)], true)?;
-            (Route::Vmm, file, map.range.clone(), Box::new(map))
+            (Route::Vmm, file, (map.range.clone(), Mapping::gpu(map)))
         }
     };
     Ok(Segment {
@@ -108,6 +112,6 @@ fn create_segment(place: Place, size: usize) -> Result<Segment> {
         readonly: false,
         parts: vec![Arc::new(Part { file, size: range.len() })],
         range,
-        _mapping: mapping,
+        mapping,
     })
 }

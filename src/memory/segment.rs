@@ -1,14 +1,16 @@
 //! One segment, as this process has it mapped.
 
-use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::own_id;
-use crate::cuda::Place;
+use crate::Result;
+use crate::cuda::memory::Registration;
+use crate::cuda::{Place, Scope};
 use crate::manifest::{Route, SegmentId};
-use crate::os::Fd;
+use crate::os::pages::Mmap;
+use crate::os::{Fd, Mutex};
 
 /// A descriptor for some of a segment's bytes.
 pub struct Part {
@@ -26,6 +28,22 @@ pub enum Role {
     Imported,
 }
 
+/// What unmaps a segment on drop.
+pub(super) enum Mapping {
+    Host(Arc<Mmap>, Mutex<Option<Registration>>),
+    Gpu { _owned: Box<dyn Send + Sync> },
+}
+
+impl Mapping {
+    pub fn host(map: Mmap) -> (Range<usize>, Self) {
+        (map.address()..map.address() + map.size(), Self::Host(Arc::new(map), Mutex::default()))
+    }
+
+    pub fn gpu(owned: impl Send + Sync + 'static) -> Self {
+        Self::Gpu { _owned: Box::new(owned) }
+    }
+}
+
 pub struct Segment {
     pub id: SegmentId,
     pub route: Route,
@@ -36,8 +54,7 @@ pub struct Segment {
     pub range: Range<usize>,
     /// Kept even by a reader, since imported memory cannot be exported again.
     pub parts: Vec<Arc<Part>>,
-    /// Whatever unmaps it on drop.
-    pub(super) _mapping: Box<dyn Any + Send + Sync>,
+    pub(super) mapping: Mapping,
 }
 
 impl Segment {
@@ -52,6 +69,16 @@ impl Segment {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         // Relaxed: only uniqueness matters.
         Self::own(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// Registers CPU memory with the driver, once, so that copies need not wait for the GPU.
+    pub fn pin(&self, scope: &Scope) -> Result<()> {
+        if let Mapping::Host(map, registration) = &self.mapping
+            && let slot @ None = &mut *registration.lock()
+        {
+            *slot = Some(Registration::new(scope, Arc::clone(map))?);
+        }
+        Ok(())
     }
 
     /// The addresses of `size` bytes at `offset`, if they lie within the segment.

@@ -1,10 +1,11 @@
-//! Stops background work before the interpreter, and later the driver, are torn down.
+//! Finishes what peers wait for, and stops background work, before the interpreter and the driver
+//! are torn down.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use super::PerProcess;
+use super::{Mutex, Patience, PerProcess};
 
 const CLOSED: u32 = 1 << 31;
 /// A chore can be stuck behind a kernel that never ends; that must not hang the exit.
@@ -42,7 +43,27 @@ impl Gate {
     }
 }
 
+type Flush = fn();
+static FLUSHES: PerProcess<Mutex<Vec<Flush>>> = PerProcess::new();
+
+/// How long a process that ends, or an object that is dropped, waits for its GPU work.
+pub fn patience() -> Patience {
+    Patience { deadline: 0 }.at_least(Duration::from_secs(10))
+}
+
+/// Has [`flush`] run this, which must bear being run again.
+pub fn flush_at_exit(work: Flush) {
+    FLUSHES.get_or(Mutex::default).lock().push(work);
+    register(close_gates);
+}
+
+pub fn flush() {
+    let all = FLUSHES.get().map(|all| all.lock().clone());
+    all.into_iter().flatten().for_each(|work| work());
+}
+
 pub extern "C" fn close_gates() {
+    flush();
     INTERPRETER.close();
     PROCESS.close();
 }

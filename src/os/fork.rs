@@ -59,6 +59,38 @@ impl Epoch {
     }
 }
 
+/// A value that a forked child can neither use nor drop.
+pub struct Local<T> {
+    value: Option<T>,
+    epoch: Epoch,
+}
+
+impl<T> Local<T> {
+    pub fn new(value: T) -> Self {
+        Self { value: Some(value), epoch: Epoch::now() }
+    }
+
+    /// `what` names it in the error, which only a forked child gets.
+    pub fn get(&self, what: &str) -> crate::Result<&T> {
+        self.value.as_ref().filter(|_| self.epoch.is_current()).ok_or_else(|| {
+            error!(Unsupported, "this {what} was inherited through fork. Make one in this process.")
+        })
+    }
+
+    pub fn into_inner(mut self, what: &str) -> crate::Result<T> {
+        self.get(what)?;
+        Ok(self.value.take().expect("`get` has found it"))
+    }
+}
+
+impl<T> Drop for Local<T> {
+    fn drop(&mut self) {
+        if !self.epoch.is_current() {
+            std::mem::forget(self.value.take());
+        }
+    }
+}
+
 /// A lazy static that a forked child makes anew. It is never dropped.
 pub struct PerProcess<T: 'static>(AtomicPtr<Slot<T>>);
 

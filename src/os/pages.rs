@@ -52,6 +52,11 @@ pub struct Mmap {
 impl Mmap {
     pub fn new(file: &Fd, offset: usize, size: usize, writable: bool) -> Result<Self> {
         check(file, offset.saturating_add(size))?;
+        Self::unchecked(file, offset, size, writable)
+    }
+
+    /// Of a file that may shrink, after which an access would raise `SIGBUS`.
+    pub fn unchecked(file: &Fd, offset: usize, size: usize, writable: bool) -> Result<Self> {
         let access = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
         let anywhere = std::ptr::null_mut();
         // SAFETY: the kernel picks an unused range.

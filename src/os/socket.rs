@@ -51,6 +51,18 @@ impl Socket {
         Ok(socket)
     }
 
+    pub fn pair() -> Result<(Self, Self)> {
+        Fd::open_with(|adopt| {
+            let (a, b) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
+            Ok((Self(adopt(a)), Self(adopt(b))))
+        })
+    }
+
+    /// What a peer says is a socket. Sending to anything else fails, and never blocks.
+    pub fn from_peer(file: Fd) -> Self {
+        Self(file)
+    }
+
     pub fn accept(&self) -> Result<Self> {
         Fd::open(|| net::accept_with(self, FLAGS)).map(Self)
     }
@@ -61,7 +73,13 @@ impl Socket {
         if !files.is_empty() && !control.push(SendAncillaryMessage::ScmRights(files)) {
             return Err(Errno::TOOMANYREFS);
         }
-        net::sendmsg(self, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL).map(drop)
+        let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+        net::sendmsg(self, &[IoSlice::new(bytes)], &mut control, flags).map(drop)
+    }
+
+    /// Discards the messages that have arrived.
+    pub fn drain(&self) {
+        while net::recv(self, &mut [0], RecvFlags::DONTWAIT).is_ok_and(|(size, _)| size > 0) {}
     }
 
     /// The next message, cut off if it is too long. End-of-file reads as an empty one.
@@ -93,6 +111,11 @@ impl Socket {
     /// Sleeps until a message, end-of-file, a signal or the timeout.
     pub fn wait(&self, timeout: Duration) {
         self.poll(PollFlags::IN, timeout);
+    }
+
+    /// Gives the other end its end-of-file now, after what was sent, and wakes a `wait` on this.
+    pub fn hang_up(&self) {
+        let _ = net::shutdown(self, net::Shutdown::Both);
     }
 
     pub fn is_closed(&self) -> bool {

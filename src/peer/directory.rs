@@ -1,7 +1,7 @@
 //! The directory in which processes meet. Its permissions are the access control.
 //!
-//! It holds a socket for each owner, and a symbolic link for each name. Neither needs a data
-//! page, so a full `/dev/shm` does not matter.
+//! It holds sockets, and a symbolic link for each name. Neither needs a data page, so a full
+//! `/dev/shm` does not matter to them.
 
 use std::fmt;
 use std::fs::{self, DirBuilder, Permissions};
@@ -21,7 +21,9 @@ use crate::os::{Fd, PerProcess, exit};
 use crate::{Doing, Result};
 
 const LONGEST_SOCKET_PATH: usize = 107;
-const SOCKET: &str = "peer-";
+/// The kinds of socket: an owner's, and that of a reader who waits for writers to appear.
+pub const PEER: &str = "peer";
+pub const FOLLOWER: &str = "follower";
 const DRAFT: &str = "draft-";
 /// Others leave a dead publisher's link this long after its last change, so that a successor can
 /// continue its versions.
@@ -100,24 +102,26 @@ impl Directory {
     }
 
     /// The socket gets its name once it listens, so one that refuses a connection is dead.
-    pub(super) fn listen(&self, id: PeerId) -> Result<Socket> {
-        let draft = format!("{DRAFT}{SOCKET}{id}");
+    pub fn listen(&self, kind: &str, id: PeerId) -> Result<Socket> {
+        let draft = format!("{DRAFT}{kind}-{id}");
         let listen = || -> std::io::Result<Socket> {
             let socket = self.at(&draft, Socket::listen)?;
             fs::set_permissions(self.path.join(&draft), Permissions::from_mode(0o666))?;
-            fs::rename(self.path.join(&draft), self.path.join(format!("{SOCKET}{id}")))?;
+            fs::rename(self.path.join(&draft), self.path.join(format!("{kind}-{id}")))?;
             Ok(socket)
         };
-        exit::register(remove_own_socket);
+        if kind == PEER {
+            exit::register(remove_own_socket);
+        }
         listen().doing(format_args!("make a socket in {self}"))
     }
 
-    pub(super) fn connect(&self, id: impl fmt::Display) -> Result<Socket, Errno> {
-        self.at(&format!("{SOCKET}{id}"), Socket::connect)
+    pub fn connect(&self, kind: &str, id: impl fmt::Display) -> Result<Socket, Errno> {
+        self.at(&format!("{kind}-{id}"), Socket::connect)
     }
 
-    fn is_dead(&self, id: impl fmt::Display) -> bool {
-        matches!(self.connect(id), Err(Errno::NOENT | Errno::CONNREFUSED))
+    pub fn is_dead(&self, id: impl fmt::Display) -> bool {
+        matches!(self.connect(PEER, id), Err(Errno::NOENT | Errno::CONNREFUSED))
     }
 
     /// Serialises the removal of dead processes' links. It is held for microseconds.
@@ -136,13 +140,27 @@ impl Directory {
 
     /// The text that a link carries, if there is such a link.
     pub fn read_link(&self, link: &str) -> Result<Option<String>> {
+        Ok(self.read_owned_link(link)?.map(|(_, text)| text))
+    }
+
+    /// The process that made a link, and its text.
+    pub fn read_owned_link(&self, link: &str) -> Result<Option<(PeerId, String)>> {
         let target = match fs::read_link(self.path.join(link)) {
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput) => {
                 return Ok(None);
             }
             other => other.doing(format_args!("read a name in {self}"))?,
         };
-        Ok(target.to_str().and_then(|target| target.split_once(' ')).map(|(_, text)| text.into()))
+        Ok(target.to_str().and_then(|target| target.split_once(' ')).and_then(|(id, text)| {
+            Some((PeerId(u128::from_str_radix(id, 16).ok()?.to_be_bytes()), text.into()))
+        }))
+    }
+
+    /// What follows the dash in the names of the files of one kind.
+    pub fn list(&self, kind: &str) -> Result<Vec<String>> {
+        let files = fs::read_dir(&self.path).doing(format_args!("list {self}"))?.flatten();
+        let id = |name: String| Some(name.strip_prefix(kind)?.strip_prefix('-')?.to_owned());
+        Ok(files.filter_map(|file| id(file.file_name().into_string().ok()?)).collect())
     }
 
     /// Whether the link is there and its process dead. Under the lock, that cannot change.
@@ -197,10 +215,10 @@ impl Directory {
             };
             let age = file.metadata().ok().and_then(|found| found.modified().ok()?.elapsed().ok());
             let old = age.is_some_and(|age| age > LINK_LIFE);
-            if (kind == "peer" || old && name.starts_with(DRAFT)) && self.is_dead(id) {
+            if (kind == PEER || old && name.starts_with(DRAFT)) && self.is_dead(id) {
                 self.remove(&name);
             } else if old
-                && kind == "value"
+                && matches!(kind, "value" | "channel")
                 && self.link_is_dead(&name)
                 && let Ok(_lock) = self.lock()
                 && self.link_is_dead(&name)
@@ -213,5 +231,5 @@ impl Directory {
 
 extern "C" fn remove_own_socket() {
     exit::close_gates();
-    DIRECTORY.get().inspect(|directory| directory.remove(&format!("{SOCKET}{}", own_id())));
+    DIRECTORY.get().inspect(|directory| directory.remove(&format!("{PEER}-{}", own_id())));
 }

@@ -13,7 +13,7 @@ use crate::manifest::{Fence, Few};
 use crate::os::patience::now;
 
 /// A killed process's kernels can run on for some milliseconds, so its holds outlast it by this.
-const GRACE: Duration = Duration::from_millis(200);
+pub const GRACE: Duration = Duration::from_millis(200);
 /// Entries in use before one is used again. Each remembers 15 endings, so the last 7,680 tokens
 /// to end can each say how.
 const ROTATION: usize = 512;
@@ -27,6 +27,7 @@ pub struct Export {
     /// `None` for any number.
     pub opens: Option<u32>,
     pub deadline: u64,
+    pub is_frame: bool,
     pub fences: Few<Fence>,
     pub kept: Kept,
     pub keepers: Few<Keeper>,
@@ -56,14 +57,15 @@ pub struct Exports {
     /// Index and generation, in the order of the next visits. Some may have been freed since.
     rota: VecDeque<(u32, u32)>,
     vacant: VecDeque<u32>,
+    /// Frames have entries of their own, since they would soon crowd out the tokens' endings.
+    vacant_for_frames: Vec<u32>,
+    for_tokens: usize,
     readers: BTreeMap<u64, Reader>,
     live: usize,
 }
 
 fn progress(export: &Export, page: &Page) -> Progress {
-    let all = || export.fences.iter().map(|&fence| page.progress(fence));
-    let worst = [Progress::Pending, Progress::Failed].into_iter().find(|&p| all().any(|q| p == q));
-    worst.unwrap_or(Progress::Finished)
+    page.progress_of_all(export.fences.iter().copied())
 }
 
 fn state(table: &Table, index: u32) -> &State {
@@ -72,8 +74,8 @@ fn state(table: &Table, index: u32) -> &State {
 
 impl Exports {
     pub fn new(table: Arc<Table>) -> Self {
-        let (rota, vacant, readers) = Default::default();
-        Self { table, slots: Vec::new(), rota, vacant, readers, live: 0 }
+        let (slots, rota, vacant, vacant_for_frames, readers) = Default::default();
+        Self { table, slots, rota, vacant, vacant_for_frames, for_tokens: 0, readers, live: 0 }
     }
 
     pub fn live(&self) -> usize {
@@ -82,7 +84,11 @@ impl Exports {
 
     /// Opens an entry, taking the export only on success. Returns its index and generation.
     pub fn insert(&mut self, export: &mut Export, body: &[u8]) -> Result<(u32, u32)> {
-        let reused = if self.slots.len() < ROTATION { None } else { self.vacant.pop_front() };
+        let reused = match export.is_frame {
+            true => self.vacant_for_frames.pop(),
+            false if self.for_tokens < ROTATION => None,
+            false => self.vacant.pop_front(),
+        };
         if reused.is_none() && self.slots.len() == MOST_ENTRIES {
             bail!(
                 Resource,
@@ -94,6 +100,7 @@ impl Exports {
         let entry = self.table.get(index)?;
         if reused.is_none() {
             self.slots.push(Slot { generation: 0, export: None });
+            self.for_tokens += usize::from(!export.is_frame);
         }
         let slot = &mut self.slots[index as usize];
         entry.write(slot.generation, export.deadline, body);
@@ -152,10 +159,15 @@ impl Exports {
         let holds =
             |reader: &Reader| now < reader.dies_at && reader.holds.get(index).map_or(true, is_held);
         if state.free(generation, || self.readers.values().any(holds)) {
+            let is_frame = export.is_frame;
             dropped.extend(slot.export.take());
             slot.generation += 1;
             // A generation never wraps, so a token never comes true again.
-            self.vacant.extend((slot.generation < u32::MAX).then_some(index));
+            let vacant = (slot.generation < u32::MAX).then_some(index);
+            match is_frame {
+                true => self.vacant_for_frames.extend(vacant),
+                false => self.vacant.extend(vacant),
+            }
             self.live -= 1;
         } else if !export.sources.is_empty() {
             dropped

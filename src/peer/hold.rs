@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::entry::{Entry, damaged};
 use super::state::{Adoption, Snapshot, Status, lower_hold, raise_hold};
 use super::{LARGEST_BODY, Link};
-use crate::cuda::{DeviceWord, Scope};
+use crate::cuda::{DeviceWord, Scope, Stream};
 use crate::fence::{Page, Progress};
 use crate::manifest::{Body, EntryId, Fence, PeerId};
 use crate::os::Patience;
@@ -75,6 +75,15 @@ impl Hold {
         Ok((Body::decode(body)?, seen))
     }
 
+    /// Like `read`, for a frame: `None` once it has left its ring.
+    pub fn read_frame(&self) -> Result<Option<Body>> {
+        let (entry, generation) = (self.entry()?, self.id.generation);
+        if entry.state.of(generation).status() != Status::Open {
+            return Ok(None);
+        }
+        Body::decode(entry.read(generation, &mut [0; LARGEST_BODY])?.0).map(Some)
+    }
+
     /// Spends one open.
     pub fn take(&self, seen: Snapshot) -> Result<()> {
         let state = &self.entry()?.state;
@@ -137,6 +146,12 @@ impl Awaited {
             return Ok(Self::new(&link, fence));
         }
         Ok(Self { owner, fence, page: Arc::new(middle.fetch_fences(owner, patience)?), link: None })
+    }
+
+    /// Puts the stream's later work behind the fence.
+    pub fn order(&self, scope: &Scope, stream: Stream) -> Result<()> {
+        let word = self.word_to_await(scope)?;
+        word.map_or(Ok(()), |word| stream.wait_word(scope, word, self.fence.value))
     }
 
     /// The word for a stream of the scope's GPU to wait on, unless the work has finished.

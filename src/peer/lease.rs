@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::dropper::Deferred;
 use super::{Awaited, Hold, Keeper, reaper};
 use crate::Result;
-use crate::cuda::Stream;
+use crate::cuda::{Event, Stream};
 use crate::manifest::Few;
 use crate::memory::{Block, Segment};
 use crate::os::{Mutex, PerProcess};
@@ -20,6 +20,23 @@ pub struct Kept {
     pub blocks: Vec<Arc<Block>>,
     pub holds: Few<Arc<Hold>>,
     pub fences: Few<Awaited>,
+}
+
+/// Counts some leases: those that have a view, and those that have not ended.
+#[derive(Clone, Default)]
+pub struct Tally {
+    held: Arc<()>,
+    used: Arc<()>,
+}
+
+impl Tally {
+    pub fn held(&self) -> usize {
+        Arc::strong_count(&self.held) - 1
+    }
+
+    pub fn used(&self) -> usize {
+        Arc::strong_count(&self.used) - 1
+    }
 }
 
 /// Counts a lease on an opened value in `stats()`. Relaxed throughout: it guards no data.
@@ -36,7 +53,7 @@ impl Drop for Counted {
     }
 }
 
-pub(super) type Streams = SmallVec<[Stream; 2]>;
+pub type Streams = SmallVec<[Stream; 2]>;
 
 /// Objects that own its memory or its streams, each with its identity.
 type Owners = Vec<(usize, Deferred)>;
@@ -44,13 +61,18 @@ type Owners = Vec<(usize, Deferred)>;
 /// What is left of a lease while its streams finish.
 pub(super) struct Remains {
     _kept: Kept,
+    _copies: Vec<Arc<Event>>,
     _owners: Owners,
     _counted: Option<Counted>,
+    _used: Option<Arc<()>>,
 }
 
 /// It ends once it is dropped and every stream that it was used on has passed.
 pub struct Lease {
     pub kept: Kept,
+    /// Where this process's own copies into the memory end.
+    pub copies: Vec<Arc<Event>>,
+    pub tally: Option<Tally>,
     streams: Mutex<(Streams, Owners)>,
     counted: Option<Counted>,
 }
@@ -61,7 +83,7 @@ impl Lease {
             count().fetch_add(1, Ordering::Relaxed);
             Counted
         });
-        Self { kept, streams: Mutex::default(), counted }
+        Self { kept, copies: Vec::new(), tally: None, streams: Mutex::default(), counted }
     }
 
     /// The leases on opened values that have not ended.
@@ -74,6 +96,10 @@ impl Lease {
         if !streams.0.contains(&stream) {
             streams.0.push(stream);
         }
+    }
+
+    pub fn streams(&self) -> Streams {
+        self.streams.lock().0.clone()
     }
 
     /// Keeps an object until the lease ends, unless one of that identity is kept already.
@@ -92,8 +118,10 @@ impl Drop for Lease {
         let (streams, _owners) = std::mem::take(&mut *self.streams.lock());
         let remains = Remains {
             _kept: std::mem::take(&mut self.kept),
+            _copies: std::mem::take(&mut self.copies),
             _owners,
             _counted: self.counted.take(),
+            _used: self.tally.take().map(|tally| tally.used),
         };
         if !streams.is_empty() {
             reaper::queue(streams, remains);

@@ -3,25 +3,18 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, MutexGuard};
-use std::time::Duration;
 
-use rustix::io::Errno;
-
-use super::directory::Directory;
 use super::entry::{Holds, Table};
+use super::line::{Line, bad_answer, owner_gone};
 use super::reaper;
 use super::service::Service;
-use super::wire::{self, Reply, Request};
+use super::wire::{Reply, Request};
+use crate::Result;
 use crate::fence::Page;
 use crate::manifest::{PeerId, SegmentId, WIRE_VERSION};
 use crate::memory::Part;
-use crate::os::patience::{SIGNAL_INTERVAL, check_signals};
-use crate::os::socket::Socket;
-use crate::os::{Fd, Mutex, Patience, PerProcess};
-use crate::{Doing, Error, Result};
+use crate::os::{Mutex, Patience, PerProcess};
 
-/// Even with `timeout=0`, which means "do not wait for a name", an owner gets this long to answer.
-const TIME_TO_ANSWER: Duration = Duration::from_millis(500);
 const MOST_PARTS: u32 = 1 << 16;
 
 fn links() -> MutexGuard<'static, BTreeMap<PeerId, Arc<Link>>> {
@@ -29,82 +22,10 @@ fn links() -> MutexGuard<'static, BTreeMap<PeerId, Arc<Link>>> {
     LINKS.get_or(Mutex::default).lock()
 }
 
-fn owner_gone() -> Error {
-    error!(
-        NotFound,
-        "the process that shared this has exited, and its unopened tokens ended with it. Have it \
-         call cudashare.wait_opened() before it exits."
-    )
-}
-
-fn no_answer() -> Error {
-    error!(
-        Timeout,
-        "the process that shared this did not answer in time. It may be stopped, or out of file \
-         descriptors. The token is not spent: try again, or give a longer timeout."
-    )
-}
-
-fn bad_answer() -> Error {
-    error!(
-        Protocol,
-        "the process that shared this gave an answer that makes no sense. It is faulty."
-    )
-}
-
-/// Requests and their replies, one at a time.
-pub(super) struct Channel {
-    pub socket: Socket,
-    last_number: Mutex<u32>,
-}
-
-impl Channel {
-    fn ask(&self, request: &Request, patience: Patience) -> Result<(Reply, Vec<Fd>)> {
-        let patience = patience.at_least(TIME_TO_ANSWER);
-        let mut number =
-            patience.until(|| Ok(self.last_number.try_lock()))?.ok_or_else(no_answer)?;
-        *number = number.wrapping_add(1).max(1);
-        match self.socket.send(&wire::encode(*number, request), &[]) {
-            Err(Errno::PIPE | Errno::CONNRESET) => return Err(owner_gone()),
-            Err(Errno::AGAIN) => return Err(no_answer()),
-            other => other.doing("send a request")?,
-        }
-        loop {
-            self.socket.wait(patience.left().min(SIGNAL_INTERVAL));
-            if let Some(reply) = self.reply_to(*number)? {
-                return Ok(reply);
-            }
-            check_signals()?;
-            if patience.left().is_zero() {
-                return Err(no_answer());
-            }
-        }
-    }
-
-    fn reply_to(&self, asked: u32) -> Result<Option<(Reply, Vec<Fd>)>> {
-        let message = match self.socket.receive() {
-            Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
-            Err(Errno::CONNRESET) => return Err(owner_gone()),
-            other => other.doing("receive a reply")?,
-        };
-        match wire::decode(&message.bytes) {
-            _ if message.bytes.is_empty() && self.socket.is_closed() => Err(owner_gone()),
-            // The late answer to a request that timed out.
-            (number, Some(_)) if number != asked => Ok(None),
-            (_, Some(Reply::Refused { why })) => {
-                bail!(Protocol, "the process that shared this refused a request: {why:?}")
-            }
-            (_, Some(_)) if message.lost_files => Err(Errno::MFILE).doing("receive descriptors"),
-            (_, Some(reply)) => Ok(Some((reply, message.files))),
-            (_, None) => Err(bad_answer()),
-        }
-    }
-}
-
 pub struct Link {
     pub owner: PeerId,
     pub fences: Arc<Page>,
-    pub(super) channel: Channel,
+    pub(super) line: Line,
     pub(super) table: Table,
     pub(super) holds: Holds,
     /// Relaxed throughout: it guards no data.
@@ -121,15 +42,8 @@ impl Link {
 
     #[cold]
     fn meet(owner: PeerId, patience: Patience) -> Result<Arc<Self>> {
-        let (service, directory) = (Service::get()?, Directory::get()?);
-        let connect = || match directory.connect(owner) {
-            Err(Errno::AGAIN) => Ok(None),
-            Err(Errno::NOENT | Errno::CONNREFUSED) => Err(owner_gone()),
-            other => other.map(Some).doing(format_args!("connect to a socket in {directory}")),
-        };
-        let socket = patience.at_least(TIME_TO_ANSWER).until(connect)?.ok_or_else(no_answer)?;
-        let channel = Channel { socket, last_number: Mutex::default() };
-        let (reply, files) = channel.ask(&Request::Hello { version: WIRE_VERSION }, patience)?;
+        let (service, line) = (Service::get()?, Line::to(owner, patience)?);
+        let (reply, files) = line.ask(&Request::Hello { version: WIRE_VERSION }, &[], patience)?;
         let mut files = files.into_iter();
         let mut file = || files.next().ok_or_else(bad_answer);
         if !matches!(reply, Reply::Welcome { version: WIRE_VERSION, owner: id } if id == owner) {
@@ -138,8 +52,8 @@ impl Link {
         let table = Table::open(file()?)?;
         let fences = Arc::new(Page::open(owner, file()?)?);
         let holds = Holds::open(file()?)?;
-        let link = Arc::new(Self { owner, fences, channel, table, holds, dead: false.into() });
-        service.watch(&link)?;
+        let link = Arc::new(Self { owner, fences, line, table, holds, dead: false.into() });
+        service.watch_owner(&link)?;
         // If another thread came first, ours holds nothing yet and may be closed.
         Ok(Arc::clone(links().entry(owner).or_insert_with(|| Arc::clone(&link))))
     }
@@ -175,7 +89,7 @@ impl Link {
         loop {
             let request = Request::Parts { segment, first: parts.len() as u32 };
             let (Reply::Parts { total: total @ ..=MOST_PARTS, sizes }, files) =
-                self.channel.ask(&request, patience)?
+                self.line.ask(&request, &[], patience)?
             else {
                 return Err(bad_answer());
             };
@@ -192,7 +106,7 @@ impl Link {
 
     /// Gets a dead process's fence page from this one, which shares its memory onward.
     pub(super) fn fetch_fences(&self, owner: PeerId, patience: Patience) -> Result<Page> {
-        match self.channel.ask(&Request::Fences { owner }, patience)? {
+        match self.line.ask(&Request::Fences { owner }, &[], patience)? {
             (Reply::Fences, mut files) if files.len() == 1 => Page::open(owner, files.remove(0)),
             _ => Err(bad_answer()),
         }

@@ -10,19 +10,22 @@ mod entry;
 mod exports;
 mod hold;
 mod lease;
+mod line;
 mod link;
 mod owner;
 pub mod reaper;
 mod service;
 mod state;
-mod wire;
+pub mod wire;
 
 use std::sync::atomic;
 
 pub use entry::LARGEST_BODY;
-pub use exports::{Export, Keeper, Standing};
+pub use exports::{Export, GRACE, Keeper, Standing};
 pub use hold::{Awaited, Hold};
-pub use lease::{Kept, Lease};
+pub use lease::{Kept, Lease, Tally};
+pub use line::{Line, bad_answer};
 pub use link::Link;
 pub use owner::Owner;
+pub use service::{Door, Service, Visit, Watched};
 pub use state::{MOST_OPENS, Status};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::directory::Directory;
+use super::directory::{Directory, PEER};
 use super::entry::{Holds, Table};
 use super::exports::{Export, Exports, Standing};
 use super::service::Service;
@@ -44,7 +44,7 @@ impl Owner {
             let (id, service, directory) = (own_id(), Service::get()?, Directory::get()?);
             let table = Arc::new(Table::create("cudashare-table")?);
             let signals = Signals::create(id)?;
-            let listener = directory.listen(id)?;
+            let listener = directory.listen(PEER, id)?;
             let (mut untidy, mut quiet_ticks) = (Some(directory), 0);
             let sweeper = Ticker::start("cudashare-sweep", &exit::INTERPRETER, move || {
                 untidy.take().map(Directory::remove_leftovers);
@@ -106,8 +106,13 @@ impl Owner {
         })
     }
 
-    pub fn revoke(&self, entry: EntryId) {
+    /// Ends the entry's opens. It drops nothing, so any thread may call it.
+    pub fn close(&self, entry: EntryId) {
         self.exports.lock().revoke(entry.index, entry.generation);
+    }
+
+    pub fn revoke(&self, entry: EntryId) {
+        self.close(entry);
         self.release(entry);
     }
 

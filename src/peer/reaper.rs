@@ -45,7 +45,7 @@ pub fn attention() -> Result<Attention> {
         singleton::claim()?;
         let mut tidied = 0;
         Ticker::start("cudashare-reap", &exit::PROCESS, move || {
-            let busy = reap();
+            let busy = reap(&[]);
             let due = now() - tidied >= TIDY_INTERVAL.as_nanos() as u64;
             if due {
                 tidied = now();
@@ -57,7 +57,7 @@ pub fn attention() -> Result<Attention> {
     TICKER.get_or_try(start).map(|_| Attention(()))
 }
 
-pub(super) fn tidy_soon() {
+pub fn tidy_soon() {
     TICKER.get().inspect(|ticker| ticker.ring(TIDY_INTERVAL));
 }
 
@@ -80,14 +80,17 @@ enum Mark {
     Later,
 }
 
-fn mark(stream: Stream) -> Mark {
+fn mark(stream: Stream, is_callers: bool) -> Mark {
     let attempt = || -> Result<Mark> {
         let scope = stream.gpu.enter()?;
         if stream.is_capturing(&scope)? {
             return Ok(Mark::Later);
         }
-        let event = Event::create(&scope)?;
-        event.record(&scope, stream)?;
+        // A query gives the GPU no work, but would break a capture that another thread begins.
+        if is_callers && stream.is_idle(&scope)? {
+            return Ok(Mark::Passed);
+        }
+        let event = stream.mark(&scope)?;
         // If a capture began in between, the record is part of the graph and marks nothing.
         Ok(if stream.is_capturing(&scope)? { Mark::Later } else { Mark::At(Arc::new(event)) })
     };
@@ -97,16 +100,17 @@ fn mark(stream: Stream) -> Mark {
     })
 }
 
-/// Does the reaper's work on this thread, for a caller who would otherwise allocate.
-pub fn reap_now() {
-    if reap() {
+/// Does the reaper's work on this thread, for a caller who would otherwise allocate or wait.
+/// `callers` are the streams that the call is ordered on.
+pub fn reap_now(callers: &[Stream]) {
+    if reap(callers) {
         // The reaper may have looked while the leases were with us, and gone to sleep.
         TICKER.get().inspect(|ticker| ticker.ring(POLL_INTERVAL));
     }
 }
 
 /// Ends the leases whose streams have passed. Returns whether it found any, ended or not.
-fn reap() -> bool {
+fn reap(callers: &[Stream]) -> bool {
     let mut batch = std::mem::take(&mut *endings().lock());
     let found = !batch.is_empty();
     let mut marks: Vec<(Stream, Mark)> = Vec::new();
@@ -115,7 +119,7 @@ fn reap() -> bool {
         ending.streams.retain(|&mut stream| {
             let known = marks.iter().position(|(marked, _)| *marked == stream);
             let at = known.unwrap_or_else(|| {
-                marks.push((stream, mark(stream)));
+                marks.push((stream, mark(stream, callers.contains(&stream))));
                 marks.len() - 1
             });
             if let Mark::At(event) = &marks[at].1 {

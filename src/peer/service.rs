@@ -10,13 +10,34 @@ use std::time::Duration;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 
-use super::wire::{self, Reply, Request};
+use super::wire::{self, Mode, Reply, Request};
 use super::{Link, Owner};
 use crate::manifest::WIRE_VERSION;
 use crate::memory::cache;
 use crate::os::socket::{MOST_FILES, Socket};
 use crate::os::{Fd, Mutex, PerProcess, singleton, thread};
 use crate::{Doing, Result, fence};
+
+/// Something that has a socket of its own. Its methods and its drop run on the service thread,
+/// so they must not block, call CUDA or take the GIL.
+pub trait Watched: Send + Sync {
+    fn socket(&self) -> &Socket;
+    /// Handles what has arrived. Returns whether to go on watching.
+    fn attend(self: Arc<Self>) -> bool;
+}
+
+/// A reader's request to join a channel, with the connection that it came on.
+pub struct Visit {
+    pub socket: Socket,
+    pub number: u32,
+    pub mode: Mode,
+    pub files: Vec<Fd>,
+}
+
+/// Takes over the connections to a channel, under the same rules as [`Watched`].
+pub trait Door: Send + Sync {
+    fn admit(self: Arc<Self>, visit: Visit);
+}
 
 enum Party {
     Listener(Socket),
@@ -27,11 +48,13 @@ enum Party {
     },
     /// Watched for its death alone: whoever asks it something reads the answer.
     Owner(Weak<Link>),
+    Other(Weak<dyn Watched>),
 }
 
 pub struct Service {
     epoll: Fd,
     parties: Mutex<BTreeMap<u64, Party>>,
+    doors: Mutex<BTreeMap<u64, Weak<dyn Door>>>,
     next_key: AtomicU64,
 }
 
@@ -41,34 +64,60 @@ impl Service {
         let start = || {
             singleton::claim()?;
             let epoll = Fd::open(|| epoll::create(CreateFlags::CLOEXEC)).doing("make an epoll")?;
-            let service = Arc::new(Self { epoll, parties: Mutex::default(), next_key: 0.into() });
+            let (parties, doors, next_key) = Default::default();
+            let service = Arc::new(Self { epoll, parties, doors, next_key });
             let running = Arc::clone(&service);
             thread::spawn("cudashare-serve", move || running.run()).map(|_| service)
         };
         SERVICE.get_or_try(start).map(Arc::as_ref)
     }
 
+    fn new_key(&self) -> u64 {
+        // Relaxed: only uniqueness matters.
+        self.next_key.fetch_add(1, Ordering::Relaxed)
+    }
+
     /// Has epoll report the socket. The party must be inserted before the lock is released.
     fn enrol(&self, socket: &Socket, events: EventFlags) -> Result<u64> {
-        // Relaxed: only uniqueness matters.
-        let key = self.next_key.fetch_add(1, Ordering::Relaxed);
+        let key = self.new_key();
         epoll::add(&self.epoll, socket, EventData::new_u64(key), events).doing("watch a socket")?;
         Ok(key)
     }
 
-    pub fn listen(&self, socket: Socket) -> Result<()> {
+    pub(super) fn listen(&self, socket: Socket) -> Result<()> {
         let mut parties = self.parties.lock();
         parties.insert(self.enrol(&socket, EventFlags::IN)?, Party::Listener(socket));
         Ok(())
     }
 
-    pub fn watch(&self, link: &Arc<Link>) -> Result<()> {
+    fn add(&self, socket: &Socket, events: EventFlags, party: Party) -> Result<()> {
         let mut parties = self.parties.lock();
-        parties.retain(|_, party| !matches!(party, Party::Owner(link) if link.strong_count() == 0));
-        // epoll reports a hang-up unasked.
-        let key = self.enrol(&link.channel.socket, EventFlags::ONESHOT | EventFlags::HUP)?;
-        parties.insert(key, Party::Owner(Arc::downgrade(link)));
+        parties.retain(|_, party| match party {
+            Party::Owner(link) => link.strong_count() > 0,
+            Party::Other(watched) => watched.strong_count() > 0,
+            _ => true,
+        });
+        parties.insert(self.enrol(socket, events)?, party);
         Ok(())
+    }
+
+    pub(super) fn watch_owner(&self, link: &Arc<Link>) -> Result<()> {
+        // epoll reports a hang-up unasked.
+        let events = EventFlags::ONESHOT | EventFlags::HUP;
+        self.add(&link.line.socket, events, Party::Owner(Arc::downgrade(link)))
+    }
+
+    /// Watches for messages and for end-of-file, for as long as something else keeps it alive.
+    pub fn watch(&self, watched: &Arc<impl Watched + 'static>) -> Result<()> {
+        self.add(watched.socket(), EventFlags::IN, Party::Other(Arc::downgrade(watched) as _))
+    }
+
+    /// Returns the number by which readers ask for the door, for as long as it lives.
+    pub fn open_door(&self, door: Weak<dyn Door>) -> u64 {
+        let (key, mut doors) = (self.new_key(), self.doors.lock());
+        doors.retain(|_, door| door.strong_count() > 0);
+        doors.insert(key, door);
+        key
     }
 
     fn run(&self) {
@@ -102,7 +151,31 @@ impl Service {
                 let _ =
                     epoll::modify(&self.epoll, socket, EventData::new_u64(key), EventFlags::HUP);
             }
-            Party::Reader { socket, welcomed } => answer(key, socket, welcomed),
+            Party::Reader { socket, welcomed } => {
+                let Ok(message) = socket.receive() else { return Some(party) };
+                let (number, request) = wire::decode(&message.bytes);
+                let (Some(Request::Join { channel, mode }), false) = (&request, *welcomed) else {
+                    answer(key, socket, welcomed, number, request);
+                    return Some(party);
+                };
+                let Party::Reader { socket, .. } = party else { unreachable!("it matched above") };
+                let _ = epoll::delete(&self.epoll, &socket);
+                let door = self.doors.lock().get(channel).and_then(Weak::upgrade);
+                match door {
+                    Some(door) => {
+                        door.admit(Visit { socket, number, mode: *mode, files: message.files })
+                    }
+                    None => _ = socket.send(&wire::encode(number, &Reply::Gone), &[]),
+                }
+                return None;
+            }
+            Party::Other(watched) => {
+                let watched = watched.upgrade()?;
+                if !Arc::clone(&watched).attend() {
+                    let _ = epoll::delete(&self.epoll, watched.socket());
+                    return None;
+                }
+            }
             Party::Owner(link) => {
                 link.upgrade()?.owner_died();
                 return None;
@@ -125,9 +198,7 @@ impl Service {
     }
 }
 
-fn answer(key: u64, socket: &Socket, welcomed: &mut bool) {
-    let Ok(message) = socket.receive() else { return };
-    let (number, request) = wire::decode(&message.bytes);
+fn answer(key: u64, socket: &Socket, welcomed: &mut bool, number: u32, request: Option<Request>) {
     // A reader that does not read its replies loses them.
     let send = |reply: Reply, files: &[BorrowedFd]| {
         let _ = socket.send(&wire::encode(number, &reply), files);

@@ -14,6 +14,9 @@ pub enum Request {
     Parts { segment: SegmentId, first: u32 },
     /// The fence page of an earlier owner, now dead. Answered by `Fences`.
     Fences { owner: PeerId },
+    /// The first and only request on a connection to one of the owner's channels. It comes with
+    /// the reader's bell: a page and a socket. Answered by `Joined` or `Gone`.
+    Join { channel: u64, mode: Mode },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -33,6 +36,30 @@ pub enum Reply {
     },
     /// Comes with the page.
     Fences,
+    /// Comes with the ring. `first` is the number of the reader's first frame.
+    Joined {
+        depth: u32,
+        seat: u32,
+        first: u64,
+    },
+    /// That channel is closed.
+    Gone,
+    /// Sent unasked after `Joined`: the serial numbers of segments that the channel has given up,
+    /// and those of new ones with their sizes. It comes with a descriptor for each new one.
+    Slots {
+        retired: Vec<u64>,
+        added: Vec<(u64, u64)>,
+    },
+}
+
+/// Which frames of a channel a reader gets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mode {
+    /// Every one. The writer waits for this reader.
+    All,
+    /// The oldest that the writer still has.
+    Queue,
+    Latest,
 }
 
 pub fn encode(number: u32, message: &impl Serialize) -> Vec<u8> {

@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use super::{Opened, Receiver, View};
-use crate::cuda::Place;
+use crate::cuda::{Place, Stream};
 use crate::manifest::{Layout, Tree};
 use crate::memory::{self, Block};
 use crate::peer::{Owner, reaper};
 use crate::{Kind, Result};
 
 /// Takes back what readers and streams have finished with before it asks for more memory.
-pub(super) fn allocate(place: Place, size: usize) -> Result<Arc<Block>> {
+pub fn allocate(place: Place, size: usize) -> Result<Arc<Block>> {
     let reclaimed = || {
-        reaper::reap_now();
+        reaper::reap_now(&[]);
         Owner::existing().inspect(|owner| owner.sweep_for_memory());
         Block::reuse(place, size)
     };
@@ -28,13 +28,23 @@ pub(super) fn allocate(place: Place, size: usize) -> Result<Arc<Block>> {
 
 /// An uninitialised tensor with that row-major layout.
 pub fn empty(layout: Layout, place: Place, receiver: &dyn Receiver) -> Result<Opened> {
+    empty_in(layout, place, receiver, |size, _| allocate(place, size))
+}
+
+/// Like `empty`, in the block that `block` finds for a size and the tensor's stream.
+pub fn empty_in(
+    layout: Layout,
+    place: Place,
+    receiver: &dyn Receiver,
+    block: impl FnOnce(usize, Option<Stream>) -> Result<Arc<Block>>,
+) -> Result<Opened> {
     let size = layout.reach().map_err(|why| error!(InvalidArgument, "{why}"))?.end as usize;
     let tree = Tree::of(layout);
     receiver.accept(&tree, &|_| place.gpu().is_some())?;
     let _attention = reaper::attention()?;
     let stream = place.gpu().map(|gpu| receiver.stream(gpu)).transpose()?;
     stream.map(|stream| stream.enter()).transpose()?;
-    let view = View::of_block(place, size, allocate(place, size)?);
+    let view = View::of_block(place, size, block(size, stream)?);
     stream.inspect(|&stream| view.lease.use_on(stream));
     Ok(Opened { tree, views: [view].into() })
 }

@@ -1,27 +1,22 @@
 //! Turns a value into a manifest and a table entry.
 #![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::allocate::allocate;
-use super::copy::{Packing, Source};
+use super::copy::plan;
 use super::numbering::Numbering;
 use super::view::Claim;
 use super::{Storage, Streams, Value, View};
 use crate::Result;
 use crate::cuda::{Place, Stream};
 use crate::manifest::{
-    Body, Device, EntryId, Few, LARGEST_MANIFEST, Manifest, PeerId, Route, SegmentId, SegmentRef,
-    StorageRef, Token,
+    Body, Device, EntryId, Few, LARGEST_MANIFEST, Label, Manifest, PeerId, Route, SegmentId,
+    SegmentRef, StorageRef, Token,
 };
-use crate::memory::{Role, Segment, export_foreign};
+use crate::memory::{Block, Role, Segment, export_foreign};
 use crate::os::Patience;
 use crate::peer::{Export, LARGEST_BODY, Lease, MOST_OPENS, Owner, reaper};
-
-/// A GPU copy keeps a tensor's offset, unless the bytes before the tensor would waste more than
-/// this. In a CPU copy they are never touched, and so cost nothing.
-const MOST_PADDING: i64 = 2 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -29,6 +24,33 @@ pub struct Options {
     pub ttl: Option<f64>,
     pub copy: Option<bool>,
     pub readonly: bool,
+}
+
+/// The memory of a channel. `stream` is the one that the call is ordered on.
+pub trait Slots {
+    /// A block that readers will map.
+    fn slot(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<Block>>;
+    /// A block that a frame only passes through.
+    fn staging(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<Block>>;
+}
+
+/// What makes a value a frame.
+pub struct Framing<'a> {
+    pub label: Label,
+    /// Where its tensors go. `None` leaves each on its device.
+    pub destination: Option<Place>,
+    /// It lies in a block of `slots` that its writer has finished with.
+    pub lent: bool,
+    pub slots: &'a dyn Slots,
+}
+
+/// Opens an entry for any number of opens, until it is revoked.
+pub fn share_frame(value: Value, framing: Framing, streams: Streams) -> Result<EntryId> {
+    let arrived = |storage: &Storage| framing.destination.is_none_or(|to| to == storage.place);
+    let copy = Some(!(framing.lent && value.storages.iter().all(arrived)));
+    let options = Options { readers: None, ttl: None, copy, readonly: false };
+    let export = Export { deadline: u64::MAX, is_frame: true, ..Export::default() };
+    draft(value, options, export, Some(framing), streams).map(|token| token.entry)
 }
 
 pub fn share(value: Value, options: Options, streams: Streams) -> Result<Token> {
@@ -41,7 +63,16 @@ pub fn share(value: Value, options: Options, streams: Streams) -> Result<Token> 
     });
     let deadline = Patience::seconds("ttl", options.ttl)?.deadline;
     let export = Export { opens: opens.transpose()?, deadline, ..Export::default() };
-    let Value { tree, storages, .. } = value;
+    draft(value, options, export, None, streams)
+}
+
+fn draft(
+    Value { tree, storages, .. }: Value,
+    options: Options,
+    export: Export,
+    framing: Option<Framing>,
+    streams: Streams,
+) -> Result<Token> {
     tree.check(|index| storages.get(index).map(|storage| storage.range.len() as u64))
         .map_err(|why| error!(NotShareable, "this value cannot be shared: {why}"))?;
 
@@ -49,6 +80,7 @@ pub fn share(value: Value, options: Options, streams: Streams) -> Result<Token> 
     let mut draft = Draft {
         owner: Owner::get()?,
         options,
+        framing,
         manifest: Manifest { tree, ..Manifest::default() },
         export,
         streams: Few::new(),
@@ -66,27 +98,30 @@ pub fn share(value: Value, options: Options, streams: Streams) -> Result<Token> 
     token
 }
 
-struct Draft {
+struct Draft<'a> {
     owner: &'static Owner,
     options: Options,
+    framing: Option<Framing<'a>>,
     manifest: Manifest,
     export: Export,
-    /// One for each of the manifest's devices.
+    /// One for each of the manifest's devices, unless everything goes to the CPU.
     streams: Few<Stream>,
     segments: Numbering<(SegmentId, bool)>,
     origins: Numbering<EntryId>,
     inherited: Numbering<(PeerId, u32, u64)>,
 }
 
-impl Draft {
+impl Draft<'_> {
     fn finish(&mut self, storages: Few<Storage>, streams: Streams) -> Result<Token> {
         for storage in &storages {
             let device = self.device(storage.place, streams)?;
             let blank = StorageRef { device, segment: None, origin: None, offset: 0, size: 0 };
             self.manifest.storages.push(blank);
         }
-        self.owner.sweep_a_little();
-        let mut to_copy = Vec::new();
+        if self.framing.is_none() {
+            self.owner.sweep_a_little();
+        }
+        let mut to_copy = Few::new();
         for (index, storage) in storages.into_iter().enumerate() {
             to_copy.extend(self.place(index, storage)?.map(|storage| (index, storage)));
         }
@@ -105,16 +140,35 @@ impl Draft {
         self.owner.insert(&mut self.export, &body)
     }
 
-    fn device(&mut self, place: Place, streams: Streams) -> Result<Option<u32>> {
-        let Some(gpu) = place.gpu() else { return Ok(None) };
+    fn destination(&self, from: Place) -> Place {
+        self.framing.as_ref().and_then(|framing| framing.destination).unwrap_or(from)
+    }
+
+    /// The stream that orders what comes from there, once `device` has picked it. A copy between
+    /// GPUs runs on its source's, so that later work there does not overtake it.
+    fn stream(&self, from: Place) -> Option<Stream> {
+        let gpu = from.gpu().or(self.destination(from).gpu())?;
+        self.streams.iter().copied().find(|stream| stream.gpu == gpu)
+    }
+
+    fn device(&mut self, from: Place, streams: Streams) -> Result<Option<u32>> {
+        let to = self.destination(from).gpu();
+        let Some(gpu) = from.gpu().or(to) else { return Ok(None) };
         if let Some(index) = self.streams.iter().position(|stream| stream.gpu == gpu) {
-            return Ok(Some(index as u32));
+            return Ok(to.map(|_| index as u32));
         }
         let stream = streams(gpu)?;
         stream.enter()?;
         self.streams.push(stream);
-        self.manifest.devices.push(Device { uuid: gpu.uuid, fence: None });
-        Ok(Some(self.streams.len() as u32 - 1))
+        self.manifest.devices.extend(to.map(|gpu| Device { uuid: gpu.uuid, fence: None }));
+        Ok(to.map(|_| self.streams.len() as u32 - 1))
+    }
+
+    fn block(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<Block>> {
+        match &self.framing {
+            Some(framing) => framing.slots.slot(place, size, stream),
+            None => allocate(place, size),
+        }
     }
 
     /// Describes a storage where it lies, or gives it back to be copied.
@@ -132,7 +186,7 @@ impl Draft {
                 views.max_by_key(|view| matches!(view.backing, Some((_, Claim::Block(_)))));
         }
         if let Some(view) = &storage.view {
-            self.inherit_fences(index, view)?;
+            self.inherit_fences(view)?;
         }
         let backing = storage.view.as_ref().and_then(|view| view.backing.as_ref());
         let segment = match (self.options.copy, backing, storage.place) {
@@ -157,9 +211,7 @@ impl Draft {
     }
 
     /// The value may have been opened on another stream than ours, which then has yet to wait.
-    fn inherit_fences(&mut self, index: usize, view: &View) -> Result<()> {
-        let stream =
-            self.manifest.storages[index].device.map(|device| self.streams[device as usize]);
+    fn inherit_fences(&mut self, view: &View) -> Result<()> {
         for awaited in &view.lease.kept.fences {
             let (owner, fence) = (awaited.owner, awaited.fence);
             if !awaited.is_finished()? {
@@ -169,9 +221,8 @@ impl Draft {
                 });
             }
         }
-        stream
-            .filter(|_| !self.manifest.inherited.is_empty())
-            .map_or(Ok(()), |stream| view.order(stream))
+        let unfinished = !(self.manifest.inherited.is_empty() && view.lease.copies.is_empty());
+        self.stream(view.place).filter(|_| unfinished).map_or(Ok(()), |stream| view.order(stream))
     }
 
     /// Keeps a view's memory from being reused. Returns the number of its origin, if it has one.
@@ -223,46 +274,44 @@ impl Draft {
 
     /// Copies what the tensors reach of these storages into one block for each place.
     #[inline(never)]
-    fn copy(&mut self, storages: Vec<(usize, Storage)>) -> Result<()> {
-        let mut reach: Vec<Option<(i64, i64)>> = vec![None; self.manifest.storages.len()];
-        for tensor in &self.manifest.tree.tensors {
-            let (bytes, all) =
-                (tensor.reach().unwrap_or(0..0), &mut reach[tensor.storage as usize]);
-            if !bytes.is_empty() {
-                let (start, end) = all.unwrap_or((bytes.start, bytes.end));
-                *all = Some((start.min(bytes.start), end.max(bytes.end)));
-            }
-        }
-        let mut cut = vec![0; reach.len()];
-        let mut by_device: BTreeMap<Option<u32>, Vec<Source>> = BTreeMap::new();
+    fn copy(&mut self, storages: Few<(usize, Storage)>) -> Result<()> {
+        let mut starts: Few<_> = self.manifest.storages.iter().map(|_| None).collect();
         for (index, storage) in storages {
-            let Some((first, end)) = reach[index] else { continue };
-            let at = |offset: i64| storage.range.start + offset as usize;
-            let device = self.manifest.storages[index].device;
-            if device.is_some() && first > MOST_PADDING {
-                cut[index] = first - first % 256;
+            starts[index] = Some((storage.place, storage.range.start));
+            let lent = self.framing.as_ref().is_some_and(|framing| framing.lent);
+            let backing = storage.view.as_ref().and_then(|view| view.backing.as_ref());
+            if let (true, Some((segment, _)), Some(stream)) =
+                (lent, backing, self.stream(storage.place))
+            {
+                segment.pin(&stream.gpu.enter()?)?;
             }
-            let source = Source { storage: index, start: at(cut[index]), used: at(first)..at(end) };
-            by_device.entry(device).or_default().push(source);
             self.export.sources.push(Box::new(storage));
         }
-        for tensor in &mut self.manifest.tree.tensors {
-            let elements = cut[tensor.storage as usize] / tensor.dtype.size() as i64;
-            tensor.offset = (tensor.offset - elements).max(0);
-        }
-        for (device, sources) in by_device {
-            let stream = device.map(|device| self.streams[device as usize]);
-            let packing = Packing::new(sources);
-            let block = allocate(stream.map_or(Place::Host, |s| Place::Gpu(s.gpu)), packing.size)?;
+        for packing in plan(&mut self.manifest.tree, &starts, self.framing.is_some()) {
+            let (from, size, stream) = (packing.from, packing.size, self.stream(packing.from));
+            let block = self.block(self.destination(from), size, stream)?;
             self.export.kept.blocks.push(Arc::clone(&block));
-            // SAFETY: the export keeps the block and the sources until the stream's fence passes.
-            unsafe { packing.run(block.address(), stream) }?;
+            // SAFETY: the export keeps the blocks and the sources until the stream's fence passes.
+            unsafe {
+                match (&self.framing, from, stream) {
+                    (Some(Framing { lent: false, slots, .. }), Place::Host, Some(stream)) => {
+                        let staging = slots.staging(from, size, None)?;
+                        self.export.sources.push(Box::new(Arc::clone(&staging)));
+                        packing.upload(&staging, &block, stream)
+                    }
+                    _ => packing.run(&block, stream),
+                }
+            }?;
             for (index, range) in packing.storages {
                 let segment = Arc::clone(&block.segment);
                 self.locate(index, segment, block.offset + range.start, range.len())?;
             }
         }
-        if self.streams.is_empty() {
+        // CPU memory has no fence.
+        if self.manifest.devices.is_empty() {
+            for stream in &self.streams {
+                stream.finish(&stream.gpu.enter()?, Patience::FOREVER)?;
+            }
             self.export.sources.clear();
         }
         Ok(())
@@ -270,7 +319,10 @@ impl Draft {
 
     /// The encoded manifest or, if an entry cannot hold it, a pointer to it.
     fn body(&mut self) -> Result<Vec<u8>> {
-        let bytes = Body::Inline(&self.manifest).encode();
+        let bytes = match &self.framing {
+            Some(framing) => Body::Frame(&self.manifest, &framing.label).encode(),
+            None => Body::Inline(&self.manifest).encode(),
+        };
         let size = bytes.len();
         if size <= LARGEST_BODY {
             return Ok(bytes);
@@ -282,12 +334,12 @@ impl Draft {
                  strings and bytes into uint8 tensors."
             );
         }
-        let block = allocate(Place::Host, size)?;
+        let block = self.block(Place::Host, size, None)?;
         // SAFETY: the block has at least `size` bytes, and no one else uses it.
         unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), block.address() as *mut u8, size) };
         let (segment, offset) = (block.segment.id, block.offset as u64);
         self.export.kept.blocks.push(block);
         let checksum = crc32fast::hash(&bytes);
-        Ok(Body::<&Manifest>::Spilled { segment, offset, size: size as u64, checksum }.encode())
+        Ok(Body::<&Manifest, _>::Spilled { segment, offset, size: size as u64, checksum }.encode())
     }
 }

@@ -1,16 +1,26 @@
-//! Opens a token or a name. Whatever can refuse comes before the open is spent.
+//! Opens a token, a name or a frame. Whatever can refuse comes before the open is spent.
 
+use std::ops::Range;
 use std::sync::Arc;
 
+use super::relocate::relocate;
 use super::view::Claim;
 use super::{Opened, Receiver, View, publish};
 use crate::cuda::{Gpu, Place, Stream};
-use crate::manifest::{Body, Few, Layout, Manifest, Route, SegmentRef, Source, StorageRef, Token};
-use crate::memory::{Segment, import};
+use crate::manifest::{
+    Body, Few, Label, Layout, Manifest, Route, SegmentId, SegmentRef, Source, StorageRef, Token,
+};
+use crate::memory::{Part, Segment, import};
 use crate::os::Patience;
 use crate::peer::directory::Directory;
-use crate::peer::{Awaited, Hold, Kept, Lease, Link, reaper};
+use crate::peer::{Awaited, Hold, Kept, Lease, Link, Tally, reaper};
 use crate::{Error, Kind, Result};
+
+/// Gets the descriptors of a segment that is not mapped yet.
+pub type Fetch<'a> = &'a dyn Fn(SegmentId) -> Result<Vec<Part>>;
+
+/// A storage's place and addresses, and what keeps them.
+pub(super) type Located = (Place, Range<usize>, Option<(Arc<Segment>, Claim)>);
 
 pub fn open(source: &Source, timeout: Option<f64>, receiver: &dyn Receiver) -> Result<Opened> {
     let patience = Patience::seconds("timeout", timeout)?;
@@ -39,82 +49,135 @@ fn open_token(token: Token, patience: Patience, receiver: &dyn Receiver) -> Resu
     let link =
         Link::to(token.entry.owner, patience).map_err(|error| explain_absence(token, error))?;
     let hold = Arc::new(Hold::raise(link, token.entry)?);
-    let link = &hold.link;
+    let fetch = |id| hold.link.fetch_parts(id, patience);
     let (body, seen) = hold.read()?;
-    let manifest = manifest(link, body, patience)?;
-
-    let on_gpu = |tensor: &Layout| manifest.storages[tensor.storage as usize].device.is_some();
-    receiver.accept(&manifest.tree, &on_gpu)?;
-    let gpus = manifest.devices.iter().map(|device| Gpu::by_uuid(&device.uuid));
-    let gpus = gpus.collect::<Result<Few<_>>>()?;
-    let streams = gpus.iter().map(|gpu| receiver.stream(gpu)).collect::<Result<Few<Stream>>>()?;
-    let mut kept = Kept { holds: [Arc::clone(&hold)].into(), ..Kept::default() };
-    for &(owner, fence) in &manifest.inherited {
-        let awaited = Awaited::inherit(link, owner, fence, patience)?;
-        kept.fences.extend((!awaited.is_finished()?).then_some(awaited));
-    }
-    let (inherited, mut waits) = (kept.fences.len(), Few::new());
-    for (device, &stream) in manifest.devices.iter().zip(&streams) {
-        let (scope, own) = (stream.enter()?, device.fence.map(|fence| Awaited::new(link, fence)));
-        // The owner's fence follows the inherited ones, but its death would release that one early.
-        for awaited in own.iter().chain(&kept.fences[..inherited]) {
-            waits.extend(
-                awaited.word_to_await(&scope)?.map(|word| (stream, word, awaited.fence.value)),
-            );
-        }
-        kept.fences.extend(own);
-    }
-    let mut origins = Vec::new();
-    for &origin in &manifest.origins {
-        let hold = Hold::adopt(origin, patience)?.map(Arc::new);
-        kept.holds.extend(hold.clone());
-        origins.push(hold.map_or(Claim::Orphan, Claim::Hold));
-    }
-
-    let place =
-        |storage: &StorageRef| storage.device.map_or(Place::Host, |i| Place::Gpu(gpus[i as usize]));
-    let mut segments: Few<Option<Arc<Segment>>> = manifest.segments.iter().map(|_| None).collect();
-    let mut located = Few::new();
-    for storage in &manifest.storages {
-        let Some(number) = storage.segment.map(|number| number as usize) else {
-            located.push((place(storage), 0..0, None));
-            continue;
-        };
-        let segment = match &mut segments[number] {
-            Some(segment) => segment,
-            none => none.insert(map(link, &manifest.segments[number], place(storage), patience)?),
-        };
-        let range = slice(segment, place(storage), storage.offset, storage.size)?;
-        let claim = match storage.origin {
-            Some(origin) => origins[origin as usize].clone(),
-            None if segment.id.owner == link.owner => Claim::Hold(Arc::clone(&hold)),
-            None => Claim::Orphan,
-        };
-        located.push((place(storage), range, Some((Arc::clone(segment), claim))));
-    }
-    kept.segments.extend(segments.into_iter().flatten());
-
-    hold.take(seen)?;
-    let lease = Arc::new(Lease::new(kept));
-    streams.iter().for_each(|&stream| lease.use_on(stream));
-    for (stream, word, value) in waits {
-        stream.wait_word(&stream.gpu.enter()?, word, value)?;
-    }
-    let view = |(place, range, backing)| View::create(place, range, Arc::clone(&lease), backing);
-    Ok(Opened { tree: manifest.tree, views: located.into_iter().map(view).collect() })
+    let Description { manifest, .. } = Description::read(body, &fetch)?;
+    let opening = Opening::check(manifest, None, receiver).map_err(|error| match error.kind {
+        Kind::Unsupported => error.and("The token is not spent."),
+        _ => error,
+    })?;
+    Ok(opening.finish(&hold, &fetch, patience, None, || hold.take(seen))?.0)
 }
 
-fn map(link: &Link, wanted: &SegmentRef, place: Place, patience: Patience) -> Result<Arc<Segment>> {
-    import(wanted, place, || link.fetch_parts(wanted.id, patience))
+/// A value that its receiver is able to take.
+pub struct Opening<'a> {
+    manifest: Manifest,
+    gpus: Few<&'static Gpu>,
+    destination: Option<Place>,
+    receiver: &'a dyn Receiver,
+}
+
+impl<'a> Opening<'a> {
+    /// A refusal here would be the same every time. Tensors are copied to `destination` if they
+    /// lie elsewhere.
+    pub fn check(
+        manifest: Manifest,
+        destination: Option<Place>,
+        receiver: &'a dyn Receiver,
+    ) -> Result<Self> {
+        let on_gpu = |tensor: &Layout| match destination {
+            Some(place) => place != Place::Host,
+            None => manifest.storages[tensor.storage as usize].device.is_some(),
+        };
+        receiver.accept(&manifest.tree, &on_gpu)?;
+        let gpus = manifest.devices.iter().map(|device| Gpu::by_uuid(&device.uuid));
+        Ok(Self { gpus: gpus.collect::<Result<_>>()?, manifest, destination, receiver })
+    }
+
+    /// Maps the value, calls `spend`, and orders the receiver's streams behind its fences.
+    pub fn finish(
+        self,
+        hold: &Arc<Hold>,
+        fetch: Fetch,
+        patience: Patience,
+        tally: Option<Tally>,
+        spend: impl FnOnce() -> Result<()>,
+    ) -> Result<(Opened, Arc<Lease>)> {
+        let (link, manifest) = (&hold.link, &self.manifest);
+        let target = self.destination.and_then(Place::gpu);
+        let used = self.gpus.iter().map(|&gpu| target.unwrap_or(gpu));
+        let used = used.chain(target.filter(|_| self.gpus.is_empty()));
+        let streams = used.map(|gpu| self.receiver.stream(gpu)).collect::<Result<Few<Stream>>>()?;
+        let mut kept = Kept { holds: [Arc::clone(hold)].into(), ..Kept::default() };
+        for &(owner, fence) in &manifest.inherited {
+            let awaited = Awaited::inherit(link, owner, fence, patience)?;
+            kept.fences.extend((!awaited.is_finished()?).then_some(awaited));
+        }
+        let (inherited, mut waits) = (kept.fences.len(), Few::new());
+        for (number, &stream) in streams.iter().enumerate() {
+            let fence = manifest.devices.get(number).and_then(|device| device.fence);
+            let (scope, own) = (stream.enter()?, fence.map(|fence| Awaited::new(link, fence)));
+            // The owner's fence follows the inherited ones, but its death would release it early.
+            for awaited in own.iter().chain(&kept.fences[..inherited]) {
+                let word = awaited.word_to_await(&scope)?;
+                waits.extend(word.map(|word| (stream, word, awaited.fence.value)));
+            }
+            kept.fences.extend(own);
+        }
+        let mut located = self.locate(hold, fetch, patience, &mut kept)?;
+
+        spend()?;
+        let (mut lease, mut tree) = (Lease::new(kept), self.manifest.tree);
+        lease.tally = tally;
+        streams.iter().for_each(|&stream| lease.use_on(stream));
+        for (stream, word, value) in waits {
+            stream.wait_word(&stream.gpu.enter()?, word, value)?;
+        }
+        if let Some(to) = self.destination.filter(|&to| located.iter().any(|at| at.0 != to)) {
+            relocate(&mut tree, &mut located, &mut lease, to, &streams)?;
+        }
+        let lease = Arc::new(lease);
+        let view =
+            |(place, range, backing)| View::create(place, range, Arc::clone(&lease), backing);
+        Ok((Opened { tree, views: located.into_iter().map(view).collect() }, lease))
+    }
+
+    /// Finds each storage, and adds what they need to `kept`.
+    fn locate(
+        &self,
+        hold: &Arc<Hold>,
+        fetch: Fetch,
+        patience: Patience,
+        kept: &mut Kept,
+    ) -> Result<Few<Located>> {
+        let (manifest, mut origins) = (&self.manifest, Vec::new());
+        for &origin in &manifest.origins {
+            let hold = Hold::adopt(origin, patience)?.map(Arc::new);
+            kept.holds.extend(hold.clone());
+            origins.push(hold.map_or(Claim::Orphan, Claim::Hold));
+        }
+        let mut segments: Few<Option<Arc<Segment>>> =
+            manifest.segments.iter().map(|_| None).collect();
+        let mut located = Few::new();
+        for &StorageRef { device, segment, origin, offset, size } in &manifest.storages {
+            let place = device.map_or(Place::Host, |i| Place::Gpu(self.gpus[i as usize]));
+            let Some(number) = segment.map(|number| number as usize) else {
+                located.push((place, 0..0, None));
+                continue;
+            };
+            let segment = match &mut segments[number] {
+                Some(segment) => segment,
+                none => none.insert(map(&manifest.segments[number], place, fetch)?),
+            };
+            let range = slice(segment, place, offset, size)?;
+            let claim = match origin {
+                Some(origin) => origins[origin as usize].clone(),
+                None if segment.id.owner == hold.link.owner => Claim::Hold(Arc::clone(hold)),
+                None => Claim::Orphan,
+            };
+            located.push((place, range, Some((Arc::clone(segment), claim))));
+        }
+        kept.segments.extend(segments.into_iter().flatten());
+        Ok(located)
+    }
+}
+
+fn map(wanted: &SegmentRef, place: Place, fetch: Fetch) -> Result<Arc<Segment>> {
+    import(wanted, place, || fetch(wanted.id))
 }
 
 /// Checks what the owner claims against the segment as it really is.
-fn slice(
-    segment: &Segment,
-    place: Place,
-    offset: u64,
-    size: u64,
-) -> Result<std::ops::Range<usize>> {
+fn slice(segment: &Segment, place: Place, offset: u64, size: u64) -> Result<Range<usize>> {
     segment.slice(offset, size).filter(|_| segment.place == place).ok_or_else(|| {
         error!(
             Protocol,
@@ -125,22 +188,43 @@ fn slice(
     })
 }
 
-#[allow(unsafe_code)]
-fn manifest(link: &Link, body: Body, patience: Patience) -> Result<Manifest> {
-    let (id, offset, size, checksum) = match body {
-        Body::Inline(manifest) => return Ok(manifest),
-        Body::Spilled { segment, offset, size, checksum } => (segment, offset, size, checksum),
-    };
-    let segment =
-        map(link, &SegmentRef { id, route: Route::Host, readonly: false }, Place::Host, patience)?;
-    let range = slice(&segment, Place::Host, offset, size)?;
-    let mut bytes = vec![0; range.len()];
-    // SAFETY: the range is mapped while `segment` lives. Only the copy is checked and read.
-    unsafe {
-        std::ptr::copy_nonoverlapping(range.start as *const u8, bytes.as_mut_ptr(), range.len())
-    };
-    match (crc32fast::hash(&bytes) == checksum).then(|| Body::decode(&bytes)).transpose()? {
-        Some(Body::Inline(manifest)) => Ok(manifest),
-        _ => bail!(Protocol, "the owner's description of this value is damaged. Share it again."),
+/// All that an entry says.
+pub struct Description {
+    pub manifest: Manifest,
+    pub label: Option<Label>,
+    /// Where it lay, if it was too long for the entry.
+    pub segment: Option<Arc<Segment>>,
+}
+
+impl Description {
+    fn of(body: Body, segment: Option<Arc<Segment>>) -> Result<Self> {
+        match body {
+            Body::Inline(manifest) => Ok(Self { manifest, label: None, segment }),
+            Body::Frame(manifest, label) => Ok(Self { manifest, label: Some(label), segment }),
+            Body::Spilled { .. } => Err(damaged()),
+        }
     }
+
+    #[allow(unsafe_code)]
+    pub fn read(body: Body, fetch: Fetch) -> Result<Self> {
+        let Body::Spilled { segment: id, offset, size, checksum } = body else {
+            return Self::of(body, None);
+        };
+        let wanted = SegmentRef { id, route: Route::Host, readonly: false };
+        let segment = map(&wanted, Place::Host, fetch)?;
+        let range = slice(&segment, Place::Host, offset, size)?;
+        let mut bytes = vec![0; range.len()];
+        // SAFETY: the range is mapped while `segment` lives. Only the copy is checked and read.
+        unsafe {
+            std::ptr::copy_nonoverlapping(range.start as *const u8, bytes.as_mut_ptr(), range.len())
+        };
+        if crc32fast::hash(&bytes) != checksum {
+            return Err(damaged());
+        }
+        Self::of(Body::decode(&bytes)?, Some(segment))
+    }
+}
+
+fn damaged() -> Error {
+    error!(Protocol, "the owner's description of this value is damaged. Share it again.")
 }

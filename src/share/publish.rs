@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use sha2::{Digest, Sha256};
-
 use super::{Options, Streams, Value, share};
 use crate::manifest::{Name, Token};
 use crate::os::{Mutex, Patience, PerProcess, exit};
@@ -21,10 +19,8 @@ struct Published {
 /// By link. The lock also keeps changes to the directory from overlapping.
 static NAMES: PerProcess<Mutex<BTreeMap<String, Published>>> = PerProcess::new();
 
-/// A hash, since a name may hold `/` and `..`, and escaping could overflow a file name.
 fn link_of(name: &Name) -> String {
-    let hash = Sha256::digest(name.as_str());
-    format!("value-{:032x}", u128::from_be_bytes(std::array::from_fn(|i| hash[i])))
+    name.file("value")
 }
 
 /// The version and the token that a link carries.

@@ -94,12 +94,8 @@ impl View {
     pub fn order(&self, stream: Stream) -> Result<()> {
         let scope = stream.enter()?;
         self.lease.use_on(stream);
-        for awaited in &self.lease.kept.fences {
-            if let Some(word) = awaited.word_to_await(&scope)? {
-                stream.wait_word(&scope, word, awaited.fence.value)?;
-            }
-        }
-        Ok(())
+        self.lease.kept.fences.iter().try_for_each(|awaited| awaited.order(&scope, stream))?;
+        self.lease.copies.iter().try_for_each(|copy| stream.wait_event(&scope, copy))
     }
 }
 

@@ -1,11 +1,14 @@
 //! Ending a token, and waiting for readers or for data.
 
+use std::sync::Arc;
+
 use super::Storage;
 use crate::Result;
+use crate::cuda::Event;
 use crate::fence::Progress;
 use crate::manifest::{EntryId, Token};
 use crate::os::Patience;
-use crate::peer::{Owner, Standing, Status};
+use crate::peer::{Awaited, Owner, Standing, Status};
 
 fn owner_of(token: Token) -> Result<&'static Owner> {
     Owner::existing().filter(|owner| owner.id == token.entry.owner).ok_or_else(|| {
@@ -68,16 +71,22 @@ pub fn wait_released(token: Token, timeout: Option<f64>) -> Result<bool> {
 /// Waits until the owner's work on an opened value has finished.
 pub fn wait(storages: &[Storage], timeout: Option<f64>) -> Result<()> {
     let patience = Patience::seconds("timeout", timeout)?;
-    for view in storages.iter().flat_map(Storage::views) {
-        for awaited in &view.lease.kept.fences {
-            if patience.until(|| Ok(awaited.is_finished()?.then_some(())))?.is_none() {
-                bail!(
-                    Timeout,
-                    "the owner's GPU work on this value did not finish in time. The value is \
-                     still valid: wait again, or give a longer timeout."
-                );
-            }
-        }
-    }
-    Ok(())
+    let mut views = storages.iter().flat_map(Storage::views);
+    views.try_for_each(|view| wait_finished(&view.lease.kept.fences, &view.lease.copies, patience))
+}
+
+/// Waits for its owners' work on a value, and for this process's own copies of it.
+pub fn wait_finished(fences: &[Awaited], copies: &[Arc<Event>], patience: Patience) -> Result<()> {
+    let finished = || {
+        let fences = fences.iter().map(Awaited::is_finished);
+        let mut all = fences.chain(copies.iter().map(|copy| copy.has_passed()));
+        Ok(all.try_fold(true, |all, one| one.map(|one| all && one))?.then_some(()))
+    };
+    patience.until(finished)?.ok_or_else(|| {
+        error!(
+            Timeout,
+            "the owner's GPU work on this value did not finish in time. The value is still valid: \
+             wait again, or give a longer timeout."
+        )
+    })
 }

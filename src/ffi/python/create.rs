@@ -7,12 +7,12 @@ use super::framework::Target;
 use super::pack::Reference;
 use super::unpack::unpack;
 use super::{Object, adapters};
-use crate::libtorch::parse_device;
+use crate::cuda::Place;
 use crate::manifest::{Dtype, Layout};
 use crate::peer::Keeper;
 use crate::share;
 
-fn layout(shape: &Object, dtype: &Object, strides: Option<&Object>) -> PyResult<Layout> {
+pub fn layout(shape: &Object, dtype: &Object, strides: Option<&Object>) -> PyResult<Layout> {
     let adapters = adapters(shape.py())?;
     let integers = |list| adapters.call_method1("integers", (list,))?.extract::<Vec<i64>>();
     let name: String = adapters.call_method1("dtype_name", (dtype,))?.extract()?;
@@ -32,9 +32,8 @@ pub fn empty<'py>(
 ) -> PyResult<Object<'py>> {
     let py = shape.py();
     let (layout, target) = (layout(shape, dtype, None)?, Target::new(py, framework, None)?);
-    let device: String = adapters(py)?.call_method1("device_name", (device,))?.extract()?;
-    let place = || parse_device(&device, || target.current_gpu());
-    unpack(py, py.detach(|| share::empty(layout, place()?, &target))?, target.framework)
+    let place = target.place(device)?;
+    unpack(py, py.detach(|| share::empty(layout, place, &target))?, target.framework)
 }
 
 /// Returns a tensor over GPU memory from any context, which must outlive it.
@@ -83,11 +82,7 @@ pub fn open_ipc_handle<'py>(
     let (py, adapters) = (shape.py(), adapters(shape.py())?);
     let (layout, target) = (layout(shape, dtype, strides)?, Target::new(py, framework, None)?);
     let handle: Vec<u8> = adapters.call_method1("handle_bytes", (handle,))?.extract()?;
-    let name = |device| adapters.call_method1("device_name", (device,))?.extract::<String>();
-    let device = device.map_or_else(|| Ok("cuda:0".into()), name)?;
-    let opened = py.detach(|| {
-        let ordinal = parse_device(&device, || target.current_gpu())?.ordinal();
-        share::open_ipc_handle(&handle, offset, layout, ordinal, &target)
-    })?;
+    let ordinal = device.map_or(Ok(0), |device| target.place(device).map(Place::ordinal))?;
+    let opened = py.detach(|| share::open_ipc_handle(&handle, offset, layout, ordinal, &target))?;
     unpack(py, opened, target.framework)
 }

@@ -2,10 +2,10 @@
 
 use pyo3::prelude::*;
 
-use super::Object;
 use super::streams::Choice;
 use super::torch::Torch;
-use crate::cuda::{Gpu, Stream};
+use super::{Object, adapters};
+use crate::cuda::{Gpu, Place, Stream};
 use crate::manifest::{Layout, Tree};
 use crate::share::Receiver;
 use crate::{Result, libtorch};
@@ -65,8 +65,7 @@ impl Framework {
             };
             bail!(
                 Unsupported,
-                "framework={name:?} cannot represent {lacks}. The token is not spent: open it in \
-                 another framework."
+                "framework={name:?} cannot represent {lacks}. Open it in another framework."
             );
         }
         Ok(())
@@ -82,6 +81,15 @@ pub struct Target {
 impl Target {
     pub fn new(py: Python, framework: Option<&str>, stream: Option<&Object>) -> PyResult<Self> {
         Ok(Self { framework: Framework::named(py, framework)?, choice: Choice::new(stream)? })
+    }
+
+    /// Reads a `device` argument.
+    pub fn place(&self, device: &Object) -> PyResult<Place> {
+        let name: String = match device.extract() {
+            Ok(name) => name,
+            Err(_) => adapters(device.py())?.call_method1("device_name", (device,))?.extract()?,
+        };
+        Ok(device.py().detach(|| libtorch::parse_device(&name, || self.current_gpu()))?)
     }
 
     pub fn current_gpu(&self) -> Result<&'static Gpu> {

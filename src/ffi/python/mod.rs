@@ -1,12 +1,15 @@
 //! The extension module `cudashare._core`. A warm `share` or `open` runs no Python code.
 
 mod array;
+mod channel;
 mod create;
 mod dlpack;
 mod errors;
+mod frame;
 mod framework;
 mod pack;
 mod pool;
+mod shared_stream;
 mod streams;
 mod torch;
 mod unpack;
@@ -169,9 +172,16 @@ fn stats(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
     pyo3::types::IntoPyDict::into_py_dict(core::stats(), py)
 }
 
-/// Stops the background threads from touching Python again.
+/// Closes the writers, and finishes the blocks of shared streams.
+#[pyfunction]
+fn _flush(py: Python) {
+    py.detach(crate::os::exit::flush);
+}
+
+/// Flushes, and stops the background threads from touching Python again.
 #[pyfunction]
 fn _begin_exit(py: Python) {
+    _flush(py);
     py.detach(|| crate::os::exit::INTERPRETER.close());
 }
 
@@ -185,9 +195,10 @@ fn _main(py: Python, arguments: Vec<OsString>, relaunch: Vec<OsString>) -> i32 {
 mod _core {
     #[pymodule_export]
     use super::{
-        _begin_exit, _main, array::Array, create::empty, create::from_pointer,
-        create::open_ipc_handle, open, publish, record_stream, revoke, share, stats,
-        torch::_use_torch, unpublish, wait, wait_opened, wait_released,
+        _begin_exit, _flush, _main, array::Array, channel::Loan, channel::Reader, channel::Writer,
+        create::empty, create::from_pointer, create::open_ipc_handle, frame::Frame, open, publish,
+        record_stream, revoke, share, shared_stream::_Member, stats, torch::_use_torch, unpublish,
+        wait, wait_opened, wait_released,
     };
     #[pymodule_export]
     #[allow(non_upper_case_globals)]

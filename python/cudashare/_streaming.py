@@ -1,0 +1,54 @@
+"""Fits channels into asyncio and multiprocessing, for the core, which calls these functions."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from . import _core
+from .errors import ClosedError, TimeoutError
+
+# A frame that waits for GPU work keeps the descriptor readable, so it is polled.
+_SHORTEST_POLL, _LONGEST_POLL = 0.0001, 0.002
+_flushing: set[int] = set()
+
+
+async def next_frame(reader: _core.Reader) -> _core.Frame:
+    asyncio = sys.modules.get("asyncio")
+    if asyncio is None:
+        raise RuntimeError("`async for` over a Reader needs asyncio. Elsewhere, use its fileno().")
+    # Other tasks get their turn even while frames never run out.
+    await asyncio.sleep(0)
+    pause = 0.0
+    while True:
+        try:
+            descriptor = reader.fileno()
+            return reader.recv(0)
+        except ClosedError:
+            raise StopAsyncIteration from None
+        except TimeoutError:
+            pass
+        await _readable(asyncio.get_running_loop(), descriptor)
+        if pause:
+            await asyncio.sleep(pause)
+        pause = min(max(2 * pause, _SHORTEST_POLL), _LONGEST_POLL)
+
+
+async def _readable(loop: Any, descriptor: int) -> None:
+    # A copy, since a loop has one callback for each descriptor, and the reader may be closed.
+    copy, ready = os.dup(descriptor), loop.create_future()
+    try:
+        loop.add_reader(copy, lambda: ready.done() or ready.set_result(None))
+        await ready
+    finally:
+        loop.remove_reader(copy)
+        os.close(copy)
+
+
+def flush_when_worker_ends() -> None:
+    """A forked worker of multiprocessing ends with `os._exit`, which skips every exit handler."""
+    util = sys.modules.get("multiprocessing.util")
+    if util and sys.modules["multiprocessing"].parent_process() and os.getpid() not in _flushing:
+        _flushing.add(os.getpid())
+        util.Finalize(None, _core._flush, exitpriority=-100)

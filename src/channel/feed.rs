@@ -1,0 +1,302 @@
+//! One writer's frames, as a reader takes them.
+
+use std::sync::Arc;
+
+use super::inbox::Inbox;
+use super::names::WriterId;
+use super::pages::Alarm;
+use super::{Mode, Options};
+use crate::cuda::{Event, Stream};
+use crate::fence::Progress;
+use crate::manifest::{EntryId, Few, Label, Manifest, Name, SegmentId, Tree};
+use crate::memory::Part;
+use crate::os::{Fd, Patience};
+use crate::peer::{Awaited, Hold, Link, Tally, bad_answer, reaper};
+use crate::share::{Description, Opened, Opening, Receiver, wait_finished};
+use crate::{Error, Kind, Result};
+
+pub struct Frame {
+    pub data: Opened,
+    pub meta: Tree,
+    pub seq: u64,
+    pub timestamp_ns: i64,
+    /// The frames that were skipped since this source's last.
+    pub dropped: u64,
+    /// How many writers of this name the reader had met before this one.
+    pub epoch: u64,
+    pub completion: Completion,
+}
+
+/// Tells when a frame is finished, and keeps none of its memory.
+pub struct Completion {
+    pub source: Arc<Name>,
+    fences: Few<Awaited>,
+    copies: Vec<Arc<Event>>,
+}
+
+impl Completion {
+    pub fn wait(&self, timeout: Option<f64>) -> Result<()> {
+        wait_finished(&self.fences, &self.copies, Patience::seconds("timeout", timeout)?)
+            .map_err(|error| error.and(format_args!("It is a frame of {}.", self.source)))
+    }
+}
+
+/// How a feed stands.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Look {
+    /// `take` has a frame to give.
+    Ready,
+    Empty,
+    /// A frame is there, and waits for GPU work: the writer's on it, or ours on earlier ones. Or
+    /// frames were lost just now, and another look tells what is left.
+    Busy,
+    /// The caller holds as many frames as it may.
+    Full {
+        depth: usize,
+        has_frame: bool,
+    },
+    Closed,
+    Died,
+}
+
+/// A frame that is held, and has not been given out.
+struct Candidate {
+    seq: u64,
+    hold: Arc<Hold>,
+    manifest: Manifest,
+    label: Label,
+}
+
+impl Candidate {
+    fn progress(&self) -> Progress {
+        self.hold.link.fences.progress_of_all(self.manifest.devices.iter().filter_map(|d| d.fence))
+    }
+}
+
+pub struct Feed {
+    pub name: Arc<Name>,
+    epoch: u64,
+    options: Options,
+    link: Arc<Link>,
+    inbox: Arc<Inbox>,
+    /// No earlier frame will be given out.
+    next: u64,
+    /// The frame after the last one that was.
+    expected: u64,
+    candidate: Option<Candidate>,
+    tally: Tally,
+    /// Those that the last frame was opened on.
+    streams: Few<Stream>,
+    /// A frame was lost to the writer's end, or to a fault of its GPU work.
+    failed: bool,
+}
+
+impl Feed {
+    /// `None` if that writer has closed or died.
+    pub fn join(
+        (name, epoch): (Name, u64),
+        writer: WriterId,
+        options: Options,
+        alarm: (&Arc<Alarm>, &Fd),
+        patience: Patience,
+    ) -> Result<Option<Self>> {
+        let join =
+            |link| Ok(Inbox::join(writer, options.mode, alarm, patience)?.map(|j| (link, j)));
+        let (link, (inbox, next)) = match Link::to(writer.0, patience).and_then(join) {
+            Ok(Some(joined)) => joined,
+            Err(error) if error.kind != Kind::NotFound => {
+                return Err(error.and(format_args!("It is the writer of {name}.")));
+            }
+            _ => return Ok(None),
+        };
+        let (name, (candidate, tally, streams, failed)) = (Arc::new(name), Default::default());
+        let expected = next;
+        Ok(Some(Self {
+            name,
+            epoch,
+            options,
+            link,
+            inbox,
+            next,
+            expected,
+            candidate,
+            tally,
+            streams,
+            failed,
+        }))
+    }
+
+    pub fn has_frames(&self) -> bool {
+        self.candidate.is_some() || self.next < self.inbox.page.ring().head().sent
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.failed || self.inbox.has_hung_up() || self.inbox.page.ring().head().closed
+    }
+
+    /// Ends the leases of released frames whose streams have passed.
+    pub fn reap(&self) {
+        if self.tally.used() > self.tally.held() {
+            reaper::reap_now(&self.streams);
+        }
+    }
+
+    /// Lets go of a frame that was not given out, unless the next call must go on waiting for it.
+    pub fn rest(&mut self) {
+        if !self.options.finishes() {
+            self.candidate = None;
+        }
+    }
+
+    pub fn look(&mut self, patience: Patience) -> Result<Look> {
+        // The end is read first: no frame follows it.
+        let (ended, depth) = (self.has_ended(), self.inbox.page.depth());
+        let has_frame = self.has_frames();
+        if ended && !has_frame {
+            let closed = self.inbox.page.ring().head().closed && !self.failed;
+            return Ok(if closed { Look::Closed } else { Look::Died });
+        } else if self.tally.held() >= depth {
+            return Ok(Look::Full { depth, has_frame });
+        } else if !has_frame {
+            return Ok(Look::Empty);
+        }
+        if self.tally.used() >= depth {
+            self.reap();
+            if self.tally.used() >= depth {
+                return Ok(Look::Busy);
+            }
+        }
+        for _ in 0..depth {
+            self.choose(patience)?;
+            let Some(candidate) = &self.candidate else { break };
+            match candidate.progress() {
+                Progress::Pending if self.options.finishes() => break,
+                Progress::Failed => self.lose(candidate.seq),
+                _ => return Ok(Look::Ready),
+            }
+        }
+        Ok(Look::Busy)
+    }
+
+    /// Makes the right frame the candidate, if there is one.
+    fn choose(&mut self, patience: Patience) -> Result<()> {
+        let (ring, newest) = (self.inbox.page.ring(), self.options.mode == Mode::Latest);
+        if let Some(candidate) = &self.candidate {
+            let sent = ring.head().sent;
+            let (oldest, wanted) =
+                (ring.oldest(sent), if newest { sent.max(1) - 1 } else { ring.oldest(sent) });
+            if candidate.seq >= wanted {
+                return Ok(());
+            }
+            if self.options.finishes() {
+                // A writer may always be ahead of its GPU, so give way only to a finished frame.
+                if candidate.progress() != Progress::Pending {
+                    let finished = |seq| {
+                        let better = self.hold(ring.entry(seq)?, seq, patience)?.ok()?;
+                        (better.progress() == Progress::Finished).then_some(better)
+                    };
+                    if let Some(better) =
+                        (oldest.max(candidate.seq + 1)..=wanted).rev().find_map(finished)
+                    {
+                        (self.next, self.candidate) = (better.seq, Some(better));
+                    }
+                }
+                return Ok(());
+            }
+        }
+        let mut next = self.next;
+        let found = ring.find(&mut next, newest, |entry| self.hold(entry, 0, patience));
+        (self.next, self.candidate) = (next, None);
+        match found {
+            Some(Ok(candidate)) => self.candidate = Some(Candidate { seq: next, ..candidate }),
+            Some(Err(error)) => self.refuse(next, error)?,
+            None => self.pass(next),
+        }
+        Ok(())
+    }
+
+    /// `None` if the entry has been closed.
+    fn hold(&self, entry: u64, seq: u64, patience: Patience) -> Option<Result<Candidate>> {
+        let id = EntryId {
+            owner: self.link.owner,
+            index: (entry >> 32) as u32,
+            generation: entry as u32,
+        };
+        let attempt = || {
+            let hold = Hold::raise(Arc::clone(&self.link), id)?;
+            let Some(body) = hold.read_frame()? else { return Ok(None) };
+            let Description { manifest, label, segment } =
+                Description::read(body, &|id| self.fetch(id, patience))?;
+            segment.inspect(|segment| self.inbox.keep_mapped(segment));
+            let label = label.ok_or_else(bad_answer)?;
+            Ok(Some(Candidate { seq, hold: Arc::new(hold), manifest, label }))
+        };
+        attempt().transpose()
+    }
+
+    fn fetch(&self, id: SegmentId, patience: Patience) -> Result<Vec<Part>> {
+        match (id.owner == self.link.owner).then(|| self.inbox.take_part(id.serial)).flatten() {
+            Some(part) => Ok(vec![part]),
+            None => self.link.fetch_parts(id, patience),
+        }
+    }
+
+    /// Opens the frame that `look` found, without consuming it. `None` if it is lost after all.
+    pub fn take(&mut self, receiver: &dyn Receiver, patience: Patience) -> Result<Option<Frame>> {
+        let Candidate { seq, hold, manifest, label } = self.candidate.take().expect("it is ready");
+        let opening = match Opening::check(manifest, self.options.device, receiver) {
+            Ok(opening) => opening,
+            Err(error) => return Err(self.skip(seq, error)),
+        };
+        let (fetch, tally) = (|id| self.fetch(id, patience), Some(self.tally.clone()));
+        let (data, lease) = match opening.finish(&hold, &fetch, patience, tally, || Ok(())) {
+            Ok(opened) => opened,
+            Err(error) => return self.refuse(seq, error).map(|()| None),
+        };
+        lease.kept.segments.iter().for_each(|segment| self.inbox.keep_mapped(segment));
+        self.streams = lease.streams().into_iter().collect();
+        if self.options.finishes() {
+            wait_finished(&[], &lease.copies, Patience::FOREVER)?;
+        }
+        let (fences, copies) = (lease.kept.fences.clone(), lease.copies.clone());
+        let completion = Completion { source: Arc::clone(&self.name), fences, copies };
+        let (Label { timestamp_ns, meta }, dropped) = (label, seq - self.expected);
+        Ok(Some(Frame { data, meta, seq, timestamp_ns, dropped, epoch: self.epoch, completion }))
+    }
+
+    pub fn consume(&mut self, seq: u64) {
+        self.expected = seq + 1;
+        self.pass(seq + 1);
+    }
+
+    fn pass(&mut self, next: u64) {
+        self.next = next;
+        self.inbox.seat().advance(next);
+        if self.options.mode == Mode::All {
+            self.inbox.page.bell().ring(|| ());
+        }
+        self.inbox.leave_if_drained();
+    }
+
+    fn lose(&mut self, seq: u64) {
+        (self.candidate, self.failed) = (None, true);
+        self.pass(seq + 1);
+    }
+
+    fn skip(&mut self, seq: u64, error: Error) -> Error {
+        self.pass(seq + 1);
+        error.and(format_args!("Frame {seq} of {} is skipped.", self.name))
+    }
+
+    /// Decides what an error means for a frame. One that another try may open is kept.
+    fn refuse(&mut self, seq: u64, error: Error) -> Result<()> {
+        match error.kind {
+            Kind::NotFound => self.lose(seq),
+            // The death may be that of an earlier writer, whose frame this one passed on.
+            Kind::PeerDied => self.pass(seq + 1),
+            Kind::Protocol => return Err(self.skip(seq, error)),
+            _ => return Err(error),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,143 @@
+//! A reader's connection to one channel. Slots arrive on it, and its end tells of the writer's.
+
+use std::collections::BTreeMap;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::io::Errno;
+
+use super::Mode;
+use super::names::WriterId;
+use super::pages::{Alarm, DEPTHS, RingPage, SEATS};
+use super::ring::Seat;
+use crate::Result;
+use crate::memory::{Part, Segment};
+use crate::os::socket::Socket;
+use crate::os::{Fd, Mutex, Patience};
+use crate::peer::wire::{self, Reply, Request};
+use crate::peer::{Line, Service, Watched, bad_answer};
+
+/// Notices in one turn, so that a faulty writer cannot keep the service thread.
+const NOTICES_AT_ONCE: usize = 1024;
+/// No sound writer has so many segments. Those beyond can still be asked for.
+const MOST_SLOTS: usize = 1 << 14;
+
+enum Slot {
+    Sent(Part),
+    /// It stays mapped until the writer retires it, however seldom frames come.
+    Mapped {
+        _segment: Option<Arc<Segment>>,
+    },
+}
+
+pub struct Inbox {
+    socket: Socket,
+    pub page: RingPage,
+    seat: usize,
+    alarm: Arc<Alarm>,
+    /// By serial number.
+    slots: Mutex<BTreeMap<u64, Slot>>,
+    hung_up: AtomicBool,
+}
+
+impl Inbox {
+    /// Returns it with the number of its first frame, or `None` if that writer has closed.
+    pub fn join(
+        (owner, channel): WriterId,
+        mode: Mode,
+        (alarm, bell): (&Arc<Alarm>, &Fd),
+        patience: Patience,
+    ) -> Result<Option<(Arc<Self>, u64)>> {
+        let (line, files) = (Line::to(owner, patience)?, [bell.as_fd(), alarm.poke.as_fd()]);
+        let (reply, files) = line.ask(&Request::Join { channel, mode }, &files, patience)?;
+        let (page, seat, first) = match (reply, &files[..]) {
+            (Reply::Gone, _) => return Ok(None),
+            (Reply::Joined { depth, seat, first }, [ring, ..])
+                if DEPTHS.contains(&depth) && (seat as usize) < SEATS =>
+            {
+                (RingPage::open(ring, depth)?, seat as usize, first)
+            }
+            _ => return Err(bad_answer()),
+        };
+        let (alarm, (slots, hung_up)) = (Arc::clone(alarm), Default::default());
+        let inbox = Arc::new(Self { socket: line.socket, page, seat, alarm, slots, hung_up });
+        Service::get()?.watch(&inbox)?;
+        Ok(Some((inbox, first)))
+    }
+
+    pub fn seat(&self) -> &Seat {
+        self.page.seat(self.seat)
+    }
+
+    /// If it has, the ring shows all that the writer ever sent.
+    pub fn has_hung_up(&self) -> bool {
+        // Acquire pairs with the store in `attend`.
+        self.hung_up.load(Ordering::Acquire)
+    }
+
+    /// Handles the notices that have come. Returns false at the end of the connection.
+    fn listen(&self, slots: &mut BTreeMap<u64, Slot>) -> bool {
+        for _ in 0..NOTICES_AT_ONCE {
+            let message = match self.socket.receive() {
+                Ok(message) if !message.bytes.is_empty() => message,
+                // A reset is reported once, ahead of the messages that are still there.
+                Err(Errno::CONNRESET | Errno::INTR) => continue,
+                other => return other.is_err(),
+            };
+            if let (_, Some(Reply::Slots { retired, added })) = wire::decode(&message.bytes) {
+                retired.iter().for_each(|serial| _ = slots.remove(serial));
+                let room = MOST_SLOTS.saturating_sub(slots.len());
+                let part = |file, size| Slot::Sent(Part { file, size: size as usize });
+                let new = added.into_iter().zip(message.files).take(room);
+                slots.extend(new.map(|((serial, size), file)| (serial, part(file, size))));
+                self.seat().heard.fetch_add(1, Ordering::Relaxed);
+            }
+        }
+        true
+    }
+
+    /// The descriptor of a slot, if the writer has sent it.
+    pub fn take_part(&self, serial: u64) -> Option<Part> {
+        let mut slots = self.slots.lock();
+        self.listen(&mut slots);
+        match std::mem::replace(slots.get_mut(&serial)?, Slot::Mapped { _segment: None }) {
+            Slot::Sent(part) => Some(part),
+            Slot::Mapped { .. } => None,
+        }
+    }
+
+    pub fn keep_mapped(&self, segment: &Arc<Segment>) {
+        if let Some(slot) = self.slots.lock().get_mut(&segment.id.serial)
+            && !matches!(slot, Slot::Mapped { _segment: Some(_) })
+        {
+            *slot = Slot::Mapped { _segment: Some(Arc::clone(segment)) };
+        }
+    }
+
+    /// Lets go of the slots, and lets the writer let go, if there is no frame left to come.
+    pub fn leave_if_drained(&self) {
+        let (hung_up, head) = (self.has_hung_up(), self.page.ring().head());
+        if (hung_up || head.closed) && self.seat().cursor() >= head.sent {
+            self.socket.hang_up();
+            self.slots.lock().clear();
+        }
+    }
+}
+
+impl Watched for Inbox {
+    fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    fn attend(self: Arc<Self>) -> bool {
+        let open = self.listen(&mut self.slots.lock());
+        if !open {
+            self.hung_up.store(true, Ordering::Release);
+            // Its fence also orders the flag before the look at the cursor.
+            self.alarm.ring();
+            self.leave_if_drained();
+        }
+        open
+    }
+}

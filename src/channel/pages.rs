@@ -1,0 +1,86 @@
+//! The shared pages of channels: a writer's ring, and a reader's bell.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::AtomicU64;
+
+use super::bell::Bell;
+use super::ring::{self, Ring, Seat};
+use crate::Result;
+use crate::os::Fd;
+use crate::os::pages::{self, Cell, Mmap};
+use crate::os::socket::Socket;
+
+pub const DEPTHS: std::ops::RangeInclusive<u32> = 2..=4096;
+pub const SEATS: usize = 1022;
+/// The head, the writer's bell and each seat have a line of their own. The cells follow.
+const LINE: usize = 64;
+const CELLS_AT: usize = (2 + SEATS) * LINE;
+
+const _: () = assert!(size_of::<Bell>() == LINE && size_of::<Seat>() == LINE);
+// SAFETY: it has only atomic integers, and its size is asserted above.
+unsafe impl Cell for Bell {}
+// SAFETY: likewise.
+unsafe impl Cell for Seat {}
+// SAFETY: it is two atomic integers of 8 bytes.
+unsafe impl Cell for ring::Cell {}
+
+pub struct RingPage(Mmap);
+
+impl RingPage {
+    fn size(depth: u32) -> usize {
+        CELLS_AT + depth as usize * size_of::<ring::Cell>()
+    }
+
+    pub fn create(depth: u32) -> Result<(Self, Fd)> {
+        let file = pages::create("cudashare-ring", Self::size(depth))?;
+        Ok((Self::open(&file, depth)?, file))
+    }
+
+    pub fn open(file: &Fd, depth: u32) -> Result<Self> {
+        Mmap::new(file, 0, Self::size(depth), true)?.not_inherited().map(Self)
+    }
+
+    pub fn ring(&self) -> Ring<'_> {
+        let cells = &self.0.cells()[CELLS_AT / size_of::<ring::Cell>()..];
+        Ring { head: &self.0.cells::<AtomicU64>()[0], cells }
+    }
+
+    pub fn depth(&self) -> usize {
+        self.ring().cells.len()
+    }
+
+    /// The writer sleeps on it while it waits for readers, or for room.
+    pub fn bell(&self) -> &Bell {
+        &self.0.cells()[1]
+    }
+
+    pub fn seat(&self, number: usize) -> &Seat {
+        &self.0.cells()[2..2 + SEATS][number]
+    }
+}
+
+/// A reader's one bell for all of its sources, with the socket that makes its `fileno` readable.
+pub struct Alarm {
+    page: Mmap,
+    pub poke: Socket,
+}
+
+impl Alarm {
+    pub fn create(poke: Socket) -> Result<(Self, Fd)> {
+        let file = pages::create("cudashare-bell", LINE)?;
+        Ok((Self::open(&file, poke)?, file))
+    }
+
+    pub fn open(file: &Fd, poke: Socket) -> Result<Self> {
+        Ok(Self { page: Mmap::new(file, 0, LINE, true)?.not_inherited()?, poke })
+    }
+
+    pub fn bell(&self) -> &Bell {
+        &self.page.cells()[0]
+    }
+
+    pub fn ring(&self) {
+        // It fails only where the socket is readable already, or its reader is gone.
+        self.bell().ring(|| _ = self.poke.send(&[1], &[]));
+    }
+}

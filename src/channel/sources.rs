@@ -1,0 +1,223 @@
+//! A reader's sources, and which of them gives the next frame.
+
+use std::collections::VecDeque;
+
+use super::Mode;
+use super::feed::{Feed, Frame, Look};
+use super::waiting::Step;
+use crate::manifest::Name;
+use crate::os::Patience;
+use crate::os::patience::now;
+use crate::share::Receiver;
+use crate::{Error, Result};
+
+/// The writers of one name.
+struct Source {
+    /// The place, among the reader's names and patterns, of the first that matches.
+    rank: usize,
+    /// Its writers may come and go.
+    follows: bool,
+    /// Each is drained before its successor.
+    feeds: VecDeque<Feed>,
+}
+
+pub struct Sources {
+    mode: Mode,
+    /// More may come at any time.
+    follows: bool,
+    all: Vec<Source>,
+    turn: usize,
+}
+
+/// A `gather` in progress.
+pub struct Gathering {
+    /// Nanoseconds after the first frame.
+    pub window: Option<u64>,
+    pub ends: Option<u64>,
+    /// The sources that had no frame at the last look.
+    pub missing: Vec<usize>,
+}
+
+fn too_many(name: &Name, depth: usize) -> Error {
+    error!(
+        TooManyHeld,
+        "this reader holds {depth} frames of {name}, which is that channel's depth. Release one \
+         (drop it and every view of its data), clone those that you keep, or give the Writer a \
+         higher depth."
+    )
+}
+
+impl Source {
+    fn name(&self) -> &Name {
+        &self.feeds[0].name
+    }
+
+    /// `Closed` once no feed is left. A death is an error, once, unless the source is followed.
+    fn look(&mut self, mode: Mode, patience: Patience) -> Result<Look> {
+        while mode == Mode::Latest && self.feeds.get(1).is_some_and(Feed::has_frames) {
+            self.feeds.pop_front();
+        }
+        while let Some(feed) = self.feeds.front_mut() {
+            let look = feed.look(patience)?;
+            if !matches!(look, Look::Closed | Look::Died) {
+                return Ok(look);
+            }
+            if let (Some(feed), Look::Died, false) = (self.feeds.pop_front(), look, self.follows) {
+                bail!(
+                    PeerDied,
+                    "the writer of {} died, or its GPU work faulted. Its last frame may be \
+                     incomplete, which frame.wait() tells. Other sources go on; with \
+                     reconnect=True a reader waits for the next writer.",
+                    feed.name
+                );
+            }
+        }
+        Ok(Look::Closed)
+    }
+}
+
+impl Sources {
+    pub fn new(mode: Mode, follows: bool) -> Self {
+        Self { mode, follows, all: Vec::new(), turn: 0 }
+    }
+
+    pub fn add(&mut self, feed: Feed, rank: usize, follows: bool) {
+        self.forget_ended();
+        let key = (rank, &*feed.name);
+        let found = self.all.binary_search_by(|source| (source.rank, source.name()).cmp(&key));
+        let index = found.unwrap_or_else(|index| {
+            self.all.insert(index, Source { rank, follows, feeds: VecDeque::new() });
+            self.turn += usize::from(index < self.turn);
+            index
+        });
+        let feeds = &mut self.all[index].feeds;
+        // A reader that may drop frames does not keep the memory of every writer that it missed.
+        let surplus = if self.mode == Mode::All { 0 } else { feeds.len().saturating_sub(1) };
+        feeds.drain(..surplus);
+        feeds.retain(|feed| !feed.has_ended() || feed.has_frames());
+        feeds.push_back(feed);
+    }
+
+    fn forget_ended(&mut self) {
+        let ended = |source: &&Source| source.feeds.is_empty();
+        self.turn -= self.all.iter().take(self.turn).filter(ended).count();
+        self.all.retain(|source| !source.feeds.is_empty());
+    }
+
+    fn feeds(&mut self) -> impl Iterator<Item = &mut Feed> {
+        self.all.iter_mut().flat_map(|source| &mut source.feeds)
+    }
+
+    pub fn reap(&mut self) {
+        self.feeds().for_each(|feed| feed.reap());
+    }
+
+    /// Ends a call.
+    pub fn rest(&mut self) {
+        self.feeds().for_each(Feed::rest);
+    }
+
+    /// Whether a call would have something to return or to raise.
+    pub fn has_news(&mut self) -> bool {
+        self.forget_ended();
+        let news = |source: &Source| {
+            source.feeds.iter().any(|feed| feed.has_frames() || feed.has_ended() && !source.follows)
+        };
+        self.all.iter().any(news) || self.all.is_empty() && !self.follows
+    }
+
+    /// The names of the sources at those places, or of all.
+    pub fn names(&self, places: Option<&[usize]>) -> Vec<String> {
+        let listed = |(index, _): &(usize, &Source)| places.is_none_or(|p| p.contains(index));
+        let sources = self.all.iter().enumerate().filter(listed);
+        sources.filter_map(|(_, source)| Some(source.feeds.front()?.name.to_string())).collect()
+    }
+
+    fn check_open(&mut self) -> Result<()> {
+        self.forget_ended();
+        if self.all.is_empty() && !self.follows {
+            bail!(
+                Closed,
+                "every writer of this reader has ended, and all of their frames were received. \
+                 With reconnect=True a reader waits for the next writer."
+            );
+        }
+        Ok(())
+    }
+
+    /// The next frame of the first source, in turn, that has one.
+    pub fn next(&mut self, receiver: &dyn Receiver, patience: Patience) -> Result<Step<Frame>> {
+        let (mut on_gpu, mut full, mut any_with_room) = (false, None, false);
+        let (count, first) = (self.all.len(), self.turn);
+        for index in (first..count).chain(0..first.min(count)) {
+            let source = &mut self.all[index];
+            self.turn = index + 1;
+            match source.look(self.mode, patience)? {
+                Look::Ready => match source.feeds[0].take(receiver, patience)? {
+                    Some(frame) => {
+                        source.feeds[0].consume(frame.seq);
+                        return Ok(Step::Done(frame));
+                    }
+                    None => return Ok(Step::Again { on_gpu: true, until: 0 }),
+                },
+                Look::Full { depth, has_frame: true } => {
+                    return Err(too_many(source.name(), depth));
+                }
+                Look::Full { depth, .. } => full = Some((index, depth)),
+                Look::Busy => (on_gpu, any_with_room) = (true, true),
+                Look::Empty => any_with_room = true,
+                Look::Closed | Look::Died => {}
+            }
+        }
+        if let Some((index, depth)) = full.filter(|_| !any_with_room) {
+            return Err(too_many(self.all[index].name(), depth));
+        }
+        self.check_open().map(|()| Step::again(on_gpu))
+    }
+
+    /// The next frame of every source or, once the window has ended, of those that have one.
+    pub fn gather(
+        &mut self,
+        gathering: &mut Gathering,
+        receiver: &dyn Receiver,
+        patience: Patience,
+    ) -> Result<Step<Vec<Frame>>> {
+        let (mut ready, mut on_gpu) = (Vec::new(), false);
+        self.forget_ended();
+        gathering.missing.clear();
+        for (index, source) in self.all.iter_mut().enumerate() {
+            match source.look(self.mode, patience)? {
+                Look::Ready => ready.push(index),
+                Look::Full { depth, .. } => return Err(too_many(source.name(), depth)),
+                Look::Closed | Look::Died => {}
+                look => {
+                    on_gpu |= look == Look::Busy;
+                    gathering.missing.push(index);
+                }
+            }
+        }
+        if ready.is_empty() {
+            gathering.ends = None;
+            if gathering.missing.is_empty() {
+                self.check_open()?;
+            }
+            return Ok(Step::again(on_gpu));
+        }
+        if !gathering.missing.is_empty() {
+            let Some(window) = gathering.window else { return Ok(Step::again(on_gpu)) };
+            let end = || now().saturating_add(window).min(patience.deadline);
+            let until = *gathering.ends.get_or_insert_with(end);
+            if now() < until {
+                return Ok(Step::Again { on_gpu, until });
+            }
+        }
+        let take = |&index: &usize| self.all[index].feeds[0].take(receiver, patience);
+        let Some(frames) = ready.iter().map(take).collect::<Result<Option<Vec<_>>>>()? else {
+            return Ok(Step::Again { on_gpu: true, until: 0 });
+        };
+        for (&index, frame) in ready.iter().zip(&frames) {
+            self.all[index].feeds[0].consume(frame.seq);
+        }
+        Ok(Step::Done(frames))
+    }
+}

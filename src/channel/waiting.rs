@@ -1,0 +1,81 @@
+//! Spins and then sleeps on a bell until an attempt succeeds.
+
+use std::time::Duration;
+
+use super::bell::Bell;
+use crate::Result;
+use crate::os::Patience;
+use crate::os::patience::{SIGNAL_INTERVAL, check_signals, now};
+
+/// A signal ends a sleep by itself, unless it came just before it or went to another thread.
+const LONGEST_SLEEP: Duration = Duration::from_millis(500);
+const SHORTEST_POLL: Duration = Duration::from_micros(100);
+const LONGEST_POLL: Duration = Duration::from_millis(2);
+
+/// What an attempt came to.
+pub enum Step<T> {
+    Done(T),
+    /// Try again once the bell rings, and by `until` at the latest. `on_gpu` says that it waits
+    /// for GPU work too, which rings no bell.
+    Again {
+        on_gpu: bool,
+        until: u64,
+    },
+}
+
+impl<T> Step<T> {
+    pub fn again(on_gpu: bool) -> Self {
+        Self::Again { on_gpu, until: u64::MAX }
+    }
+}
+
+/// `None` at the deadline. An attempt is always made, and the last one after the deadline.
+pub fn wait<T>(
+    bell: &Bell,
+    patience: Patience,
+    spin: Duration,
+    mut attempt: impl FnMut() -> Result<Step<T>>,
+) -> Result<Option<T>> {
+    let mut step = attempt()?;
+    if let Step::Done(value) = step {
+        return Ok(Some(value));
+    }
+    let start = now();
+    let (mut time, mut checked) = (start, start);
+    let since = |then: u64, time: u64| Duration::from_nanos(time - then);
+    while let Step::Again { on_gpu, .. } = step {
+        let (waited, last) = (since(start, time), time >= patience.deadline);
+        let mut slept = false;
+        step = if waited < spin || last {
+            std::hint::spin_loop();
+            attempt()?
+        } else if on_gpu && waited < SHORTEST_POLL {
+            std::thread::yield_now();
+            attempt()?
+        } else {
+            bell.sleep(|| {
+                let step = attempt();
+                let Ok(Step::Again { on_gpu, until }) = step else { return (step, None) };
+                let most = if on_gpu { (waited / 8).min(LONGEST_POLL) } else { LONGEST_SLEEP };
+                slept = true;
+                (step, Some(Patience { deadline: until.min(patience.deadline) }.left().min(most)))
+            })?
+        };
+        // News comes before a look for signals, which may have to wait for the GIL.
+        if slept {
+            step = attempt()?;
+        }
+        if let Step::Again { .. } = step {
+            if last {
+                return Ok(None);
+            }
+            time = now();
+            if slept && !on_gpu || since(checked, time) >= SIGNAL_INTERVAL {
+                check_signals()?;
+                checked = time;
+            }
+        }
+    }
+    let Step::Done(value) = step else { unreachable!("the loop has ended") };
+    Ok(Some(value))
+}

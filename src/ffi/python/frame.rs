@@ -1,0 +1,93 @@
+//! `Frame`.
+
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use pyo3::{PyTraverseError, PyVisit};
+
+use super::framework::Framework;
+use super::unpack::unpack;
+use crate::Result;
+use crate::channel::{self, Completion};
+use crate::manifest::Few;
+use crate::os::{Local, Mutex};
+use crate::share::Opened;
+
+/// One frame. Its memory is not overwritten while any view of `data` is left.
+#[pyclass(frozen, weakref, module = "cudashare")]
+pub struct Frame {
+    /// Locked only under the GIL, and never across a call.
+    data: Mutex<Option<Py<PyAny>>>,
+    #[pyo3(get)]
+    meta: Py<PyAny>,
+    /// The name of its channel.
+    #[pyo3(get)]
+    source: String,
+    /// Its number among its writer's frames, counted from 0.
+    #[pyo3(get)]
+    seq: u64,
+    #[pyo3(get)]
+    timestamp_ns: i64,
+    /// The frames of its writer that this reader skipped since its last.
+    #[pyo3(get)]
+    dropped: u64,
+    /// It rises when a new writer takes the name.
+    #[pyo3(get)]
+    epoch: u64,
+    completion: Local<Completion>,
+}
+
+impl Frame {
+    pub fn new(py: Python, frame: channel::Frame, framework: Framework) -> PyResult<Self> {
+        let channel::Frame { data, meta, seq, timestamp_ns, dropped, epoch, completion } = frame;
+        let data = Mutex::new(Some(unpack(py, data, framework)?.unbind()));
+        let meta = Opened { tree: meta, views: Few::new() };
+        let meta = unpack(py, meta, Framework::Other("dlpack"))?.unbind();
+        let (source, completion) = (completion.source.as_str().into(), Local::new(completion));
+        Ok(Self { data, meta, source, seq, timestamp_ns, dropped, epoch, completion })
+    }
+}
+
+#[pymethods]
+impl Frame {
+    /// The tensor or the tree that was sent. Readers share its memory: clone it before writing.
+    #[getter]
+    fn data(&self, py: Python) -> Result<Py<PyAny>> {
+        self.data.lock().as_ref().map(|data| data.clone_ref(py)).ok_or_else(|| {
+            error!(Closed, "this frame was released. Take its data first, or release it later.")
+        })
+    }
+
+    /// Blocks until the frame is finished. Raises PeerDiedError if its writer died first.
+    #[pyo3(signature = (timeout=None))]
+    fn wait(&self, py: Python, timeout: Option<f64>) -> Result<()> {
+        py.detach(|| self.completion.get("frame")?.wait(timeout))
+    }
+
+    /// Drops the frame's own view of its data.
+    fn release(&self) {
+        let _dropped_outside_the_lock = self.data.lock().take();
+    }
+
+    fn __enter__(slf: Py<Self>) -> Py<Self> {
+        slf
+    }
+
+    #[pyo3(signature = (*_details))]
+    fn __exit__(&self, _details: &Bound<PyTuple>) {
+        self.release();
+    }
+
+    fn __repr__(&self) -> String {
+        let Self { source, seq, dropped, epoch, .. } = self;
+        format!("cudashare.Frame(source={source:?}, seq={seq}, dropped={dropped}, epoch={epoch})")
+    }
+
+    fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        visit.call(&self.meta)?;
+        self.data.try_lock().map_or(Ok(()), |data| visit.call(&*data))
+    }
+
+    fn __clear__(&self) {
+        self.release();
+    }
+}
