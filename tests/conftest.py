@@ -82,3 +82,14 @@ def owner(borrow):
 @pytest.fixture
 def reader(borrow):
     return borrow("reader")
+
+
+@pytest.fixture
+def camera(borrow):
+    """A process with no torch, which is all that most promises of a channel need."""
+    return borrow("owner", None)
+
+
+@pytest.fixture
+def model(borrow):
+    return borrow("reader", None)

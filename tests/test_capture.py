@@ -40,6 +40,10 @@ CAPTURE = """
         "cudashare.empty(8, dtype='uint8', device='cuda')",
         "cudashare.from_pointer(x.data_ptr(), 8, 'uint8', copy=True)",
         "torch.ops.cudashare.open(token)",
+        "w.send(x)",
+        "w.loan(8, dtype='uint8', device='cuda')",
+        "r.recv()",
+        "cudashare.SharedStream('captured').__enter__()",
     ],
 )
 @on_cuda
@@ -48,6 +52,7 @@ def test_a_call_that_enqueues_work_raises_and_the_capture_survives(owner, reader
     message = reader(
         f"""
         x, message = filled(1), None
+        w = cudashare.Writer("captured"); w.send(x); r = cudashare.Reader("captured")
         with capture():
             try:
                 {call}
@@ -59,6 +64,7 @@ def test_a_call_that_enqueues_work_raises_and_the_capture_survives(owner, reader
     )
     assert "cannot be captured in a CUDA graph" in message
     assert reader("replays() and peek(cudashare.open(token))") == {2}
+    assert reader("w.send(x), drain(r)") == (1, [(0, 0, 1), (1, 0, 1)])
 
 
 @on_cuda

@@ -1,4 +1,4 @@
-"""Kills and stops owners and readers at random points. CHAOS_ROUNDS sets how often."""
+"""Kills and stops owners, readers, writers and members of a stream at random points. CHAOS_ROUNDS sets how often."""
 
 import mmap
 import os
@@ -122,7 +122,9 @@ def test_survivors_never_hang_crash_or_read_a_wrong_value_and_get_their_memory_b
         while not is_back(now := arena.resources(), baseline):
             assert time.monotonic() < deadline, (now, baseline)
             time.sleep(0.05)
-    print(f"{ROUNDS} rounds, {sum(arena.board[slot] for slot in SURVIVORS)} values checked")
+    tokens, frames, blocks = arena.board[-3:]
+    print(f"{ROUNDS} rounds checked {tokens} tokens, {frames} frames and {blocks} blocks")
+    assert tokens and frames and blocks
 
 
 @machine.on_sim
@@ -133,5 +135,17 @@ def test_control_a_fence_on_the_wrong_stream_is_caught(spawn, tmp_path):
         arena.players[slot]("chaos.stream = driver.get('cuStreamCreate', 1)")
         arena.play(slot)
     with pytest.raises(RemoteError, match="in place of"):
+        for _ in range(2000):
+            arena.await_progress(SURVIVORS)
+
+
+@machine.on_host
+def test_control_blocks_on_streams_of_their_own_are_caught(spawn, tmp_path):
+    arena = Arena(spawn, tmp_path)
+    for slot in SURVIVORS:
+        arena.enter(slot)
+        arena.players[slot]("chaos.turns = cudashare.SharedStream(str(os.getpid()))")
+        arena.play(slot)
+    with pytest.raises(RemoteError, match="saw the halves"):
         for _ in range(2000):
             arena.await_progress(SURVIVORS)

@@ -41,8 +41,16 @@ def test_between_equal_pids_all_but_the_default_allocator_works_and_that_says_wh
         reader("peek(fill(y, 3))")
         assert owner("peek(x)") == {2 if options else 3}
 
+    reader("r = cudashare.Reader('cam/*'); s = cudashare.SharedStream('work')")
+    plain("w = cudashare.Writer('cam/0'); w.wait_for_readers(timeout=10); x = filled(1)")
+    plain("busy(200); w.send(fill(x, 4)); send(w, 5, ms=200)")
+    assert reader("peek(r.recv().data), peek(y := r.recv().data)") == ({4}, {5})
+    plain("x = cudashare.open(token)", token=reader("cudashare.share(y)"))
+    plain("with cudashare.SharedStream('work'): busy(300); fill(x, 6)")
+    assert reader("with s: found = peek(y)\nfound") == {6}
+
     token = plain("t = cudashare.share(filled(1)); t")
-    phrases = "default allocator", "both are pid 1", "copy=True", "--pid=host"
+    phrases = "default allocator", "both are pid 1", "copy=True", "Writer", "--pid=host"
     reader.refuses("cudashare.open(token)", "NotShareableError", *phrases, token=token)
     assert not plain("cudashare.wait_opened(t, timeout=0)")
 
@@ -82,6 +90,10 @@ def test_a_full_dev_shm_does_not_limit_the_size_of_a_value(contain):
     assert process("os.statvfs('/dev/shm').f_bavail") == 0
     process("cudashare.publish('big', [numpy.full(200 * MIB, 7, 'uint8'), filled(8, 100 * MIB)])")
     assert process("a, b = cudashare.open('big'); numpy.from_dlpack(a).min(), peek(b)") == (7, {8})
+    assert process("w = cudashare.Writer('big'); w.send(b); drain(cudashare.Reader('b*'))") == [
+        (0, 0, 8)
+    ]
+    process.refuses("cudashare.SharedStream('big')", "ResourceError", "Make room")
 
 
 @on_host
@@ -112,6 +124,9 @@ def test_different_users_share_in_a_directory_that_permits_it(contain):
     first("os.umask(0o077); x = filled(1); cudashare.publish('team', x)")
     second("peek(fill(cudashare.open('team'), 2))")
     assert first("peek(x)") == {2}
+    first("r = cudashare.Reader('*'); s = cudashare.SharedStream('team')")
+    second("w = cudashare.Writer('team')\nwith cudashare.SharedStream('team'): send(w, 3)")
+    assert first("peek(r.recv(10).data)") == {3}
     first.kill()
     second(
         "def take():\n try: return cudashare.publish('team', 1)\n"

@@ -49,6 +49,38 @@ def test_camera_frames_go_over_zmq_and_memory_does_not_grow(backend, container, 
     assert "grew by 0 bytes" in output
 
 
+def _run(prefix, script, *arguments):
+    command = [*prefix, machine.python(machine.default_version()), EXAMPLES / script, *arguments]
+    return subprocess.check_output(command, text=True, timeout=240)
+
+
+# The simulator runs no kernel, and without a GPU only the containers make a difference.
+@pytest.mark.parametrize(
+    ("backend", "container", "blocking"),
+    [("host", True, 0), ("gpu", False, 0), ("gpu", True, 0), ("gpu", False, 1)],
+    ids=["host-both pid 1", "gpu-one machine", "gpu-both pid 1", "gpu-launch blocking"],
+)
+class TestSeveralCamerasOneModel:
+    @pytest.fixture
+    def prefix(self, backend, container, blocking):
+        return ["env", f"CUDA_LAUNCH_BLOCKING={blocking}", *machine.prefix(backend, container)]
+
+    def test_a_child_doubles_ones_on_a_shared_stream(self, prefix, backend, container):
+        output = _run(prefix, "shared_stream.py", *machine.CONTAINER * container)
+        device = "cpu" if backend == "host" else "cuda"
+        assert output == f"On {device} the parent sees [[2.0, 2.0], [2.0, 2.0]]\n"
+
+    def test_four_cameras_feed_a_batched_resnet(self, prefix, backend, container):
+        if machine.default_version() != "2.11":
+            pytest.skip("`make venvs` installs torchvision beside torch 2.11 alone")
+        small = ["--size=32", "--fps=10"] if backend == "host" else []
+        launcher = " ".join(machine.CONTAINER * container)
+        output = _run(prefix, "cameras.py", "--seconds=2", f"--launcher={launcher}", *small)
+        print(output)
+        line = r"4 cameras on \w+: [1-9]\d* frames/s, [\d.]+ ms from exposure to label, \d+ dropped"
+        assert re.search(line, output)
+
+
 def test_the_first_example_of_the_readme_works(owner, reader):
     code = re.search(r"```python\n(.*?)```", (machine.ROOT / "README.md").read_text(), re.DOTALL)[1]
     sending, receiving = code.split("\n\n# In any other process")

@@ -43,6 +43,18 @@ def test_both_sides_use_the_same_memory(borrow, backend, first, second, calls):
     assert owner("cudashare.wait_released(token, timeout=10)")
 
 
+@every_pair
+def test_frames_and_a_shared_stream_go_from_one_to_the_other(borrow, backend, first, second):
+    owner, reader = borrow("owner", first), borrow("reader", second)
+    owner("w = cudashare.Writer('cam'); s = cudashare.SharedStream('work')")
+    reader("r = cudashare.Reader('cam'); s = cudashare.SharedStream('work')")
+    owner("send(w, 1, ms=30 * (DEVICE == 'cuda')); w.send(place(torch.eye(2)).t())")
+    assert reader("x = r.recv().data; peek(x), read(r.recv().data)") == ({1}, [[1, 0], [0, 1]])
+    owner("x = cudashare.open(token)", token=reader("cudashare.share(x)"))
+    reader("with s: DEVICE == 'cpu' or busy(30); fill(x, 2)")
+    assert owner("with s: found = peek(x)\nfound") == {2}
+
+
 DTYPES = """
     names = {str(v)[6:] for v in vars(torch).values() if type(v) is torch.dtype}
     sorted(name for name in names if not name.startswith("q"))

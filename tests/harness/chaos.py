@@ -1,18 +1,23 @@
-"""One process of the chaos test. It shares, forwards and checks values until it is told to rest.
+"""One process of the chaos test. It shares, streams and checks values until it is told to rest.
 
 Every value is filled with one byte, which its tree states, behind a kernel. Memory is reused at
 once for other values, so a lease or a fence that fails shows as a wrong byte.
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
 import random
+import time
+from types import SimpleNamespace
 
-from harness.kit import DEVICE, MIB, busy, cudashare, driver, fill, ours, peek
+from harness.kit import DEVICE, MIB, busy, cudashare, driver, fill, ours, peek, send
 
 TOKEN_BYTES = 56
 EXPECTED = cudashare.NotFoundError, cudashare.TimeoutError, cudashare.PeerDiedError
+HALF = 2048
+MODES = "all", "queue", "latest"
 
 
 class Legacy:
@@ -30,10 +35,11 @@ class Legacy:
 class Chaos:
     def __init__(self, directory, slot, seed):
         self.random, self.slot, self.held = random.Random(seed), slot, []
-        self.stream = None
+        self.stream, self.turns = None, cudashare.SharedStream("chaos", timeout=0.05)
         self.tokens = os.open(f"{directory}/tokens", os.O_RDWR | os.O_NONBLOCK)
         with open(f"{directory}/board", "r+b") as board:
-            # Word 0 is the order to rest, and each process counts its checks in a word of its own.
+            # Word 0 is the order to rest, each process counts its checks in a word of its own, and
+            # the last three count those of tokens, frames and blocks.
             self.board = memoryview(mmap.mmap(board.fileno(), 0)).cast("Q")
         if DEVICE == "cuda":
             driver.start()
@@ -62,7 +68,47 @@ class Chaos:
             with contextlib.suppress(cudashare.NotShareableError):
                 self.send(tree)
         self.check(*tree)
+        self.board[-3] += 1
         self.held.append(tree)
+
+    def send_frame(self, writer):
+        size, value = self.random.choice([512, 4096, 2 * MIB]), self.random.randrange(1, 256)
+        ms = self.random.choice([0, 0, 1, 5]) * (DEVICE == "cuda")
+        if self.random.random() < 0.5:
+            send(writer, value, size, ms, meta=value, timeout=0.01)
+        else:
+            writer.send(fill(ours(size), value), meta=value, timeout=0.01)
+
+    def receive_frame(self, reader):
+        try:
+            frames = reader.gather(0, window=0).values()
+        except cudashare.TooManyHeldError:
+            return self.held.clear()
+        for frame in frames:
+            self.check(frame.data, frame.meta)
+            self.board[-2] += 1
+            self.held.append((frame.data, frame.meta))
+
+    def take_turn(self):
+        """Each block fills two halves, a while apart, so only a death leaves them different."""
+        self.halves = self.halves or cudashare.open("halves", timeout=0)
+        start, seen, value = self.halves.data_ptr(), ours(2 * HALF), self.random.randrange(1, 256)
+        try:
+            with self.turns:
+                if DEVICE == "cuda":
+                    driver.call("cuMemcpyDtoDAsync_v2", seen.data_ptr(), start, 2 * HALF, 0)
+                else:
+                    ctypes.memmove(seen.data_ptr(), start, 2 * HALF)
+                for address in start, start + HALF:
+                    fill(SimpleNamespace(data_ptr=address.__int__, shape=[HALF]), value)
+                    busy(1) if DEVICE == "cuda" else time.sleep(0.0005)
+            self.turns.synchronize(1)
+        except cudashare.PeerDiedError:
+            self.told_of_death = True
+            raise
+        assert self.told_of_death or len(peek(seen)) == 1, f"a block saw the halves {peek(seen)}"
+        self.told_of_death = False
+        self.board[-1] += 1
 
     def check(self, x, value):
         seen = peek(x)
@@ -71,14 +117,37 @@ class Chaos:
         assert seen == {value}, f"read {seen} in place of {value}"
         self.board[self.slot] += 1
 
+    def step(self, writer, reader):
+        choice = self.random.random()
+        with contextlib.suppress(*EXPECTED):
+            if choice < 0.2:
+                self.send_frame(writer)
+            elif choice < 0.4:
+                self.receive_frame(reader)
+            elif choice < 0.5:
+                self.take_turn()
+            else:
+                try:
+                    self.consume()
+                except BlockingIOError:
+                    self.produce()
+        while len(self.held) > self.random.randrange(1, 8):
+            self.check(*self.held.pop(self.random.randrange(len(self.held))))
+
     def run(self):
+        # It may find the halves as an earlier death left them.
+        self.halves, self.told_of_death = None, True
+        if self.slot == 1:
+            cudashare.publish("halves", fill(ours(2 * HALF), 0))
         while not self.board[0]:
-            try:
-                self.consume()
-            except BlockingIOError:
-                self.produce()
-            except EXPECTED:
-                pass
-            while len(self.held) > self.random.randrange(1, 8):
-                self.check(*self.held.pop(self.random.randrange(len(self.held))))
-        self.held.clear()
+            mode, wait = (self.random.choice(c) for c in [MODES, ["stream", "host"]])
+            with (
+                cudashare.Writer(f"chaos/{self.slot}") as writer,
+                cudashare.Reader("chaos/*", mode=mode, wait=wait) as reader,
+            ):
+                for _ in range(self.random.randrange(300)):
+                    if not self.board[0]:
+                        self.step(writer, reader)
+        if self.slot == 1:
+            cudashare.unpublish("halves")
+        self.held, self.halves = [], None

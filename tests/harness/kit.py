@@ -1,5 +1,6 @@
 """What a child starts with. It moves data by copies alone, since the simulator runs no kernel."""
 
+import contextlib
 import ctypes
 import gc  # noqa: F401
 import os
@@ -97,6 +98,23 @@ def peek(x, stream=None):
     return {driver.read(end)[0] for end in ends}
 
 
+def send(writer, value, size=4096, ms=0, **options):
+    """Sends a loaned row of that byte, behind a kernel of that length."""
+    with writer.loan(size, dtype="uint8", device=DEVICE, **options) as slot:
+        if ms:
+            busy(ms)
+        fill(slot, value)
+
+
+def drain(reader):
+    """The number, the drops and the byte values of each frame, until the reader has no more."""
+    frames = []
+    with contextlib.suppress(cudashare.TimeoutError, cudashare.ClosedError):
+        while frame := reader.recv(0.1):
+            frames.append((frame.seq, frame.dropped, *peek(frame.data)))
+    return frames
+
+
 def busy(ms=50, stream=None):
     """Queues a kernel that takes this long."""
     driver.delay(stream or _stream(), ms)
@@ -136,6 +154,9 @@ def loaded_shims():
 
 def clean_up(namespace):
     """Readies a borrowed process for the next test."""
+    for value in list(namespace.values()):
+        if isinstance(value, (cudashare.Writer, cudashare.Reader)):
+            value.close()
     namespace.clear()
     if DEVICE == "cuda" and torch and torch.cuda.is_initialized():
         torch.cuda.set_stream(torch.cuda.default_stream())

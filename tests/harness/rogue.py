@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import fcntl
+import hashlib
 import mmap
 import os
 import socket
@@ -13,6 +14,7 @@ import zlib
 TABLE_BYTES, FENCE_BYTES, HOLD_BYTES = 512 << 22, 64 << 10, 4 << 22
 SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 HOST, VMM, IPC = range(3)
+CELLS_AT = 64 << 10
 
 
 def varint(*numbers):
@@ -52,6 +54,21 @@ def _socket(peer):
     return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET), path
 
 
+def channel_link(name):
+    digest = hashlib.sha256(name.encode()).hexdigest()[:32]
+    return os.path.join(os.environ["CUDASHARE_DIR"], f"channel-{digest}")
+
+
+def join(name, files):
+    """Joins a channel in mode "queue". Returns the connection, the reply and its files."""
+    owner, door, _ = os.readlink(channel_link(name)).split(" ", 2)
+    connection, path = _socket(bytes.fromhex(owner))
+    connection.settimeout(10)
+    connection.connect(path)
+    socket.send_fds(connection, [varint(1, 3, int(door), 1)], files)
+    return connection, *socket.recv_fds(connection, 4096, 16)[:2]
+
+
 class Reader:
     """A connection to the owner of a token."""
 
@@ -80,6 +97,7 @@ class Owner:
         self.pages = [memfd(TABLE_BYTES), memfd(FENCE_BYTES), memfd(HOLD_BYTES)]
         self.segments = {0: (memfd(4096, bytes([7] * 16)), 4096)}
         self.welcome = varint(1, 1) + sized(self.id)
+        self.ring, self.joined, self.links = memfd(CELLS_AT + 2 * 16), varint(4, 2, 0, 0), []
         self.silent = False
         self.connections = []
         self.listener, self.path = _socket(self.id)
@@ -101,6 +119,8 @@ class Owner:
             while (request := connection.recv(4096)) and not self.silent:
                 if request[1] == 0:
                     socket.send_fds(connection, [request[:1] + self.welcome], self.pages)
+                elif request[1] == 3:
+                    socket.send_fds(connection, [request[:1] + self.joined], [self.ring])
                 else:
                     fd, size = self.segments[request[19]]
                     socket.send_fds(connection, [request[:1] + varint(2, 1, 1, size)], [fd])
@@ -128,10 +148,22 @@ class Owner:
         fields += struct.pack("<I", zlib.crc32(fields))
         return "cudashare:1:" + base64.urlsafe_b64encode(fields).decode()
 
+    def channel(self, name):
+        """Offers a channel of depth 2."""
+        self.links.append(channel_link(name))
+        os.symlink(f"{self.id.hex()} 0 {name}", self.links[-1])
+
+    def send(self, seq, manifest=None):
+        """Puts a frame with the timestamp 3 and no meta into entry 0, and that into the ring."""
+        self.token(b"\2" + (manifest or self.manifest())[1:] + varint(6, 1, 1, 0))
+        os.pwrite(self.ring, struct.pack("<QQ", seq, 0), CELLS_AT + 16 * (seq % 2))
+        os.pwrite(self.ring, struct.pack("<Q", seq + 1), 0)
+
     def close(self):
-        os.unlink(self.path)
+        for path in self.path, *self.links:
+            os.unlink(path)
         for each in [self.listener, *self.connections]:
             with contextlib.suppress(OSError), each:
                 each.shutdown(socket.SHUT_RDWR)
-        for fd in [*self.pages, *(fd for fd, _ in self.segments.values())]:
+        for fd in [self.ring, *self.pages, *(fd for fd, _ in self.segments.values())]:
             os.close(fd)

@@ -192,6 +192,11 @@ Status cuMemcpyDtoDAsync_v2(Address to, Address from, std::size_t size, void* st
   return copy(to, from, size, stream, kDeviceToDevice, Timing::kAsync);
 }
 
+Status cuMemcpyPeerAsync(Address to, Context*, Address from, Context*, std::size_t size,
+                         void* stream) {
+  return copy(to, from, size, stream, kDeviceToDevice, Timing::kAsync);
+}
+
 Status cuMemsetD8_v2(Address to, unsigned char value, std::size_t count) {
   return fill(to, value, count, nullptr);
 }

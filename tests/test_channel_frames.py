@@ -1,0 +1,238 @@
+"""What a frame may hold, the devices that it moves between, and its ordering on streams."""
+
+import pytest
+
+from harness.machine import on_cuda, on_host, on_sim
+
+STREAMS = "driver.start(); side = torch.cuda.Stream(); seen = filled(0)"
+
+
+def test_trees_and_changing_shapes_arrive_as_they_were(owner, reader):
+    owner("w = cudashare.Writer('cam', depth=16)")
+    sent = owner(
+        """
+        x = place(torch.arange(24.0).reshape(2, 3, 4))
+        xs = [x, x[1].t(), x[0, :, 1:2].expand(3, 5), x[1, 1, 1], x[:0], place(torch.tensor([True]))]
+        for each in xs: w.send(each)
+        w.send({"a": [x, x[1]], "on cpu": torch.arange(3), "n": (None, "text", 1 << 70)})
+        w.send([x[0, 0, n % 4] for n in range(300)], meta={"long": bytes(60_000)})
+        with w.loan((0, 3), dtype=torch.int16, device=DEVICE): pass
+        [facts(each) for each in xs]
+        """
+    )
+    assert reader("r = cudashare.Reader('cam'); [facts(r.recv().data) for _ in range(6)]") == sent
+    assert reader(
+        """
+        tree = r.recv().data
+        whole, part = tree["a"]
+        part.data_ptr() - whole.data_ptr(), read(part)[0], tree["on cpu"].tolist(), tree["n"]
+        """
+    ) == (48, [12, 13, 14, 15], [0, 1, 2], (None, "text", 1 << 70))
+    assert reader("f = r.recv(); read(f.data[299]), len(f.meta['long'])") == (3, 60_000)
+    assert reader("facts(r.recv().data)[::2]") == ("torch.int16", (0, 3), 0)
+
+
+def test_a_frame_of_a_large_batch_takes_only_its_own_memory(spawn):
+    process = spawn()
+    process(
+        "w = cudashare.Writer('cam'); batch = torch.empty(64, MIB, dtype=torch.uint8, device=DEVICE)"
+    )
+    assert process("w.send(batch[63]); cudashare.stats()['segment_bytes']") == 2 << 20
+
+
+@on_host
+def test_a_frame_that_the_framework_cannot_take_is_an_error_once_and_is_skipped(camera, reader):
+    camera("w = cudashare.Writer('cam'); x = numpy.arange(4); w.send(x[::-1]); w.send(x)")
+    reader("r = cudashare.Reader('cam')")
+    reader.refuses(
+        "r.recv()", "UnsupportedError", "negative strides", 'Frame 0 of "cam" is skipped'
+    )
+    assert reader("f = r.recv(); f.dropped, f.data.tolist()") == (1, [0, 1, 2, 3])
+    assert reader("cudashare.Reader('cam', framework='numpy').recv().data.tolist()") == [3, 2, 1, 0]
+
+
+def test_a_frame_can_be_sent_on_or_shared_and_is_then_kept(camera, model, reader):
+    camera("w = cudashare.Writer('cam', depth=2); send(w, 1, ms=100 * (DEVICE == 'cuda'))")
+    token = model(
+        """
+        with cudashare.Reader("cam") as r, r.recv() as f:
+            relay = cudashare.Writer("relay"); relay.send(f.data)
+            token = cudashare.share(f.data)
+        token
+        """
+    )
+    camera("for _ in range(20): send(w, 2)")
+    assert reader("peek(cudashare.open(token))", token=token) == {1}
+    assert reader("drain(cudashare.Reader('relay'))") == [(0, 0, 1)]
+
+
+@pytest.fixture
+def warm(owner, reader):
+    """Every slot holds ones, and the reader has mapped them and has waited for a fence."""
+
+    def connect(options=""):
+        owner(f"{STREAMS}; w = cudashare.Writer('cam', depth=2)")
+        reader(f"{STREAMS}; r = cudashare.Reader('cam', {options})")
+        for _ in range(6):
+            owner("send(w, 1, ms=2)")
+            reader("peek(seen.copy_(r.recv().data))")
+
+    return connect
+
+
+@pytest.mark.parametrize(
+    "how", ["send(w, 2, ms=500)", "busy(500); w.send(fill(seen, 2))"], ids=["loan", "send"]
+)
+@pytest.mark.parametrize("fenced", [True, False], ids=["fenced", "control"])
+@on_cuda
+def test_neither_call_waits_and_the_current_stream_reads_the_finished_frame(
+    owner, reader, warm, how, fenced
+):
+    warm()
+    assert owner(f"{how}; not torch.cuda.current_stream().query()")
+    reader("f = r.recv()")
+    reader.refuses("f.wait(0)", "TimeoutError", '"cam"')
+    stream = "torch.cuda.current_stream()" if fenced else "side"
+    assert (reader(f"torch.cuda.set_stream({stream}); peek(seen.copy_(f.data))") == {2}) == fenced
+    assert reader("f.wait(); peek(seen.copy_(f.data))") == {2}
+
+
+@on_cuda
+def test_a_loan_is_sent_behind_every_stream_that_was_recorded(owner, reader, warm):
+    warm()
+    for value, record in (2, "cudashare.record_stream(slot, side)"), (3, ""):
+        owner(
+            f"""
+            with w.loan(4096, dtype=torch.uint8, device="cuda") as slot:
+                busy(300, side.cuda_stream); fill(slot, {value}, side.cuda_stream); {record}
+            """
+        )
+        assert (reader("peek(r.recv().data)") == {value}) == bool(record)
+    owner("side.synchronize()")
+
+
+@pytest.mark.parametrize("mode", ["all", "latest"])
+@on_cuda
+def test_with_a_host_wait_only_finished_frames_are_returned(owner, reader, warm, mode):
+    warm(f"wait='host', mode={mode!r}")
+    owner("send(w, 2, ms=500)")
+    reader.refuses("r.recv(0.01)", "TimeoutError")
+    assert reader("f = r.recv(); f.wait(0); f.dropped, peek(f.data, side.cuda_stream)") == (0, {2})
+
+
+@on_cuda
+def test_a_polling_reader_of_finished_frames_is_not_starved_by_a_writer_ahead_of_its_gpu(
+    camera, model
+):
+    camera("w = cudashare.Writer('cam', depth=2)")
+    model("r = cudashare.Reader('cam', mode='latest', wait='host')")
+    camera.start("for n in range(60): send(w, n, ms=10)\nw.close()")
+    seen = model(
+        """
+        seen = []
+        with contextlib.suppress(cudashare.ClosedError):
+            while not time.sleep(0.02):
+                with contextlib.suppress(cudashare.TimeoutError), r.recv(0) as f:
+                    f.wait(0); seen.append((f.seq, *peek(f.data)))
+        seen
+        """
+    )
+    camera.result()
+    assert len(seen) > 5 and all(seq == value for seq, value in seen) and seen[-1] == (59, 59)
+
+
+@on_cuda
+def test_a_writer_stays_no_more_than_its_depth_ahead_of_its_gpu(camera):
+    camera("w = cudashare.Writer('cam', depth=2); send(w, 1, ms=500); send(w, 2, timeout=0)")
+    camera.refuses("send(w, 3, timeout=0.01)", "TimeoutError", "the GPU has yet to finish")
+    assert camera("w.close(); driver.status('cuStreamQuery', 0)") == "SUCCESS"
+
+
+@pytest.mark.parametrize(
+    ("stream", "expected"), [("None", 2), ("side", 3)], ids=["current", "control"]
+)
+@on_cuda
+def test_a_released_frame_is_kept_while_its_stream_still_reads_it(
+    owner, reader, warm, stream, expected
+):
+    warm("mode='latest'")
+    owner("send(w, 2); torch.cuda.synchronize()")
+    reader(f"f = r.recv()\nwith torch.cuda.stream({stream}): busy(700); seen.copy_(f.data)\ndel f")
+    owner("for _ in range(20): send(w, 3); time.sleep(0.002)")
+    assert reader("torch.cuda.synchronize(); peek(seen)") == {expected}
+
+
+@on_cuda
+def test_released_frames_that_are_still_read_make_recv_wait_and_not_raise(owner, reader, warm):
+    warm()
+    owner("send(w, 2); send(w, 3)")
+    reader("frames = [r.recv(), r.recv()]; busy(700); del frames")
+    owner("send(w, 4)")
+    reader.refuses("r.recv(0.01)", "TimeoutError")
+    assert reader("f = r.recv(); torch.cuda.current_stream().query(), peek(f.data)") == (True, {4})
+
+
+@on_cuda
+def test_cpu_frames_go_into_gpu_slots_without_waiting_for_the_gpu(owner, reader):
+    owner(
+        "driver.start(); w = cudashare.Writer('cam', depth=8, device='cuda'); image = torch.arange(5 * MIB // 4)"
+    )
+    reader("r = cudashare.Reader('cam')")
+    assert owner(
+        """
+        odd = numpy.frombuffer(bytes(range(9)), "uint16", offset=1)
+        busy(1000)
+        w.send({"image": image, "small": image[:2] + 7, "odd": odd.view("int16"), "gpu": ours(2)})
+        image.zero_()
+        with w.loan(3, dtype=torch.int32, device="cpu") as slot: slot.fill_(5)
+        not torch.cuda.current_stream().query()
+        """
+    )
+    assert reader(
+        """
+        tree, loaned = r.recv().data, r.recv().data
+        assert all(x.is_cuda for x in [*tree.values(), loaned])
+        assert torch.equal(tree["image"].cpu(), torch.arange(5 * MIB // 4))
+        read(tree["small"]), read(tree["odd"]), read(loaned)
+        """
+    ) == ([7, 8], [0x201, 0x403, 0x605, 0x807], [5, 5, 5])
+
+
+@on_cuda
+def test_a_writer_with_no_torch_and_no_cuda_feeds_a_reader_on_the_gpu(spawn, reader):
+    camera = spawn(None, on="host")
+    camera("w = cudashare.Writer('cam', depth=2)")
+    reader(f"{STREAMS}; r = cudashare.Reader('cam', mode='latest', device='cuda')")
+    camera("for _ in range(3): w.send(numpy.full(4096, 1, 'uint8'))")
+    assert reader(
+        "busy(700); f = r.recv(); f.data.is_cuda and not torch.cuda.current_stream().query()"
+    )
+    reader.refuses("f.wait(0)", "TimeoutError")
+    # The upload is still to run, and must find the slot as it was.
+    camera("for _ in range(20): w.send(numpy.full(4096, 2, 'uint8'))")
+    token = reader("cudashare.share(f.data, stream=side)")
+    assert reader(
+        "with torch.cuda.stream(side): found = peek(cudashare.open(token))\nfound", token=token
+    ) == {1}
+    assert reader("f.wait(); peek(f.data), peek(r.recv().data)") == ({1}, {2})
+    assert "libcuda" not in camera("open('/proc/self/maps').read()")
+
+
+@pytest.mark.parametrize("side", ["writer", "reader"])
+@on_cuda
+def test_gpu_frames_reach_the_cpu_finished(camera, model, side):
+    camera("w = cudashare.Writer('cam', device=device)", device="cpu" if side == "writer" else None)
+    model("r = cudashare.Reader('cam', device='cpu', framework='numpy')")
+    camera("send(w, 4, ms=200); x = ours(); busy(200); w.send([fill(x, 5)])")
+    assert model("set(r.recv().data), set(r.recv().data[0])") == ({4}, {5})
+
+
+@pytest.mark.parametrize("side", ["writer", "reader"])
+@on_sim
+def test_frames_move_between_gpus(camera, model, side):
+    camera("w = cudashare.Writer('cam', device=device)", device=1 if side == "writer" else None)
+    model(
+        "r = cudashare.Reader('cam', device=device)", device=None if side == "writer" else "cuda:1"
+    )
+    camera("x = ours(); busy(200); w.send(fill(x, 5)); fill(x, 6)")
+    assert model("f = r.recv(); f.wait(); f.data.device, peek(f.data)") == ("cuda:1", {5})
