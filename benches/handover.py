@@ -54,7 +54,7 @@ SCENARIOS = {
     "after a 1 ms pause": Scenario(pause=0.001, busy=False),
     "after a pause, behind a kernel": Scenario(pause=0.001, busy=True),
 }
-TARGETS = {AS_IT_IS: 4.0, KEPT: 1.4}
+Results = dict[str, dict[str, dict[str, float]]]
 
 
 def read(pipe: Connection) -> None:
@@ -71,20 +71,28 @@ def read(pipe: Connection) -> None:
             pipe.send((held_at, value))
 
 
+def prepare(frame: torch.Tensor, value: int, scenario: Scenario) -> None:
+    torch.cuda.synchronize()
+    if scenario.pause:
+        time.sleep(scenario.pause)
+    if scenario.busy:
+        torch.cuda._sleep(1_000_000)
+    frame.fill_(value)
+    if not scenario.busy:
+        torch.cuda.synchronize()
+
+
+def summary(times: list[float]) -> dict[str, float]:
+    return {"median": statistics.median(times), "p99": statistics.quantiles(times, n=100)[98]}
+
+
 def run_round(
     pipe: Connection, name: str, frame: torch.Tensor, scenario: Scenario, count: int
 ) -> list[float]:
     pipe.send((name, WARM_UP + count))
     send, times = METHODS[name].send, []
     for turn in range(WARM_UP + count):
-        torch.cuda.synchronize()
-        if scenario.pause:
-            time.sleep(scenario.pause)
-        if scenario.busy:
-            torch.cuda._sleep(1_000_000)
-        frame.fill_(turn)
-        if not scenario.busy:
-            torch.cuda.synchronize()
+        prepare(frame, turn, scenario)
         start = time.monotonic_ns()
         pipe.send_bytes(send(frame))
         held_at, value = pipe.recv()
@@ -95,7 +103,9 @@ def run_round(
     return times[WARM_UP:]
 
 
-def measure(rounds: int, count: int) -> dict[str, dict[str, dict[str, float]]]:
+def measure(rounds: int, count: int) -> Results:
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a GPU, and torch sees none.")
     context = multiprocessing.get_context("spawn")
     pipe, theirs = context.Pipe()
     reader = context.Process(target=read, args=(theirs,), daemon=True)
@@ -109,42 +119,44 @@ def measure(rounds: int, count: int) -> dict[str, dict[str, dict[str, float]]]:
         for _ in range(rounds):
             for name, frame in frames.items():
                 times[name] += run_round(pipe, name, frame, scenario, count)
-        results[title] = {
-            name: {"median": statistics.median(all), "p99": statistics.quantiles(all, n=100)[98]}
-            for name, all in times.items()
-        }
+        results[title] = {name: summary(all) for name, all in times.items()}
     pipe.send(None)
     reader.join()
     return results
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def report(
+    description: str,
+    measure: Callable[[int, int], Results],
+    targets: list[tuple[str, str, float]],
+    measure_more: Callable[[], dict[str, float]] = dict,
+) -> None:
+    """Each target is a method, its baseline, and how many times faster it should be."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--frames", type=int, default=200, help="in each round")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if options.rounds < 1 or options.frames < 2:
         parser.error("it takes at least 1 round of 2 frames")
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a GPU, and torch sees none.")
-    results = measure(options.rounds, options.frames)
-    machine = (
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Linux {platform.release()}"
-    )
+    results, more = measure(options.rounds, options.frames), measure_more()
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    machine = f"{gpu}, torch {torch.__version__}, Linux {platform.release()}"
     if options.json:
-        print(json.dumps({"machine": machine, "microseconds": results}, indent=2))
+        print(json.dumps({"machine": machine, "microseconds": results, **more}, indent=2))
         return
     print(machine)
     for scenario, rows in results.items():
         print(f"\n{scenario:36} median µs   99th µs")
         for name, row in rows.items():
-            line = f"{name:36} {row['median']:9.1f} {row['p99']:9.1f}"
-            if name in TARGETS:
-                ratio = row["median"] / rows[OURS]["median"]
-                line += f"   cudashare is {ratio:.2f} times faster (target {TARGETS[name]})"
-            print(line)
+            print(f"{name:36} {row['median']:9.1f} {row['p99']:9.1f}")
+        for ours, baseline, target in targets:
+            if ours in rows and baseline in rows:
+                ratio = rows[baseline]["median"] / rows[ours]["median"]
+                print(f"  {ours}: {ratio:.2f} times as fast as {baseline} (target {target:.3g})")
+    for title, figure in more.items():
+        print(f"\n{title}: {figure:.3f}")
 
 
 if __name__ == "__main__":
-    main()
+    report(__doc__, measure, [(OURS, AS_IT_IS, 4), (OURS, KEPT, 1.4)])
