@@ -19,16 +19,21 @@ PACKAGE := pyproject.toml setup.py $(wildcard python/cudashare/*.* cpp/include/*
 CPP_SOURCES := $(shell find cpp tests examples -name '*.cpp' -o -name '*.cc' -o -name '*.c' -o -name '*.h' -o -name '*.hpp')
 WHEEL := build/wheel/.built
 
-.PHONY: demo test lint venvs dist clean
+.PHONY: demo test rust-test lint venvs dist clean
 .SECONDARY:
 
 demo:
 	@$(MAKE) --no-print-directory venvs TORCH="2.5 2.1"
 	.venvs/torch-2.5/bin/python examples/two_versions.py .venvs/torch-2.1/bin/python
 
-test: lint venvs .venvs/tools/.installed
+# Downloads and builds overlap. Tests marked `alone` count free GPU memory, so they run by themselves.
+test:
+	@$(MAKE) --no-print-directory --jobs 3 --output-sync lint rust-test venvs .venvs/tools/.installed
+	TORCH="$(TORCH)" $(TOOLS)/pytest -m "not alone" --numprocesses 3 --dist loadfile
+	TORCH="$(TORCH)" $(TOOLS)/pytest -m alone
+
+rust-test:
 	cargo test --locked
-	TORCH="$(TORCH)" $(TOOLS)/pytest
 
 lint: .venvs/tools/.made
 	@(cargo fmt --version && cargo clippy --version) >/dev/null || rustup component add rustfmt clippy

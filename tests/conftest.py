@@ -10,6 +10,14 @@ from harness.process import Process
 SETUP = "from harness.kit import *"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        values = item.callspec.params.values() if hasattr(item, "callspec") else []
+        if item.path.name in ["test_chaos.py", "test_driver.py"] and "gpu" in values:
+            item.add_marker("alone")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_directories():
     """Keeps a run apart from other runs, and from the user's own processes and cache."""
