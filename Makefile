@@ -8,7 +8,7 @@ TORCH_PYTHON ?= 3.11
 packages-2.1 := torch==2.1.2 "numpy<2"
 packages-2.3 := torch==2.3.1 "numpy<2"
 packages-2.5 := torch==2.5.1 numpy
-packages-2.11 := torch==2.11.0 torchvision==0.26.0 numpy
+packages-2.11 := torch==2.11.0 torchvision==0.26.0 numpy timm transformers
 packages-2.16 := torch==2.16.0 numpy
 
 UV := .venvs/uv/bin/uv
