@@ -79,7 +79,8 @@ def test_a_writer_killed_in_the_middle_of_a_frame_releases_the_stream_and_others
 def test_a_writer_whose_gpu_work_faults_counts_as_dead(spawn, model):
     camera = spawn(None)
     camera(
-        "w = cudashare.Writer('cam'); send(w, 1); x = cudashare.open(cudashare.share(ours(), readonly=True))"
+        "w = cudashare.Writer('cam'); send(w, 1)\n"
+        "x = cudashare.open(cudashare.share(ours(), readonly=True))"
     )
     model("r = cudashare.Reader('cam', wait='host'); r.recv().seq")
     camera(

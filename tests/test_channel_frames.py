@@ -12,7 +12,8 @@ def test_trees_and_changing_shapes_arrive_as_they_were(owner, reader):
     sent = owner(
         """
         x = place(torch.arange(24.0).reshape(2, 3, 4))
-        xs = [x, x[1].t(), x[0, :, 1:2].expand(3, 5), x[1, 1, 1], x[:0], place(torch.tensor([True]))]
+        xs = [x, x[1].t(), x[0, :, 1:2].expand(3, 5), x[1, 1, 1], x[:0]]
+        xs.append(place(torch.tensor([True])))
         for each in xs: w.send(each)
         w.send({"a": [x, x[1]], "on cpu": torch.arange(3), "n": (None, "text", 1 << 70)})
         w.send([x[0, 0, n % 4] for n in range(300)], meta={"long": bytes(60_000)})
@@ -35,7 +36,8 @@ def test_trees_and_changing_shapes_arrive_as_they_were(owner, reader):
 def test_a_frame_of_a_large_batch_takes_only_its_own_memory(spawn):
     process = spawn()
     process(
-        "w = cudashare.Writer('cam'); batch = torch.empty(64, MIB, dtype=torch.uint8, device=DEVICE)"
+        "w = cudashare.Writer('cam')\n"
+        "batch = torch.empty(64, MIB, dtype=torch.uint8, device=DEVICE)"
     )
     assert process("w.send(batch[63]); cudashare.stats()['segment_bytes']") == 2 << 20
 
@@ -175,7 +177,8 @@ def test_released_frames_that_are_still_read_make_recv_wait_and_not_raise(owner,
 @on_cuda
 def test_cpu_frames_go_into_gpu_slots_without_waiting_for_the_gpu(owner, reader):
     owner(
-        "driver.start(); w = cudashare.Writer('cam', depth=8, device='cuda'); image = torch.arange(5 * MIB // 4)"
+        "driver.start(); w = cudashare.Writer('cam', depth=8, device='cuda')\n"
+        "image = torch.arange(5 * MIB // 4)"
     )
     reader("r = cudashare.Reader('cam')")
     assert owner(

@@ -197,7 +197,8 @@ def test_closed_readers_leave_no_descriptor_thread_or_file(camera, model):
         cudashare.Reader("cam/a").close()
         def traces():
             files = os.listdir(os.environ["CUDASHARE_DIR"])
-            return usage()["fds"], len(os.listdir("/proc/self/task")), sum("follower" in f for f in files)
+            followers = sum("follower" in f for f in files)
+            return usage()["fds"], len(os.listdir("/proc/self/task")), followers
         time.sleep(0.1); before = traces()
         for _ in range(20): cudashare.Reader("cam/*").fileno()
         """

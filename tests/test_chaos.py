@@ -1,4 +1,7 @@
-"""Kills and stops owners, readers, writers and members of a stream at random points. CHAOS_ROUNDS sets how often."""
+"""Kills and stops owners, readers, writers and members of a stream at random points.
+
+CHAOS_ROUNDS sets how often.
+"""
 
 import mmap
 import os

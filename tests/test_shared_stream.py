@@ -219,7 +219,8 @@ def test_a_pickled_copy_is_the_same_stream_on_the_same_gpu(camera, spawn):
         "import pickle; s = pickle.loads(pickled); s.__enter__(); driver.start(0)", pickled=pickled
     )
     assert other(
-        "context = ctypes.c_uint64(); driver.call('cuStreamGetCtx', s.cuda_stream, ctypes.byref(context))\n"
+        "context = ctypes.c_uint64()\n"
+        "driver.call('cuStreamGetCtx', s.cuda_stream, ctypes.byref(context))\n"
         "context.value == driver.start(0)"
     )
     camera.refuses("with s: pass", "TimeoutError")
@@ -232,7 +233,8 @@ def test_it_is_cupy_s_current_stream_too(spawn, owner):
     other = spawn(None)
     meet(owner, other)
     other(
-        "import cupy; y = cupy.from_dlpack(x); y.copy(); cupy.cuda.Stream(non_blocking=True).use(); None"
+        "import cupy; y = cupy.from_dlpack(x); y.copy()\n"
+        "cupy.cuda.Stream(non_blocking=True).use(); None"
     )
     owner("with s: busy(500); fill(x, 2)")
     other("with s:\n assert cupy.cuda.get_current_stream().ptr == s.cuda_stream; z = y.copy()")

@@ -53,7 +53,7 @@ class Records:
         read = driver.read if DEVICE == "cuda" else ctypes.string_at
         seen = read(self.memory.data_ptr(), 4 * WORDS * RECORDS)
         seen = numpy.frombuffer(seen, "uint32").reshape(RECORDS, WORDS)[: len(self.expected)]
-        for row in numpy.flatnonzero((seen.T != self.expected).any(axis=0)):
+        for row in numpy.flatnonzero((self.expected != seen.T).any(axis=0)):
             raise AssertionError(f"read {set(seen[row])} in place of {self.expected[row]}")
         self.expected.clear()
 
