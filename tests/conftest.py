@@ -28,6 +28,8 @@ def _private_directories():
         os.chmod(root, 0o755)
         for name in ["CUDASHARE_DIR", "CUDASIM_DIR", "XDG_CACHE_HOME"]:
             patch.setenv(name, f"{root}/{name.lower()}")
+        # With no bytecode, each import of torch takes three times as long.
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         yield
 
 

@@ -31,12 +31,13 @@ def test_readers_drain_frames_that_they_never_mapped_after_the_writer_is_gone(sp
 
 
 WORKER = """
-import multiprocessing, sys
+import multiprocessing, sys, threading
 from harness.kit import *
 
 def work():
     global w
-    w = cudashare.Writer("cam"); w.wait_for_readers(); send(w, 1, ms=300)
+    w = cudashare.Writer("cam"); w.wait_for_readers()
+    threading.Timer(0.2, lambda: send(w, 1, ms=300)).start()
 
 if __name__ == "__main__":
     worker = multiprocessing.get_context("fork").Process(target=work)

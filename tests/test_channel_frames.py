@@ -68,6 +68,30 @@ def test_a_frame_can_be_sent_on_or_shared_and_is_then_kept(camera, model, reader
     assert reader("drain(cudashare.Reader('relay'))") == [(0, 0, 1)]
 
 
+@on_cuda
+def test_a_frame_that_is_sent_on_no_longer_counts_as_held(camera, model, reader):
+    camera("w = cudashare.Writer('cam', depth=2)")
+    model("r = cudashare.Reader('cam'); relay = cudashare.Writer('relay', depth=6)")
+    camera.start("for n in range(6): send(w, n)")
+    model("for _ in range(6):\n with r.recv() as f: busy(100); relay.send(f.data)")
+    camera.result()
+    assert reader("drain(cudashare.Reader('relay'))") == [(n, 0, n) for n in range(6)]
+
+
+@pytest.mark.parametrize("ending", ["exit", "stop"])
+@on_cuda
+def test_frames_that_were_sent_on_unfinished_need_neither_process_later(spawn, model, ending):
+    camera, relay = spawn(None), spawn(None)
+    camera("w = cudashare.Writer('cam')")
+    relay("r = cudashare.Reader('cam'); out = cudashare.Writer('relay')")
+    model("r = cudashare.Reader('relay')")
+    relay.start("for f in r: out.send(f.data)\nout.close()")
+    camera("for n in range(3): send(w, n, ms=200)\nw.close()")
+    relay.result()
+    assert not getattr(camera, ending)() and not relay.exit()
+    assert model("[f.wait() or peek(f.data) for f in r]") == [{0}, {1}, {2}]
+
+
 @pytest.fixture
 def warm(owner, reader):
     """Every slot holds ones, and the reader has mapped them and has waited for a fence."""
@@ -228,6 +252,16 @@ def test_gpu_frames_reach_the_cpu_finished(camera, model, side):
     model("r = cudashare.Reader('cam', device='cpu', framework='numpy')")
     camera("send(w, 4, ms=200); x = ours(); busy(200); w.send([fill(x, 5)])")
     assert model("set(r.recv().data), set(r.recv().data[0])") == ({4}, {5})
+
+
+@on_cuda
+def test_a_copy_to_the_cpu_behind_the_reader_s_own_work_keeps_the_timeout(camera, model):
+    camera("a, b = cudashare.Writer('a'), cudashare.Writer('b')")
+    model("r = cudashare.Reader(['a', 'b'], device='cpu', framework='numpy')")
+    camera("for n in 1, 2: send(a, n); send(b, n)")
+    model("r.gather(); busy(1000)")
+    model.refuses("r.gather(0.05)", "TimeoutError")
+    assert model("[set(f.data) for f in r.gather(10).values()]") == [{2}, {2}]
 
 
 @pytest.mark.parametrize("side", ["writer", "reader"])

@@ -262,7 +262,8 @@ def test_memory_and_descriptors_do_not_grow_with_frames(spawn, backend):
 
     count = 40_000 if backend == "host" else 10_000
     for before, after in zip(run(count // 2), run(count)):
-        assert after["fds"] <= before["fds"] and after["shared_maps"] <= before["shared_maps"]
+        # A slot of each of the three sizes may be first needed late.
+        assert all(after[count] <= before[count] + 3 for count in ["fds", "shared_maps"])
         assert after["kib"] - before["kib"] < 512
 
 

@@ -122,6 +122,39 @@ def test_waiting_to_enter_answers_ctrl_c(camera, model):
     camera("s.__exit__()")
 
 
+@on_host
+def test_ctrl_c_at_any_point_of_a_block_gives_the_turn_back(spawn, camera):
+    interrupted = spawn(None)
+    meet(camera, interrupted)
+    interrupted("import signal; signal.signal(signal.SIGALRM, signal.default_int_handler); None")
+    for turn in range(100):
+        interrupted(
+            """
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.001 + turn * 1e-5)
+                while True:
+                    with s: pass
+            """,
+            turn=turn,
+        )
+        camera("s.synchronize(5)")
+
+
+@on_cuda
+def test_a_newcomer_that_waits_for_a_stopped_member_does_not_keep_others_out(spawn, camera, model):
+    stopped = spawn(None)
+    meet(stopped, camera)
+    stopped("with s: busy(300)")
+    camera("s.synchronize()")
+    stopped("with s: busy(300)")
+    stopped.stop()
+    model.start("with cudashare.SharedStream('work'): pass")
+    time.sleep(0.2)
+    camera("with cudashare.SharedStream('work', timeout=10): pass")
+    stopped.signal(signal.SIGCONT)
+    model.result()
+
+
 def test_a_death_inside_a_block_is_raised_once_in_each_other_and_the_stream_goes_on(
     spawn, camera, model
 ):
@@ -234,8 +267,8 @@ def test_it_is_cupy_s_current_stream_too(spawn, owner):
     meet(owner, other)
     other(
         "import cupy; y = cupy.from_dlpack(x); y.copy()\n"
-        "cupy.cuda.Stream(non_blocking=True).use(); None"
+        "own = cupy.cuda.Stream(non_blocking=True).use().ptr"
     )
     owner("with s: busy(500); fill(x, 2)")
     other("with s:\n assert cupy.cuda.get_current_stream().ptr == s.cuda_stream; z = y.copy()")
-    assert other("int(z.get()[0])") == 2
+    assert other("int(z.get()[0]), cupy.cuda.get_current_stream().ptr == own") == (2, True)

@@ -51,4 +51,10 @@ def flush_when_worker_ends() -> None:
     util = sys.modules.get("multiprocessing.util")
     if util and sys.modules["multiprocessing"].parent_process() and os.getpid() not in _flushing:
         _flushing.add(os.getpid())
-        util.Finalize(None, _core._flush, exitpriority=-100)
+        util.Finalize(None, _flush_after_threads, exitpriority=-100)
+
+
+def _flush_after_threads() -> None:
+    # Multiprocessing waits for the worker's threads only after its finalizers.
+    sys.modules["threading"]._shutdown()
+    _core._flush()

@@ -2,44 +2,19 @@
 
 use std::sync::Arc;
 
+use super::frame::{Completion, Frame};
 use super::inbox::Inbox;
 use super::names::WriterId;
 use super::pages::Alarm;
 use super::{Mode, Options};
-use crate::cuda::{Event, Stream};
+use crate::cuda::Stream;
 use crate::fence::Progress;
-use crate::manifest::{EntryId, Few, Label, Manifest, Name, SegmentId, Tree};
+use crate::manifest::{EntryId, Few, Label, Manifest, Name, SegmentId};
 use crate::memory::Part;
 use crate::os::{Fd, Patience};
-use crate::peer::{Awaited, Hold, Link, Tally, bad_answer, reaper};
-use crate::share::{Description, Opened, Opening, Receiver, wait_finished};
+use crate::peer::{Hold, Link, Tally, bad_answer, reaper};
+use crate::share::{Description, Opening, Receiver};
 use crate::{Error, Kind, Result};
-
-pub struct Frame {
-    pub data: Opened,
-    pub meta: Tree,
-    pub seq: u64,
-    pub timestamp_ns: i64,
-    /// The frames that were skipped since this source's last.
-    pub dropped: u64,
-    /// How many writers of this name the reader had met before this one.
-    pub epoch: u64,
-    pub completion: Completion,
-}
-
-/// Tells when a frame is finished, and keeps none of its memory.
-pub struct Completion {
-    pub source: Arc<Name>,
-    fences: Few<Awaited>,
-    copies: Vec<Arc<Event>>,
-}
-
-impl Completion {
-    pub fn wait(&self, timeout: Option<f64>) -> Result<()> {
-        wait_finished(&self.fences, &self.copies, Patience::seconds("timeout", timeout)?)
-            .map_err(|error| error.and(format_args!("It is a frame of {}.", self.source)))
-    }
-}
 
 /// How a feed stands.
 #[derive(Clone, Copy, PartialEq)]
@@ -84,6 +59,8 @@ pub struct Feed {
     /// The frame after the last one that was.
     expected: u64,
     candidate: Option<Candidate>,
+    /// The next frame, once this reader has enqueued a copy of it that it must wait for.
+    copied: Option<Frame>,
     tally: Tally,
     /// Those that the last frame was opened on.
     streams: Few<Stream>,
@@ -120,6 +97,7 @@ impl Feed {
             next,
             expected,
             candidate,
+            copied: None,
             tally,
             streams,
             failed,
@@ -149,6 +127,9 @@ impl Feed {
     }
 
     pub fn look(&mut self, patience: Patience) -> Result<Look> {
+        if let Some(frame) = &self.copied {
+            return Ok(if frame.completion.is_copied()? { Look::Ready } else { Look::Busy });
+        }
         // The end is read first: no frame follows it.
         let (ended, depth) = (self.has_ended(), self.inbox.page.depth());
         let has_frame = self.has_frames();
@@ -241,9 +222,14 @@ impl Feed {
         }
     }
 
-    /// Opens the frame that `look` found, without consuming it. `None` if it is lost after all.
+    /// Opens the frame that `look` found, without consuming it. `None` calls for another look.
     pub fn take(&mut self, receiver: &dyn Receiver, patience: Patience) -> Result<Option<Frame>> {
-        let Candidate { seq, hold, manifest, label } = self.candidate.take().expect("it is ready");
+        if let Some(frame) = &self.copied {
+            return Ok(Some(frame.again()));
+        }
+        let Candidate { seq, hold, mut manifest, label } =
+            self.candidate.take().expect("it is ready");
+        manifest.inherited.retain(|&mut (owner, fence)| !self.inbox.has_passed(owner, fence));
         let opening = match Opening::check(manifest, self.options.device, receiver) {
             Ok(opening) => opening,
             Err(error) => return Err(self.skip(seq, error)),
@@ -255,13 +241,15 @@ impl Feed {
         };
         lease.kept.segments.iter().for_each(|segment| self.inbox.keep_mapped(segment));
         self.streams = lease.streams().into_iter().collect();
-        if self.options.finishes() {
-            wait_finished(&[], &lease.copies, Patience::FOREVER)?;
-        }
         let (fences, copies) = (lease.kept.fences.clone(), lease.copies.clone());
         let completion = Completion { source: Arc::clone(&self.name), fences, copies };
         let (Label { timestamp_ns, meta }, dropped) = (label, seq - self.expected);
-        Ok(Some(Frame { data, meta, seq, timestamp_ns, dropped, epoch: self.epoch, completion }))
+        let frame = Frame { data, meta, seq, timestamp_ns, dropped, epoch: self.epoch, completion };
+        if self.options.finishes() && !lease.copies.is_empty() {
+            self.copied = Some(frame);
+            return Ok(None);
+        }
+        Ok(Some(frame))
     }
 
     pub fn consume(&mut self, seq: u64) {
@@ -270,7 +258,7 @@ impl Feed {
     }
 
     fn pass(&mut self, next: u64) {
-        self.next = next;
+        (self.next, self.copied) = (next, None);
         self.inbox.seat().advance(next);
         if self.options.mode == Mode::All {
             self.inbox.page.bell().ring(|| ());

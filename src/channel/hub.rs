@@ -12,6 +12,7 @@ use super::Mode;
 use super::pages::{Alarm, RingPage, SEATS};
 use super::slots::SlotSet;
 use super::subscriber::{Connection, Subscriber, Told};
+use super::upstream::Upstream;
 use crate::cuda::{Place, Stream};
 use crate::fence::Progress;
 use crate::manifest::{EntryId, Name};
@@ -19,7 +20,7 @@ use crate::memory::Block;
 use crate::os::socket::Socket;
 use crate::os::{Fd, Mutex};
 use crate::peer::wire::{self, Reply};
-use crate::peer::{Door, Owner, Service, Visit, reaper};
+use crate::peer::{Awaited, Door, Owner, Service, Visit, reaper};
 use crate::share::{Slots, allocate};
 use crate::{Error, Result};
 
@@ -39,6 +40,7 @@ struct State {
     subscribers: Vec<Subscriber>,
     slots: SlotSet,
     staging: SlotSet,
+    upstream: Upstream<Arc<Fd>>,
 }
 
 /// Why there is no room for a frame.
@@ -229,6 +231,7 @@ impl Hub {
             let (connection, told) = (Arc::clone(connection), Told::default());
             let mut reader = Subscriber { connection, mode, seat, alarm, told };
             reader.tell(&state.slots, &self.page, false);
+            state.upstream.iter().for_each(|(owner, file)| reader.introduce(*owner, file));
             state.subscribers.push(reader);
             self.page.bell().ring(|| ());
         }
@@ -270,6 +273,13 @@ impl Slots for Hub {
 
     fn staging(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<Block>> {
         self.block(|state| &mut state.staging, (place, size, stream))
+    }
+
+    fn inherit(&self, Awaited { owner, page, .. }: &Awaited) {
+        let state = &mut *self.state.lock();
+        if state.upstream.add(*owner, Arc::clone(&page.file)) {
+            state.subscribers.iter().for_each(|reader| reader.introduce(*owner, &page.file));
+        }
     }
 }
 

@@ -11,7 +11,10 @@ use super::Mode;
 use super::names::WriterId;
 use super::pages::{Alarm, DEPTHS, RingPage, SEATS};
 use super::ring::Seat;
+use super::upstream::Upstream;
 use crate::Result;
+use crate::fence::{Page, Progress};
+use crate::manifest::{Fence, PeerId};
 use crate::memory::{Part, Segment};
 use crate::os::socket::Socket;
 use crate::os::{Fd, Mutex, Patience};
@@ -38,6 +41,8 @@ pub struct Inbox {
     alarm: Arc<Alarm>,
     /// By serial number.
     slots: Mutex<BTreeMap<u64, Slot>>,
+    /// Locked after `slots`. No stream waits on these pages, so dropping one calls no driver.
+    upstream: Mutex<Upstream<Page>>,
     hung_up: AtomicBool,
 }
 
@@ -60,8 +65,9 @@ impl Inbox {
             }
             _ => return Err(bad_answer()),
         };
-        let (alarm, (slots, hung_up)) = (Arc::clone(alarm), Default::default());
-        let inbox = Arc::new(Self { socket: line.socket, page, seat, alarm, slots, hung_up });
+        let (alarm, (slots, upstream, hung_up)) = (Arc::clone(alarm), Default::default());
+        let socket = line.socket;
+        let inbox = Arc::new(Self { socket, page, seat, alarm, slots, upstream, hung_up });
         Service::get()?.watch(&inbox)?;
         Ok(Some((inbox, first)))
     }
@@ -79,19 +85,27 @@ impl Inbox {
     /// Handles the notices that have come. Returns false at the end of the connection.
     fn listen(&self, slots: &mut BTreeMap<u64, Slot>) -> bool {
         for _ in 0..NOTICES_AT_ONCE {
-            let message = match self.socket.receive() {
+            let mut message = match self.socket.receive() {
                 Ok(message) if !message.bytes.is_empty() => message,
                 // A reset is reported once, ahead of the messages that are still there.
                 Err(Errno::CONNRESET | Errno::INTR) => continue,
                 other => return other.is_err(),
             };
-            if let (_, Some(Reply::Slots { retired, added })) = wire::decode(&message.bytes) {
-                retired.iter().for_each(|serial| _ = slots.remove(serial));
-                let room = MOST_SLOTS.saturating_sub(slots.len());
-                let part = |file, size| Slot::Sent(Part { file, size: size as usize });
-                let new = added.into_iter().zip(message.files).take(room);
-                slots.extend(new.map(|((serial, size), file)| (serial, part(file, size))));
-                self.seat().heard.fetch_add(1, Ordering::Relaxed);
+            match wire::decode(&message.bytes).1 {
+                Some(Reply::Slots { retired, added }) => {
+                    retired.iter().for_each(|serial| _ = slots.remove(serial));
+                    let room = MOST_SLOTS.saturating_sub(slots.len());
+                    let part = |file, size| Slot::Sent(Part { file, size: size as usize });
+                    let new = added.into_iter().zip(message.files).take(room);
+                    slots.extend(new.map(|((serial, size), file)| (serial, part(file, size))));
+                    self.seat().heard.fetch_add(1, Ordering::Relaxed);
+                }
+                Some(Reply::Upstream { owner }) => {
+                    if let Some(Ok(page)) = message.files.pop().map(|f| Page::open(owner, f)) {
+                        self.upstream.lock().add(owner, page);
+                    }
+                }
+                _ => {}
             }
         }
         true
@@ -105,6 +119,16 @@ impl Inbox {
             Slot::Sent(part) => Some(part),
             Slot::Mapped { .. } => None,
         }
+    }
+
+    /// Whether an earlier owner's fence is known to have passed.
+    pub fn has_passed(&self, owner: PeerId, fence: Fence) -> bool {
+        let progress = || self.upstream.lock().get(owner).map(|page| page.progress(fence));
+        let after_notices = || {
+            self.listen(&mut self.slots.lock());
+            progress()
+        };
+        progress().or_else(after_notices) == Some(Progress::Finished)
     }
 
     pub fn keep_mapped(&self, segment: &Arc<Segment>) {

@@ -6,6 +6,7 @@
 mod bell;
 mod feed;
 mod finder;
+mod frame;
 mod hub;
 mod inbox;
 mod names;
@@ -15,12 +16,13 @@ mod ring;
 mod slots;
 mod sources;
 mod subscriber;
+mod upstream;
 mod waiting;
 mod writer;
 
 use std::sync::atomic;
 
-pub use feed::{Completion, Frame};
+pub use frame::{Completion, Frame};
 pub use reader::{Options, Reader};
 pub use writer::{Loan, Writer};
 

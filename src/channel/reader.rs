@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, MutexGuard, Weak};
 use std::time::Duration;
 
+use super::Frame;
 use super::Mode;
-use super::feed::{Feed, Frame};
+use super::feed::Feed;
 use super::finder::Finder;
 use super::names::Follower;
 use super::pages::Alarm;

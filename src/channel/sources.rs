@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 
+use super::Frame;
 use super::Mode;
-use super::feed::{Feed, Frame, Look};
+use super::feed::{Feed, Look};
 use super::waiting::Step;
 use crate::manifest::Name;
 use crate::os::Patience;

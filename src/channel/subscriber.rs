@@ -9,6 +9,8 @@ use super::Mode;
 use super::hub::Hub;
 use super::pages::{Alarm, RingPage};
 use super::slots::SlotSet;
+use crate::manifest::PeerId;
+use crate::os::Fd;
 use crate::os::socket::{MOST_FILES, Socket};
 use crate::peer::Watched;
 use crate::peer::wire::{self, Reply};
@@ -50,6 +52,11 @@ pub struct Told {
 }
 
 impl Subscriber {
+    pub fn introduce(&self, owner: PeerId, fences: &Fd) {
+        let notice = wire::encode(0, &Reply::Upstream { owner });
+        let _ = self.connection.socket.send(&notice, &[fences.as_fd()]);
+    }
+
     /// Sends the descriptors of new slots ahead of their frames, so that the reader can drain
     /// them after this process is gone. A descriptor pins its memory, so a reader that does not
     /// listen gets no more of them, except at the `last` time. It can ask for what it lacks.

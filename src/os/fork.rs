@@ -77,6 +77,11 @@ impl<T> Local<T> {
         })
     }
 
+    pub fn get_mut(&mut self) -> Option<&mut T> {
+        self.get("value").ok()?;
+        self.value.as_mut()
+    }
+
     pub fn into_inner(mut self, what: &str) -> crate::Result<T> {
         self.get(what)?;
         Ok(self.value.take().expect("`get` has found it"))

@@ -16,7 +16,7 @@ use crate::manifest::{
 };
 use crate::memory::{Block, Role, Segment, export_foreign};
 use crate::os::Patience;
-use crate::peer::{Export, LARGEST_BODY, Lease, MOST_OPENS, Owner, reaper};
+use crate::peer::{Awaited, Export, LARGEST_BODY, Lease, MOST_OPENS, Owner, reaper};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -32,6 +32,8 @@ pub trait Slots {
     fn slot(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<Block>>;
     /// A block that a frame only passes through.
     fn staging(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<Block>>;
+    /// The frame is made of another owner's unfinished value.
+    fn inherit(&self, awaited: &Awaited);
 }
 
 /// What makes a value a frame.
@@ -218,6 +220,7 @@ impl Draft<'_> {
                 self.inherited.number((owner, fence.word, fence.value), || {
                     self.manifest.inherited.push((owner, fence));
                     self.export.kept.fences.push(awaited.clone());
+                    self.framing.iter().for_each(|framing| framing.slots.inherit(awaited));
                 });
             }
         }
@@ -285,7 +288,12 @@ impl Draft<'_> {
             {
                 segment.pin(&stream.gpu.enter()?)?;
             }
-            self.export.sources.push(Box::new(storage));
+            // A frame that is copied on keeps its memory, and no longer counts as held.
+            let frame = backing.filter(|_| storage.view.iter().any(|v| v.lease.tally.is_some()));
+            self.export.sources.push(match frame.cloned() {
+                Some(backing) => Box::new(backing),
+                None => Box::new(storage),
+            });
         }
         for packing in plan(&mut self.manifest.tree, &starts, self.framing.is_some()) {
             let (from, size, stream) = (packing.from, packing.size, self.stream(packing.from));

@@ -151,8 +151,20 @@ impl Member {
         Ok(Turn(self))
     }
 
+    /// Takes a turn, and gives it up again while a stopped member cannot be met. One that has met
+    /// it can go on meanwhile, and strikes its finished block from the ledger.
+    fn take_and_settle(&self, patience: Patience) -> Result<(Turn<'_>, Ledger, Earlier)> {
+        loop {
+            let turn = self.take(patience)?;
+            match self.settle() {
+                Err(error) if error.kind == Kind::Timeout && !patience.left().is_zero() => {}
+                other => return other.map(|(ledger, earlier)| (turn, ledger, earlier)),
+            }
+        }
+    }
+
     /// Reads the ledger during a turn, and brings it up to date with deaths and finished work.
-    fn settle(&self, patience: Patience) -> Result<(Ledger, Earlier)> {
+    fn settle(&self) -> Result<(Ledger, Earlier)> {
         let Some(mut ledger) = Ledger::read(&self.turns)? else {
             Ledger::new().write(&self.turns)?;
             bail!(
@@ -172,7 +184,8 @@ impl Member {
             if is_marked(&self.turns, block)? {
                 continue;
             }
-            let awaited = Link::to(member, patience).map(|link| Awaited::new(&link, fence));
+            let link = Link::to(member, Patience { deadline: 0 });
+            let awaited = link.map(|link| Awaited::new(&link, fence));
             match awaited.and_then(|awaited| Ok((awaited.is_finished()?, awaited))) {
                 Ok((finished, awaited)) => earlier.extend((!finished).then_some((block, awaited))),
                 Err(error) if !matches!(error.kind, Kind::NotFound | Kind::PeerDied) => {
@@ -261,8 +274,7 @@ impl Member {
             return Ok(stream);
         }
         let stream = gpu.map(|gpu| Owner::get().and_then(|_| self.stream(gpu))).transpose()?;
-        let turn = self.take(patience)?;
-        let (mut ledger, earlier) = self.settle(patience)?;
+        let (turn, mut ledger, earlier) = self.take_and_settle(patience)?;
         follow_outer(stream)?;
         match stream {
             Some(stream) if earlier.len() < MOST_UNFINISHED => {
@@ -324,7 +336,7 @@ impl Member {
                 return Err(self.timeout());
             }
             Some((_, earlier)) => earlier,
-            None => self.take(patience).and_then(|_turn| self.settle(patience))?.1,
+            None => self.take_and_settle(patience)?.2,
         };
         let finished = self.finish(&earlier, patience);
         mark();

@@ -151,6 +151,8 @@ class Owner:
     def channel(self, name):
         """Offers a channel of depth 2."""
         self.links.append(channel_link(name))
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.links[-1])
         os.symlink(f"{self.id.hex()} 0 {name}", self.links[-1])
 
     def send(self, seq, manifest=None):

@@ -1,10 +1,13 @@
-//! What `SharedStream` calls. Python only switches the frameworks' current streams.
+//! The base of `SharedStream`. Python only switches the frameworks' current streams.
+//!
+//! Python code can be interrupted between any two calls, so a turn is taken and given back here.
 
 use std::sync::Arc;
+use std::thread::{self, ThreadId};
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyTuple};
 
 use super::framework::Target;
 use super::streams::Choice;
@@ -12,16 +15,36 @@ use super::{Object, parse};
 use crate::Result;
 use crate::cuda::{self, Gpu, Place, Stream};
 use crate::manifest::{Few, Name};
-use crate::os::{Local, Patience, PerProcess};
+use crate::os::{Local, Mutex, Patience, PerProcess};
 use crate::stream::Member;
 
-#[pyclass(frozen, module = "cudashare._core")]
+struct Block {
+    /// Only the thread whose turn it is has blocks, but the next may enter before it is through.
+    thread: ThreadId,
+    stream: Option<Stream>,
+    outer: Few<Stream>,
+    /// `_shared_stream._Current`, which keeps the outer streams alive.
+    current: Py<PyAny>,
+}
+
+struct Joined {
+    member: Arc<Member>,
+    blocks: Vec<Block>,
+}
+
+#[pyclass(frozen, subclass, module = "cudashare._core")]
 pub struct _Member {
-    member: Local<Arc<Member>>,
-    #[pyo3(get)]
-    name: String,
+    /// Locked only under the GIL, and never across a call.
+    joined: Mutex<Local<Joined>>,
+    name: Name,
     place: Option<Place>,
+    #[pyo3(get, name = "_timeout")]
     timeout: Option<f64>,
+}
+
+fn join(py: Python, name: &Name) -> Result<Local<Joined>> {
+    let member = py.detach(|| Member::join(name.clone()))?;
+    Ok(Local::new(Joined { member, blocks: Vec::new() }))
 }
 
 /// The GPU, and the frameworks' current streams there. With none, the legacy stream is current.
@@ -34,10 +57,40 @@ fn streams(ordinal: Option<i32>, outer: &[usize]) -> Result<(Option<&'static Gpu
     Ok((Some(gpu), streams.collect::<Result<_>>()?))
 }
 
+impl _Member {
+    /// A forked child joins by itself, and is in none of its parent's blocks.
+    fn member(&self, py: Python) -> Result<Arc<Member>> {
+        if let Ok(joined) = self.joined.lock().get("stream") {
+            return Ok(Arc::clone(&joined.member));
+        }
+        let joined = join(py, &self.name)?;
+        *self.joined.lock() = joined;
+        self.member(py)
+    }
+
+    /// Calls `work` with the blocks, and the place of this thread's innermost one.
+    fn blocks<T>(
+        &self,
+        work: impl FnOnce(&mut Vec<Block>, Option<usize>) -> Option<T>,
+    ) -> Option<T> {
+        let mut joined = self.joined.lock();
+        let (blocks, thread) = (&mut joined.get_mut()?.blocks, thread::current().id());
+        let own = blocks.iter().rposition(|block| block.thread == thread);
+        work(blocks, own)
+    }
+
+    fn leave(&self, py: Python, Block { outer, current, .. }: Block) -> PyResult<()> {
+        let (restored, member) = (current.call_method0(py, "restore"), self.member(py)?);
+        let left = py.detach(|| member.leave(&outer));
+        restored.and(left.map_err(PyErr::from))
+    }
+}
+
 #[pymethods]
 impl _Member {
-    /// `device` may be a GPU's UUID, as the getter gives it.
+    /// `device` may be a GPU's UUID, as `_device` gives it.
     #[new]
+    #[pyo3(signature = (name, *, device=None, timeout=None))]
     fn new(name: &Object, device: Option<&Object>, timeout: Option<f64>) -> PyResult<Self> {
         let (py, name) = (name.py(), parse(name, Name::parse)?);
         Patience::seconds("timeout", timeout)?;
@@ -45,13 +98,23 @@ impl _Member {
             Ok(Ok(uuid)) => Ok(Place::Gpu(Gpu::by_uuid(&uuid)?)),
             _ => Target::new(py, None, None)?.place(device),
         };
-        let (place, text) = (device.map(place).transpose()?, name.as_str().into());
-        let member = Local::new(py.detach(|| Member::join(name))?);
-        Ok(Self { member, name: text, place, timeout })
+        let place = device.map(place).transpose()?;
+        Ok(Self { joined: Mutex::new(join(py, &name)?), name, place, timeout })
+    }
+
+    #[getter]
+    fn name(&self) -> &str {
+        self.name.as_str()
+    }
+
+    /// The `CUstream` of the block that this thread is in, for other libraries.
+    #[getter]
+    fn cuda_stream(&self) -> Option<usize> {
+        self.blocks(|blocks, own| blocks[own?].stream).map(Stream::handle)
     }
 
     /// The device in a form that means the same in every process.
-    #[getter]
+    #[getter(_device)]
     fn device<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
         match self.place {
             Some(Place::Gpu(gpu)) => Ok(PyBytes::new(py, &gpu.uuid).into_any()),
@@ -60,7 +123,7 @@ impl _Member {
     }
 
     /// The GPU for a block: the chosen one, else a framework's `current` one, else the thread's.
-    fn ordinal(&self, py: Python, current: Option<i32>) -> Result<Option<i32>> {
+    fn _ordinal(&self, py: Python, current: Option<i32>) -> Result<Option<i32>> {
         static NO_GPU: PerProcess<bool> = PerProcess::new();
         match (self.place, current) {
             (Some(place), _) => Ok(place.gpu().map(|gpu| gpu.ordinal)),
@@ -72,25 +135,36 @@ impl _Member {
         }
     }
 
-    /// Returns the block's stream and its GPU.
-    fn enter(
-        &self,
-        py: Python,
-        ordinal: Option<i32>,
-        outer: Vec<usize>,
-    ) -> Result<Option<(usize, i32)>> {
-        let ((gpu, outer), member) = (streams(ordinal, &outer)?, self.member.get("stream")?);
-        let stream = py.detach(|| member.enter(gpu, &outer, self.timeout))?;
-        Ok(stream.map(|stream| (stream.handle(), stream.gpu.ordinal)))
+    fn __enter__<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, Self>> {
+        let (py, this, current) = (slf.py(), slf.get(), slf.call_method0("_current")?);
+        let handles: Vec<usize> = current.getattr("handles")?.extract()?;
+        let (gpu, outer) = streams(current.getattr("ordinal")?.extract()?, &handles)?;
+        let member = this.member(py)?;
+        let stream = py.detach(|| member.enter(gpu, &outer, this.timeout))?;
+        let switch = |stream: Stream| (stream.handle(), stream.gpu.ordinal);
+        let switched = stream.map(|stream| current.call_method1("switch", switch(stream)));
+        let block =
+            Block { thread: thread::current().id(), stream, outer, current: current.unbind() };
+        if let Some(Err(error)) = switched {
+            return this.leave(py, block).and(Err(error));
+        }
+        this.blocks(|blocks, _| {
+            blocks.push(block);
+            Some(())
+        });
+        Ok(slf.clone())
     }
 
-    fn leave(&self, py: Python, ordinal: Option<i32>, outer: Vec<usize>) -> Result<()> {
-        // A child that was forked inside a block is not in it.
-        let Ok(member) = self.member.get("stream") else { return Ok(()) };
-        py.detach(|| member.leave(&streams(ordinal, &outer)?.1))
+    #[pyo3(signature = (*_details))]
+    fn __exit__(&self, _details: &Bound<PyTuple>) -> PyResult<()> {
+        let block = self.blocks(|blocks, own| Some(blocks.remove(own?)));
+        block.map_or(Ok(()), |block| self.leave(_details.py(), block))
     }
 
+    /// Waits until every block so far, in every process, has finished.
+    #[pyo3(signature = (timeout=None))]
     fn synchronize(&self, py: Python, timeout: Option<f64>) -> Result<()> {
-        py.detach(|| self.member.get("stream")?.synchronize(timeout))
+        let member = self.member(py)?;
+        py.detach(|| member.synchronize(timeout))
     }
 }

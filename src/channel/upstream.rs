@@ -1,0 +1,35 @@
+//! The fence pages of the owners whose unfinished values a writer has sent on. With them a reader
+//! sees that a frame is whole, even once the writer is gone or those owners are stopped.
+
+use std::collections::VecDeque;
+
+use crate::manifest::PeerId;
+
+/// Owners come and go. A reader asks for the page of one that is forgotten.
+const MOST_OWNERS: usize = 64;
+
+pub struct Upstream<T>(VecDeque<(PeerId, T)>);
+
+impl<T> Default for Upstream<T> {
+    fn default() -> Self {
+        Self(VecDeque::new())
+    }
+}
+
+impl<T> Upstream<T> {
+    /// Returns whether the owner is new.
+    pub fn add(&mut self, owner: PeerId, page: T) -> bool {
+        let is_new = self.get(owner).is_none();
+        self.0.extend(is_new.then_some((owner, page)));
+        self.0.drain(..self.0.len().saturating_sub(MOST_OWNERS));
+        is_new
+    }
+
+    pub fn get(&self, owner: PeerId) -> Option<&T> {
+        self.iter().find_map(|(known, page)| (*known == owner).then_some(page))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &(PeerId, T)> {
+        self.0.iter()
+    }
+}
