@@ -74,6 +74,8 @@ functions! {
     cuIpcGetMemHandle(*mut CUipcMemHandle, CUdeviceptr);
     cuIpcOpenMemHandle_v2(*mut CUdeviceptr, CUipcMemHandle, c_uint);
     cuIpcCloseMemHandle(CUdeviceptr);
+    cuIpcOpenEventHandle(*mut CUevent, CUipcEventHandle);
+    cuMemcpy2DAsync_v2(*const CUDA_MEMCPY2D, CUstream);
     cuMemGetAllocationGranularity(
         *mut usize, *const CUmemAllocationProp, CUmemAllocationGranularity_flags
     );

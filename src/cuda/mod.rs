@@ -2,10 +2,14 @@
 
 mod device;
 mod driver;
+mod ipc_event;
 pub mod memory;
+mod rows;
 mod stream;
 pub mod vmm;
 
 pub use device::{Gpu, Place, Scope, Uuid};
 pub use driver::{Failure, driver_version, is_absent};
+pub use ipc_event::IpcEvent;
+pub use rows::LARGEST_PITCH;
 pub use stream::{DeviceWord, Event, Stream};

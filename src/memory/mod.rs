@@ -5,11 +5,13 @@ mod foreign;
 mod import;
 pub mod lent;
 mod pool;
+mod scratch;
 mod segment;
 
 pub use foreign::export_foreign;
 pub use import::import;
 pub use pool::Block;
+pub use scratch::Scratch;
 pub use segment::{Part, Role, Segment};
 
 use crate::manifest::PeerId;

@@ -29,6 +29,8 @@ pub struct Storage {
     pub(super) keepers: Few<Keeper>,
     /// Set where the framework knows that the bytes are a view of ours.
     pub(super) view: Option<Arc<View>>,
+    /// The framework says that they must not be written.
+    readonly: bool,
 }
 
 impl Storage {
@@ -36,7 +38,7 @@ impl Storage {
     /// The range is readable memory of that place for as long as `keeper` lives.
     #[allow(unsafe_code)]
     pub unsafe fn new(place: Place, range: Range<usize>, keeper: Keeper) -> Self {
-        Self { place, range, keepers: [keeper].into(), view: None }
+        Self { place, range, keepers: [keeper].into(), view: None, readonly: false }
     }
 
     pub fn of(view: Arc<View>) -> Self {
@@ -44,7 +46,15 @@ impl Storage {
         let itself = view.backing.is_none().then(|| Box::new(Arc::clone(&view)) as Keeper);
         let (place, range, keepers) =
             (view.place, view.range.clone(), itself.into_iter().collect());
-        Self { place, range, keepers, view: Some(view) }
+        Self { place, range, keepers, view: Some(view), readonly: false }
+    }
+
+    pub fn readonly(self, readonly: bool) -> Self {
+        Self { readonly, ..self }
+    }
+
+    pub fn is_writable(&self) -> bool {
+        !self.readonly && !self.views().iter().any(|view| view.is_readonly())
     }
 
     /// The views of ours that these bytes belong to. An address alone can match several, since

@@ -8,11 +8,11 @@ use sha2::{Digest, Sha256};
 
 use super::allocate::allocate;
 use super::view::Claim;
-use super::{Opened, Receiver, View};
-use crate::cuda::memory::{Allocation, Allocator, extent};
+use super::{Handle, Opened, Receiver, View};
+use crate::cuda::memory::{Allocation, Allocator, IpcHandle, extent};
 use crate::cuda::{Gpu, Place, Scope};
 use crate::manifest::{Layout, PeerId, Route, SegmentId, SegmentRef, Tree};
-use crate::memory::import;
+use crate::memory::{Segment, import};
 use crate::os::Patience;
 use crate::peer::{Keeper, Kept, Lease, reaper};
 use crate::{Error, Kind, Result};
@@ -59,6 +59,34 @@ fn bounds(scope: &Scope, address: usize, wanted: &Range<usize>) -> Result<Range<
     Ok(bounds)
 }
 
+/// Finds the GPU and the bytes of a tensor that is known by a pointer, and checks that they exist.
+pub fn locate(address: usize, layout: &mut Layout) -> Result<(&'static Gpu, Range<usize>)> {
+    let range = span(layout, address)?;
+    let gpu = match Allocation::at(address)? {
+        Some(allocation) => Gpu::by_ordinal(allocation.ordinal)?,
+        None if range.is_empty() => return Ok((Gpu::current()?, range)),
+        None => bail!(
+            NotShareable,
+            "this array's pointer, {address:#x}, is not GPU memory of this process. It was freed, \
+             or it is CPU memory, which is shared as a NumPy array."
+        ),
+    };
+    check_bounds(&gpu.enter()?, address, &range, layout).map(|()| (gpu, range))
+}
+
+fn check_bounds(scope: &Scope, address: usize, range: &Range<usize>, of: &Layout) -> Result<()> {
+    let bounds = bounds(scope, address, range)?;
+    if range.start < bounds.start || range.end > bounds.end {
+        return Err(outside(of, bounds.len()));
+    }
+    Ok(())
+}
+
+/// A view of memory that only its lease keeps, so that it cannot be shared onward without a copy.
+pub fn foreign_view(place: Place, range: Range<usize>, lease: Arc<Lease>) -> Handle {
+    View::create(place, range, lease, None)
+}
+
 /// A tensor over GPU memory of any context or, with `copy`, a finished copy of it.
 ///
 /// # Safety
@@ -82,10 +110,7 @@ pub unsafe fn from_pointer(
     receiver.accept(&tree, &|_| true)?;
     let (_attention, stream) = (reaper::attention()?, receiver.stream(gpu)?);
     let scope = if copy { stream.enter() } else { gpu.enter() }?;
-    let bounds = bounds(&scope, address, &range)?;
-    if range.start < bounds.start || range.end > bounds.end {
-        return Err(outside(&tree.tensors[0], bounds.len()));
-    }
+    check_bounds(&scope, address, &range, &tree.tensors[0])?;
     let view = if copy {
         let view =
             View::of_block(Place::Gpu(gpu), range.len(), allocate(Place::Gpu(gpu), range.len())?);
@@ -101,7 +126,7 @@ pub unsafe fn from_pointer(
         let lease = Lease::new(Kept::default());
         lease.use_on(stream);
         owner.map(|owner| lease.keep_owner(0, || owner)).transpose()?;
-        View::create(Place::Gpu(gpu), range, Arc::new(lease), None)
+        foreign_view(Place::Gpu(gpu), range, Arc::new(lease))
     };
     Ok(Opened { tree, views: [view].into() })
 }
@@ -126,13 +151,7 @@ pub fn open_ipc_handle(
     };
     let gpu = Gpu::by_ordinal(ordinal)?;
     let (_attention, stream) = (reaper::attention()?, receiver.stream(gpu)?);
-    // The driver never gives two allocations one handle, so its hash names the segment.
-    let hash = Sha256::digest(handle);
-    let id = SegmentId { owner: PeerId(std::array::from_fn(|i| hash[i])), serial: ordinal as u64 };
-    let route = Route::Ipc { handle, pid: std::process::id() };
-    let segment =
-        import(&SegmentRef { id, route, readonly: false }, Place::Gpu(gpu), || Ok(Vec::new()));
-    let segment = segment.map_err(explain)?;
+    let segment = map_ipc_handle(&handle, gpu)?;
     let range = span(&mut layout, segment.range.start.saturating_add(offset))?;
     if range.start < segment.range.start || range.end > segment.range.end {
         return Err(outside(&layout, segment.range.len()));
@@ -144,6 +163,17 @@ pub fn open_ipc_handle(
     let view =
         View::create(Place::Gpu(gpu), range, Arc::new(lease), Some((segment, Claim::Orphan)));
     Ok(Opened { tree, views: [view].into() })
+}
+
+/// The allocation that another program's handle names.
+pub fn map_ipc_handle(&handle: &IpcHandle, gpu: &'static Gpu) -> Result<Arc<Segment>> {
+    // The driver never gives two allocations one handle, so its hash names the segment.
+    let hash = Sha256::digest(handle);
+    let owner = PeerId(std::array::from_fn(|i| hash[i]));
+    let id = SegmentId { owner, serial: gpu.ordinal as u64 };
+    let route = Route::Ipc { handle, pid: std::process::id() };
+    import(&SegmentRef { id, route, readonly: false }, Place::Gpu(gpu), || Ok(Vec::new()))
+        .map_err(explain)
 }
 
 /// The exporter is some other program, so the remedies for a token do not apply.

@@ -1,0 +1,75 @@
+//! Maps chunks of torch's expandable segments, whose descriptors must be taken from the producer.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+
+use super::handle::Chunks;
+use crate::cuda::Gpu;
+use crate::cuda::vmm::{Chunk, VmmMapping};
+use crate::os::{Fd, Mutex, PerProcess};
+use crate::{Doing, Error, Result};
+
+/// By counter file, pid, descriptors and ordinal. A descriptor's number is reused once its chunk
+/// is freed, so a mapping is known only while a tensor keeps the producer from freeing it.
+type Mappings = BTreeMap<(PathBuf, i32, Vec<i32>, i32), Weak<VmmMapping>>;
+
+const REMEDY: &str =
+    "Run the producer with expandable_segments:False, or use cudashare.share() there.";
+
+pub fn map(chunks: &Chunks, counters: &Path, gpu: &'static Gpu) -> Result<Arc<VmmMapping>> {
+    static MAPPINGS: PerProcess<Mutex<Mappings>> = PerProcess::new();
+    let Some(descriptors) = chunks.descriptors() else {
+        bail!(
+            Unsupported,
+            "this tensor is in an expandable segment with fabric handles, which cudashare cannot \
+             open. {REMEDY}"
+        );
+    };
+    let (mappings, key) =
+        (MAPPINGS.get_or(Mutex::default), (counters.into(), chunks.pid, descriptors, gpu.ordinal));
+    if let Some(mapping) = mappings.lock().get(&key).and_then(Weak::upgrade) {
+        return Ok(mapping);
+    }
+    let mapping = Arc::new(map_anew(chunks, &key.2, gpu)?);
+    let mut mappings = mappings.lock();
+    mappings.retain(|_, mapping| mapping.strong_count() > 0);
+    mappings.insert(key, Arc::downgrade(&mapping));
+    Ok(mapping)
+}
+
+fn map_anew(chunks: &Chunks, descriptors: &[i32], gpu: &'static Gpu) -> Result<VmmMapping> {
+    let (scope, pid) =
+        (gpu.enter()?, Pid::from_raw(chunks.pid).expect("the parser has checked it"));
+    let refused = |cause| explain(cause, chunks.pid);
+    let process = Fd::open(|| pidfd_open(pid, PidfdFlags::empty())).map_err(refused)?;
+    let import = |&number: &i32| {
+        let file = Fd::open(|| pidfd_getfd(&process, number, PidfdGetfdFlags::empty()));
+        let chunk =
+            Chunk::import(&scope, &file.map_err(refused)?).map_err(|_| refused(Errno::BADF));
+        Ok((chunk?, chunks.size as usize))
+    };
+    let imported = descriptors.iter().map(import).collect::<Result<Vec<_>>>()?;
+    Ok(VmmMapping::new(&scope, &imported, true)?)
+}
+
+fn explain(cause: Errno, pid: i32) -> Error {
+    match cause {
+        Errno::SRCH | Errno::BADF | Errno::INVAL | Errno::NOENT => error!(
+            NotFound,
+            "this tensor is in an expandable segment of process {pid}, which has exited, has freed \
+             it, or is in another container. Keep it running, and start containers with \
+             --pid=host. Or else: {REMEDY}"
+        ),
+        Errno::PERM | Errno::ACCESS | Errno::NOSYS => error!(
+            NotShareable,
+            "this tensor is in an expandable segment, whose descriptors must be taken from process \
+             {pid} with pidfd_getfd, and that is denied here ({cause}). It needs Linux 5.6 and \
+             permission to ptrace, such as Docker's --cap-add=SYS_PTRACE. Or else: {REMEDY}"
+        ),
+        _ => Err::<(), _>(cause).doing("take a descriptor of the producer").unwrap_err(),
+    }
+}

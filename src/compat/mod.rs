@@ -1,0 +1,10 @@
+//! The handles of torch's own sharing, which an unmodified torch exports with `_share_cuda_()`.
+
+mod counter;
+mod expandable;
+mod handle;
+mod open;
+
+pub use counter::settle;
+pub use handle::Handle;
+pub use open::{Export, open};
