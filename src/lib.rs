@@ -36,6 +36,9 @@ pub mod channel;
 pub mod stream;
 
 #[doc(hidden)]
+pub mod compat;
+
+#[doc(hidden)]
 pub mod libtorch;
 
 #[cfg(feature = "cli")]

@@ -65,6 +65,11 @@ def storage(capsule: object) -> torch.UntypedStorage:
     return torch.from_dlpack(capsule).untyped_storage()
 
 
+def allocate(size: int, ordinal: int) -> torch.UntypedStorage:
+    device = "cpu" if ordinal < 0 else f"cuda:{ordinal}"
+    return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
+
+
 def view(
     storage: torch.UntypedStorage,
     dtype: str,

@@ -20,6 +20,8 @@ pub struct Kept {
     pub blocks: Vec<Arc<Block>>,
     pub holds: Few<Arc<Hold>>,
     pub fences: Few<Awaited>,
+    /// Only in a lease with a stream, so the reaper drops them, and they may call the driver.
+    pub others: Vec<Box<dyn Send + Sync>>,
 }
 
 /// Counts some leases: those that have a view, and those that have not ended.

@@ -8,7 +8,7 @@ use crate::cuda::{Place, Stream};
 use crate::manifest::{Few, Tree};
 use crate::memory::Block;
 
-/// Each copy starts at its source's place within this many bytes, so it is as well aligned.
+/// Each copy starts on such a boundary, as JAX needs, plus its source's place within 16 bytes.
 const ALIGNMENT: usize = 256;
 /// A copy keeps a tensor's offset, unless the bytes before the tensor would waste more than this.
 const MOST_PADDING: i64 = 2 << 20;
@@ -78,7 +78,7 @@ impl Packing {
             match last {
                 Some((moved, _)) => *moved = moved.start.min(used.start)..moved.end.max(used.end),
                 None => {
-                    let lead = if realign { 0 } else { start % ALIGNMENT };
+                    let lead = if realign { 0 } else { start % 16 };
                     run = (start, packing.size.next_multiple_of(ALIGNMENT) + lead);
                     packing.moves.push((used.clone(), 0));
                 }
