@@ -9,7 +9,7 @@ import sys as _sys
 from importlib.util import find_spec as _find_spec
 
 # The core needs these later. Importing one then could leave its lock held in a forked child.
-from . import _adapters, _core, _streaming  # noqa: F401
+from . import _adapters, _core, _streaming, compat, mpi, multiprocessing  # noqa: F401
 from ._core import (
     Array,
     Frame,
@@ -27,6 +27,7 @@ from ._core import (
     share,
     stats,
     unpublish,
+    unsafe_buffer,
     wait,
     wait_opened,
     wait_released,
@@ -72,8 +73,10 @@ __all__ = [
     "UnsupportedError",
     "Writer",
     "__version__",
+    "compat",
     "empty",
     "from_pointer",
+    "mpi",
     "open",
     "open_ipc_handle",
     "pool",
@@ -83,6 +86,7 @@ __all__ = [
     "share",
     "stats",
     "unpublish",
+    "unsafe_buffer",
     "wait",
     "wait_opened",
     "wait_released",

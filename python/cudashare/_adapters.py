@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
 import sys
+import warnings
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from ._core import Array
-from .errors import BadTokenError, InvalidArgumentError
+from .errors import BadTokenError, InvalidArgumentError, NotShareableError
+
+# The dtypes that the array interfaces have, with their kinds and sizes.
+_CODES = {
+    "bool": "b1",
+    **{f"int{8 * size}": f"i{size}" for size in (1, 2, 4, 8)},
+    **{f"uint{8 * size}": f"u{size}" for size in (1, 2, 4, 8)},
+    **{f"float{8 * size}": f"f{size}" for size in (2, 4, 8)},
+    **{f"complex{8 * size}": f"c{size}" for size in (8, 16)},
+}
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
 class Memory(NamedTuple):
@@ -24,6 +37,18 @@ class Memory(NamedTuple):
     offset: int = 0
     conjugate: bool = False
     negative: bool = False
+    readonly: bool = False
+
+
+class Interface(NamedTuple):
+    """GPU memory with its first element at `pointer`. Strides count elements."""
+
+    pointer: int
+    readonly: bool
+    dtype: str
+    shape: object
+    strides: list[int] | None
+    stream: int | None
 
 
 def _is_instance(x: object, module: str, name: str) -> bool:
@@ -32,7 +57,7 @@ def _is_instance(x: object, module: str, name: str) -> bool:
 
 
 def describe(x: Any) -> Memory | str | None:
-    """Its memory, or a phrase for what it is if it cannot be shared, or None if it has DLPack."""
+    """Its memory, a phrase for what it is if it cannot be shared, or None if it has a protocol."""
     if _is_instance(x, "torch", "Tensor"):
         from . import _torch
 
@@ -41,7 +66,7 @@ def describe(x: Any) -> Memory | str | None:
         return "a masked array"
     if _is_instance(x, "numpy", "ndarray"):
         return _describe_numpy(x)
-    if hasattr(x, "__dlpack__") and hasattr(x, "__dlpack_device__"):
+    if _has_dlpack(x) or hasattr(x, "__cuda_array_interface__"):
         return None
     if _is_instance(x, "torch.nn", "Module"):
         return "a module, as opposed to its state_dict(),"
@@ -54,14 +79,70 @@ def _describe_numpy(x: Any) -> Memory | str:
     if any(stride % x.itemsize for stride in x.strides):
         return "an array whose strides are not whole elements"
     strides = tuple(stride // x.itemsize for stride in x.strides)
-    return Memory(x, x.ctypes.data, None, -1, x.dtype.name, x.shape, strides)
+    return Memory(
+        x, x.ctypes.data, None, -1, x.dtype.name, x.shape, strides, readonly=not x.flags.writeable
+    )
 
 
-def export_dlpack(x: Any, stream: int | None) -> object:
+def _has_dlpack(x: object) -> bool:
+    return hasattr(x, "__dlpack__") and hasattr(x, "__dlpack_device__")
+
+
+def interface(x: Any) -> Interface | None:
+    """Its `__cuda_array_interface__`, checked, or None if DLPack is the better way."""
+    if _has_dlpack(x):
+        return None
     try:
-        return x.__dlpack__(stream=stream, max_version=(1, 1))
-    except TypeError:
-        return x.__dlpack__(stream=stream)
+        fields = x.__cuda_array_interface__
+        (pointer, readonly), typestr = fields["data"], fields["typestr"]
+        shape, strides, stream = fields["shape"], fields.get("strides"), fields.get("stream")
+        pointer, dtype = operator.index(pointer), _DTYPES.get(typestr[1:])
+        if fields.get("mask") is not None:
+            raise ValueError("it has a mask")
+        if not 0 <= pointer < 1 << 64:
+            raise ValueError(f"{pointer} is not an address")
+        size = int(typestr[2:]) if dtype else 0
+        if dtype is None or (typestr[0] == ">" and size > 1):
+            raise ValueError(f"it has dtype {typestr}")
+        if strides is not None and any(stride % size for stride in strides):
+            raise ValueError("its strides are not whole elements")
+        strides = None if strides is None else [stride // size for stride in strides]
+        stream = None if stream is None else stream_handle(stream)[0]
+    except (LookupError, TypeError, ValueError) as error:
+        raise NotShareableError(
+            f"this {type(x).__qualname__}'s __cuda_array_interface__ cannot be used: {error!r}. "
+            "Share a dense array of an ordinary dtype."
+        ) from error
+    return Interface(pointer, bool(readonly), dtype, shape, strides, stream)
+
+
+def array_interface(array: Array, device: str) -> dict[str, Any]:
+    """The interface for that kind of device. `hasattr` is false for any other."""
+    code = _CODES.get(array.dtype)
+    if code is None or not array.device.startswith(device):
+        raise AttributeError(f"the array interface for {device} cannot describe {array!r}")
+    size, strides, empty = int(code[1:]), array.strides, 0 in array.shape
+    row_major = [math.prod(array.shape[axis + 1 :]) for axis in range(len(strides))]
+    fields = {
+        "version": 3,
+        "data": (0 if empty and device == "cuda" else array.data_ptr(), array.readonly),
+        "typestr": ("|" if size == 1 else "<") + code,
+        "shape": array.shape,
+        "strides": None if list(strides) == row_major else tuple(size * step for step in strides),
+    }
+    return {**fields, "stream": 1} if device == "cuda" else fields
+
+
+def export_dlpack(x: Any, stream: int | None) -> tuple[object, bool]:
+    """The capsule, and whether the memory is immutable though no flag in it may say so."""
+    try:
+        try:
+            capsule = x.__dlpack__(stream=stream, max_version=(1, 1))
+        except TypeError:
+            capsule = x.__dlpack__() if stream is None else x.__dlpack__(stream=stream)
+    except BufferError as error:
+        raise NotShareableError(f"this {type(x).__qualname__} cannot be shared: {error}") from error
+    return capsule, _is_instance(x, "jax", "Array")
 
 
 def convert(array: Array, framework: str) -> Any:
@@ -69,21 +150,27 @@ def convert(array: Array, framework: str) -> Any:
         return array
     module = sys.modules[framework]
     if framework == "cupy":
-        return module.from_dlpack(array)
+        # CuPy gives DLPack the current stream of its current GPU.
+        with module.cuda.Device(array.__dlpack_device__()[1]):
+            return module.from_dlpack(array)
     if framework == "jax":
-        return module.numpy.from_dlpack(array, copy=False)
+        return _to_jax(module, array)
     # NumPy before 2.1 makes whatever comes through DLPack read-only.
-    dtype = module.dtype(array.dtype)
-    if 0 in array.shape:
-        return module.empty(array.shape, dtype)
-    interface = {
-        "version": 3,
-        "data": (array.data_ptr(), array.readonly),
-        "typestr": dtype.str,
-        "shape": array.shape,
-        "strides": tuple(stride * dtype.itemsize for stride in array.strides),
-    }
-    return module.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return module.empty(array.shape, array.dtype) if 0 in array.shape else module.asarray(array)
+
+
+def _to_jax(jax: Any, array: Array) -> Any:
+    source: Any = array
+    if array.data_ptr() % (64 if array.device == "cpu" else 16) and 0 not in array.shape:
+        message = "JAX cannot use memory that starts in the middle of a block, so this is a copy"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        source = SimpleNamespace(
+            __dlpack__=functools.partial(array.__dlpack__, copy=True),
+            __dlpack_device__=array.__dlpack_device__,
+        )
+    # By default JAX would cut 64-bit values down to a 32-bit copy.
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True):
+        return jax.numpy.from_dlpack(source, copy=False)
 
 
 def stream_handle(stream: Any) -> tuple[int, int | None]:
@@ -134,6 +221,10 @@ def dtype_name(dtype: Any) -> str:
 
 
 def device_name(device: Any) -> str:
+    if _is_instance(device, "cupy.cuda", "Device"):
+        device = device.id
+    elif _is_instance(device, "jax", "Device"):
+        device = "cpu" if device.platform == "cpu" else device.local_hardware_id
     return f"cuda:{device}" if isinstance(device, int) else str(device)
 
 

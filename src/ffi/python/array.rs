@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
-use pyo3::exceptions::PyBufferError;
+use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::streams::{self, Choice};
-use super::{Object, dlpack};
+use super::{Object, adapters, dlpack};
 use crate::Result;
+use crate::cuda::{Place, Stream};
 use crate::manifest::Layout;
-use crate::share::{Handle, View};
+use crate::share::{Handle, Opened, Parcel, Storage, Value, View};
 
-/// A view of shared memory, which any framework takes with its `from_dlpack`.
+/// A view of shared memory, which any framework takes by DLPack or by an array interface.
 #[pyclass(frozen, module = "cudashare")]
 pub struct Array {
     handle: Handle,
@@ -28,6 +29,24 @@ impl Array {
         self.handle.live().ok_or_else(|| {
             error!(Unsupported, "this array was inherited through fork. Open it in this process.")
         })
+    }
+
+    /// Lets a consumer use the memory on its stream.
+    fn order(&self, stream: &Object) -> PyResult<()> {
+        let view = self.view()?;
+        let Some(gpu) = view.place.gpu() else { return Ok(()) };
+        let picked = Choice::new(Some(stream))?.pick(gpu)?;
+        stream.py().detach(|| view.order(picked))?;
+        streams::keep_alive(view, stream)
+    }
+
+    /// A finished copy.
+    fn copy(&self, to: Place) -> Result<Self> {
+        let mut value = Value::default();
+        value.push_tensor(self.layout.clone(), Storage::of(Arc::clone(self.view()?)));
+        let Opened { mut tree, mut views } =
+            Parcel::of(value)?.unload(&[to], &|gpu| Ok(Stream::legacy(gpu)))?;
+        Ok(Self::new(views.remove(0), tree.tensors.remove(0)))
     }
 }
 
@@ -84,17 +103,48 @@ impl Array {
         dl_device: Option<(i32, i32)>,
         copy: Option<bool>,
     ) -> PyResult<Object<'py>> {
-        if copy == Some(true) || dl_device.is_some_and(|device| device != self.__dlpack_device__())
-        {
-            return Err(PyBufferError::new_err("a cudashare.Array never copies: take it as it is"));
-        }
-        let view = self.view()?;
-        // DLPack's numbers for the default streams are the driver's, and -1 asks for no ordering.
-        if let (Some(gpu), Ok(handle)) = (view.place.gpu(), usize::try_from(stream.unwrap_or(1))) {
-            view.order(Choice::Given { handle, ordinal: None }.pick(gpu)?)?;
-            streams::keep_alive(view, handle.into_pyobject(py)?.as_any())?;
-        }
+        let (view, ours) = (self.view()?, self.__dlpack_device__());
         let versioned = max_version.is_some_and(|(major, _)| major >= 1);
-        dlpack::export(py, &self.handle, &self.layout, versioned)
+        let to = match dl_device {
+            None => view.place,
+            Some(device) if device == ours => view.place,
+            Some(device) if device == dlpack::device(Place::Host) && copy != Some(false) => {
+                Place::Host
+            }
+            Some(device) => Err(PyBufferError::new_err(format!(
+                "this array is on DLPack's device {ours:?}, and cannot be had on {device:?}. It \
+                 can only be copied, and only to the CPU."
+            )))?,
+        };
+        let copied = (copy == Some(true) || to != view.place).then(|| py.detach(|| self.copy(to)));
+        let copied = copied.transpose()?;
+        let array = copied.as_ref().unwrap_or(self);
+        // DLPack's numbers for the default streams are the driver's, and -1 asks for no ordering.
+        if stream != Some(-1) {
+            array.order(stream.unwrap_or(1).into_pyobject(py)?.as_any())?;
+        }
+        dlpack::export(py, &array.handle, &array.layout, versioned.then_some(copied.is_some()))
+    }
+
+    /// Version 3. The legacy default stream is ordered after the owner's work.
+    #[getter]
+    fn __cuda_array_interface__<'py>(this: &Bound<'py, Self>) -> PyResult<Object<'py>> {
+        let interface = adapters(this.py())?.call_method1("array_interface", (this, "cuda"))?;
+        this.get().order(&interface.get_item("stream")?).map(|()| interface)
+    }
+
+    #[getter]
+    fn __array_interface__<'py>(this: &Bound<'py, Self>) -> PyResult<Object<'py>> {
+        adapters(this.py())?.call_method1("array_interface", (this, "cpu"))
+    }
+
+    /// NumPy asks for this only where there is no `__array_interface__`.
+    #[pyo3(signature = (*_arguments, **_options))]
+    fn __array__(&self, _arguments: &Object, _options: Option<&Object>) -> PyResult<()> {
+        Err(PyTypeError::new_err(format!(
+            "NumPy cannot view a {}. To copy one from a GPU, use numpy.from_dlpack(x, \
+             device=\"cpu\").",
+            self.__repr__()
+        )))
     }
 }

@@ -45,7 +45,7 @@ struct Versioned {
     version: [u32; 2],
     context: *mut c_void,
     deleter: unsafe extern "C" fn(*mut c_void),
-    /// Bit 0 says that the memory is read-only.
+    /// Bit 0 says that the memory is read-only, and bit 1 that it is a copy.
     flags: u64,
     tensor: Tensor,
 }
@@ -101,11 +101,12 @@ fn capsule<'py, Managed>(
     }
 }
 
+/// `versioned` is `None` for a legacy capsule, and else says whether the memory is a fresh copy.
 pub fn export<'py>(
     py: Python<'py>,
     handle: &Handle,
     layout: &Layout,
-    versioned: bool,
+    versioned: Option<bool>,
 ) -> PyResult<Object<'py>> {
     let lacking = || PyBufferError::new_err(format!("DLPack has no dtype {}", layout.dtype));
     let (count, dimensions) =
@@ -119,10 +120,10 @@ pub fn export<'py>(
         strides: dimensions[count..].as_ptr(),
         byte_offset: 0,
     };
-    let (flags, context) = (handle.is_readonly().into(), null_mut());
+    let (readonly, context) = (u64::from(handle.is_readonly()), null_mut());
     let handle = (!handle.range.is_empty()).then(|| handle.clone());
-    if versioned {
-        let deleter = delete::<Versioned>;
+    if let Some(copied) = versioned {
+        let (deleter, flags) = (delete::<Versioned> as _, readonly | u64::from(copied) << 1);
         let managed = Versioned { version: [1, 1], context, deleter, flags, tensor };
         capsule(py, VERSIONED, Exported { managed, dimensions, handle })
     } else {
@@ -142,13 +143,16 @@ pub fn import(
         (other, _) => Err(refusal(format_args!("a tensor on DLPack's device type {other}")))?,
     };
     let handle = stream(place)?.map(Stream::handle);
-    let capsule = adapters(x.py())?.call_method1("export_dlpack", (x, handle))?;
+    let (capsule, immutable): (Object, bool) =
+        adapters(x.py())?.call_method1("export_dlpack", (x, handle))?.extract()?;
     // SAFETY: a capsule of either name holds that struct, which lives as long as the capsule,
     // since we never rename it. So does the memory.
     unsafe {
         let legacy = content(capsule.as_ptr(), LEGACY).map(|raw| &(*raw.cast::<Legacy>()).tensor);
         let versioned = content(capsule.as_ptr(), VERSIONED).map(|raw| raw.cast::<Versioned>());
-        let versioned = versioned.filter(|&raw| (*raw).version[0] == 1).map(|raw| &(*raw).tensor);
+        let versioned = versioned.filter(|&raw| (*raw).version[0] == 1).map(|raw| &*raw);
+        let readonly = immutable || versioned.is_some_and(|versioned| versioned.flags & 1 != 0);
+        let versioned = versioned.map(|versioned| &versioned.tensor);
         let tensor =
             legacy.or(versioned).ok_or_else(|| refusal("an unknown kind of DLPack capsule"))?;
         let count = tensor.dimensions as usize;
@@ -160,10 +164,14 @@ pub fn import(
         };
         let dtype = Dtype::from_dlpack(tensor.dtype)
             .ok_or_else(|| refusal(format_args!("a tensor of DLPack's {:?}", tensor.dtype)))?;
+        let size = dtype.size() as i64;
         let mut layout =
             Layout::new(dtype, list(tensor.shape).unwrap_or(&[]), list(tensor.strides));
-        let range =
-            layout.fit_storage(tensor.data + tensor.byte_offset as usize).map_err(refusal)?;
-        Ok((layout, Storage::new(place, range, Reference::new(capsule))))
+        // Some releases of CuPy divide a negative stride by the element's size as if unsigned.
+        layout.strides.iter_mut().for_each(|stride| *stride = stride.wrapping_mul(size) / size);
+        let range = layout
+            .fit_storage(tensor.data.wrapping_add(tensor.byte_offset as usize))
+            .map_err(refusal)?;
+        Ok((layout, Storage::new(place, range, Reference::new(capsule)).readonly(readonly)))
     }
 }

@@ -61,6 +61,9 @@ impl Framework {
                 "cupy" if !on_gpu(tensor) => "CPU memory".into(),
                 "numpy" | "cupy" if !classic => format!("dtype {dtype}"),
                 "jax" if dtype.dlpack().is_none() => format!("dtype {dtype}"),
+                "jax" if !super::unpack::is_compact(tensor) => {
+                    "a view with gaps, repeats or negative strides".into()
+                }
                 _ => continue,
             };
             bail!(

@@ -1,13 +1,18 @@
 //! The extension module `cudashare._core`. A warm `share` or `open` runs no Python code.
 
 mod array;
+mod buffer;
 mod channel;
+mod compat;
 mod create;
 mod dlpack;
 mod errors;
 mod frame;
 mod framework;
+mod interface;
+mod memoryview;
 mod pack;
+mod parcel;
 mod pool;
 mod shared_stream;
 mod streams;
@@ -199,6 +204,12 @@ mod _core {
         create::empty, create::from_pointer, create::open_ipc_handle, frame::Frame, open, publish,
         record_stream, revoke, share, shared_stream::_Member, stats, torch::_use_torch, unpublish,
         wait, wait_opened, wait_released,
+    };
+    #[pymodule_export]
+    use super::{
+        buffer::Buffer, buffer::unsafe_buffer, compat::_convert_torch_handle,
+        compat::_open_torch_export, compat::_settle_torch_counters, parcel::Incoming,
+        parcel::Outgoing,
     };
     #[pymodule_export]
     #[allow(non_upper_case_globals)]

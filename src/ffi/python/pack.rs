@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 
 use super::array::Array;
+use super::interface::Interface;
 use super::streams::Choice;
 use super::torch::Torch;
 use super::{Object, adapters, dlpack};
@@ -43,6 +44,7 @@ struct Memory<'py> {
     offset: i64,
     conjugate: bool,
     negative: bool,
+    readonly: bool,
 }
 
 pub struct Packer<'py> {
@@ -70,6 +72,29 @@ impl<'py> Packer<'py> {
         packer.add(x, 0).map(|()| packer.leaves.unwrap_or_default())
     }
 
+    /// One tensor. With no `choice`, no stream is ordered.
+    pub fn tensor(x: &Object<'py>, choice: Option<Choice>) -> PyResult<(Layout, Storage, Choice)> {
+        let (value, leaves) = (Value::default(), choice.is_none().then(Vec::new));
+        let mut packer = Self { value, choice: choice.unwrap_or(Choice::Default), text: 0, leaves };
+        let (layout, storage) = match packer.torch_tensor(x)? {
+            Some(tensor) => tensor,
+            None => packer.other_tensor(x)?,
+        };
+        Ok((layout, storage, packer.choice))
+    }
+
+    fn torch_tensor(&mut self, x: &Object<'py>) -> PyResult<Option<(Layout, Storage)>> {
+        let Some(torch) = Torch::get() else { return Ok(None) };
+        if !x.get_type().is_subclass(torch.tensor.bind(x.py()))? {
+            return Ok(None);
+        }
+        let (layout, storage) = torch_tensor(torch, x)?;
+        if storage.place() != Place::Host {
+            self.choice = self.choice.or_torch();
+        }
+        Ok(Some((layout, storage)))
+    }
+
     fn add(&mut self, x: &Object<'py>, level: usize) -> PyResult<()> {
         // These two stop a cycle or a huge tree early. The core checks the exact limits.
         if level > DEEPEST {
@@ -78,13 +103,7 @@ impl<'py> Packer<'py> {
         if self.value.tree.nodes.len() == MOST_NODES {
             Err(refusal("a tree of more than 1,000,000 leaves"))?;
         }
-        if let Some(torch) = Torch::get()
-            && x.get_type().is_subclass(torch.tensor.bind(x.py()))?
-        {
-            let (layout, storage) = torch_tensor(torch, x)?;
-            if storage.place() != Place::Host {
-                self.choice = self.choice.or_torch();
-            }
+        if let Some((layout, storage)) = self.torch_tensor(x)? {
             self.push(x, layout, storage);
         } else if let Some(node) = scalar(x)? {
             self.text += match &node {
@@ -148,8 +167,11 @@ impl<'py> Packer<'py> {
             self.stream(view.place)?;
             return Ok((layout, Storage::of(Arc::clone(view))));
         }
-        match described(x)? {
-            Some(described) => Ok(described),
+        if let Some(described) = described(x)? {
+            return Ok(described);
+        }
+        match adapters(x.py())?.call_method1("interface", (x,))?.extract::<Option<Interface>>()? {
+            Some(interface) => interface.import(x, |place| self.stream(place)),
             None => dlpack::import(x, |place| self.stream(place)),
         }
     }
@@ -188,7 +210,7 @@ fn torch_tensor(torch: &Torch, x: &Object) -> PyResult<(Layout, Storage)> {
     Ok(unsafe { shim.describe(tensor as _) }?)
 }
 
-/// Asks the adapters. `None` means that `x` has DLPack.
+/// Asks the adapters. `None` means that `x` has DLPack or `__cuda_array_interface__`.
 fn described(x: &Object) -> PyResult<Option<(Layout, Storage)>> {
     let answer = adapters(x.py())?.call_method1("describe", (x,))?;
     if let Ok(what) = answer.cast::<PyString>() {
@@ -211,5 +233,5 @@ fn described(x: &Object) -> PyResult<Option<(Layout, Storage)>> {
     // SAFETY: the framework describes memory that `owner` keeps alive.
     let storage =
         unsafe { Storage::new(Place::from_ordinal(memory.device)?, range, Reference::new(owner)) };
-    Ok(Some((layout, storage)))
+    Ok(Some((layout, storage.readonly(memory.readonly))))
 }

@@ -32,25 +32,39 @@ pub fn unpack(
             let torch = py.import("cudashare._torch")?;
             let storage = |view: Handle| {
                 let bytes = Layout::new(Dtype::BYTE, &[view.range.len() as i64], None);
-                torch.call_method1("storage", (dlpack::export(py, &view, &bytes, false)?,))
+                torch.call_method1("storage", (dlpack::export(py, &view, &bytes, None)?,))
             };
             let storages = views.into_iter().map(storage).collect::<PyResult<Few<_>>>()?;
-            build(
-                py,
-                tree,
-                |Layout { storage, dtype, shape, strides, offset, conjugate, negative }| {
-                    let (storage, dtype) = (&storages[storage as usize], dtype.name());
-                    let view =
-                        (storage, dtype, &shape[..], &strides[..], offset, conjugate, negative);
-                    torch.call_method1("view", view)
-                },
-            )
+            torch_views(py, tree, &storages)
         }
         Framework::Other(name) => build(py, tree, |layout| {
             let array = Array::new(views[layout.storage as usize].clone(), layout);
             adapters(py)?.call_method1("convert", (array, name))
         }),
     }
+}
+
+/// The tree, over storages that are Python objects of torch.
+pub fn torch_views<'py>(
+    py: Python<'py>,
+    tree: Tree,
+    storages: &[Object<'py>],
+) -> PyResult<Object<'py>> {
+    let torch = py.import("cudashare._torch")?;
+    build(py, tree, |Layout { storage, dtype, shape, strides, offset, conjugate, negative }| {
+        let (storage, dtype) = (&storages[storage as usize], dtype.name());
+        let view = (storage, dtype, &shape[..], &strides[..], offset, conjugate, negative);
+        torch.call_method1("view", view)
+    })
+}
+
+/// Whether it is row-major in some order of its dimensions, which is all that JAX can take.
+pub fn is_compact(layout: &Layout) -> bool {
+    let mut steps: Vec<_> = layout.strides.iter().zip(&layout.shape).collect();
+    steps.retain(|&(_, &count)| count != 1);
+    steps.sort_unstable();
+    let next = |size: i64, (&step, &count): (&i64, &i64)| (step == size).then(|| size * count);
+    layout.shape.contains(&0) || steps.into_iter().try_fold(1, next).is_some()
 }
 
 fn build<'py>(

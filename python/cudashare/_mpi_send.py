@@ -1,0 +1,143 @@
+"""Sends values between ranks: by a token where the receiver can open it, and else as bytes.
+
+Two ranks cannot learn where the other runs without a collective call. So the sender offers a
+token, sees in its own table when that is opened, and hears through MPI if it cannot be.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Any
+
+from . import _core, _mpi_pending
+from ._mpi_buffer import library
+from ._mpi_wire import (
+    LARGEST_INLINE,
+    Kind,
+    Message,
+    below,
+    chunks,
+    communicator,
+    offer,
+    poll,
+    unwrap,
+)
+
+# The highest tags carry refusals and payloads, each exchange on the next in turn.
+_SIDE_TAGS = 1024
+_turns = itertools.count()
+
+
+def _first_side_tag(mpi: Any) -> int:
+    return int(mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)) + 1 - _SIDE_TAGS
+
+
+def _peers(comm: Any) -> int:
+    return int(comm.Get_remote_size() if comm.Is_inter() else comm.Get_size())
+
+
+@functools.cache
+def _far_key() -> int:
+    return int(library().Comm.Create_keyval())
+
+
+def _far_ranks(comm: Any) -> set[tuple[int, bool]]:
+    """Those that refused a token, each with whether that was for GPU memory."""
+    if (ranks := comm.Get_attr(_far_key())) is None:
+        comm.Set_attr(_far_key(), ranks := set())
+    return ranks  # type: ignore[no-any-return]
+
+
+def _stage(comm: Any, staged: tuple[bytes, memoryview], dest: int, tag: int, side_tag: int) -> None:
+    description, payload = staged
+    # A synchronous send ends when the receiver has come, so only this wait can be long.
+    poll(comm.Issend(Message(Kind.STAGED, description, side_tag).encode(), dest, tag).Test)
+    for chunk in chunks(payload):
+        comm.Send(chunk, dest, side_tag)
+
+
+def send(x: object, dest: int, *, tag: int = 0, comm: Any = None, stream: object = None) -> None:
+    """Sends a copy of a tensor or a tree, which `dest` takes with `recv`.
+
+    `x` may be changed as soon as this returns. As with MPI's own send, a large value waits for
+    its receiver.
+    """
+    mpi = library()
+    comm, first_side_tag = communicator(mpi, comm), _first_side_tag(mpi)
+    dest, tag = below(_peers(comm), "dest", dest, mpi.PROC_NULL), below(first_side_tag, "tag", tag)
+    outgoing = _core._Outgoing(x, stream)
+    if dest == mpi.PROC_NULL:
+        return
+    to_itself = not comm.Is_inter() and dest == comm.Get_rank()
+    side_tag = first_side_tag + next(_turns) % _SIDE_TAGS
+    far, token = _far_ranks(comm), None
+    if outgoing.size > LARGEST_INLINE and (dest, outgoing.on_gpu) not in far:
+        token = offer(x, copy=True, stream=stream)
+    if token is None and (outgoing.size <= LARGEST_INLINE or to_itself):
+        description, payload = outgoing.stage()
+        message = Message(Kind.INLINE, description, 0, payload)
+        _mpi_pending.send(comm, message.encode(), dest, tag, to_itself)
+        return
+    if token is None:
+        _stage(comm, outgoing.stage(), dest, tag, side_tag)
+        return
+
+    message = Message(Kind.TOKEN, token.encode(), side_tag)
+    _mpi_pending.send(comm, message.encode(), dest, tag, to_itself)
+    if to_itself:
+        outgoing.finish()
+        return
+    opened = functools.partial(_core.wait_opened, token, timeout=0)
+    if poll(lambda: opened() or comm.Iprobe(dest, side_tag)) and opened():
+        return
+    _core.revoke(token)
+    comm.Recv(bytearray(), dest, side_tag)
+    far.add((dest, outgoing.on_gpu))
+    _stage(comm, outgoing.stage(), dest, side_tag, side_tag)
+
+
+def _take(mpi: Any, comm: Any, source: int, tag: int, status: Any) -> Message:
+    matched = poll(functools.partial(comm.Improbe, source, tag, status))
+    data = bytearray(status.Get_count(mpi.BYTE))
+    matched.Recv(data)
+    return Message.decode(data)
+
+
+def recv(
+    source: int | None = None,
+    *,
+    tag: int = 0,
+    comm: Any = None,
+    status: Any = None,
+    device: object = None,
+    framework: str | None = None,
+) -> Any:
+    """Returns the value that `source` gave to `send`, finished and in memory of its own.
+
+    Tensors from a GPU arrive on this rank's current GPU, unless `device` says where all go.
+    `source` may be MPI.ANY_SOURCE or None, and `tag` MPI.ANY_TAG; `status` then tells which.
+    """
+    mpi = library()
+    comm, source = communicator(mpi, comm), mpi.ANY_SOURCE if source is None else source
+    source = below(_peers(comm), "source", source, mpi.ANY_SOURCE, mpi.PROC_NULL)
+    tag = below(_first_side_tag(mpi), "tag", tag, mpi.ANY_TAG)
+    incoming, status = (
+        _core._Incoming(device, framework),
+        mpi.Status() if status is None else status,
+    )
+    if source == mpi.PROC_NULL:
+        comm.Recv(bytearray(), source, tag, status)
+        return None
+    message, source = _take(mpi, comm, source, tag, status), status.Get_source()
+    if message.kind == Kind.TOKEN:
+        if incoming.open(message.text):
+            return incoming.unload()
+        comm.Send(b"", source, message.side_tag)
+        message = _take(mpi, comm, source, message.side_tag, mpi.Status())
+    if message.kind == Kind.STAGED:
+        for chunk in chunks(incoming.expect(message.text)):
+            comm.Recv(chunk, source, message.side_tag)
+    else:
+        unwrap(incoming, message)
+    return incoming.unload()

@@ -1,0 +1,16 @@
+"""Has `multiprocessing` send CUDA tensors through cudashare."""
+
+import importlib
+
+__all__ = ["install"]
+
+
+def install(*, copy: bool = False) -> None:
+    """From now on, queues, pipes, pools and `DataLoader` send CUDA tensors through cudashare.
+
+    So do the processes that this one starts later. A tensor arrives in the same memory or, with
+    `copy=True`, as a snapshot, and stays valid after its sender has exited. CPU tensors go as
+    they did.
+    """
+    # It loads much of `multiprocessing`, which `import cudashare` should not pay for.
+    importlib.import_module("cudashare._reduction").install(bool(copy))

@@ -1,0 +1,165 @@
+//! The two ends of a value that travels as a copy, behind `mpi.send`, `recv` and `bcast`.
+#![allow(unsafe_code)]
+
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyMemoryView};
+
+use super::framework::{Framework, Target};
+use super::memoryview::Region;
+use super::pack::{Packer, Reference};
+use super::streams::Choice;
+use super::unpack::{torch_views, unpack};
+use super::{Object, parse};
+use crate::Result;
+use crate::cuda::{Gpu, Place, Stream};
+use crate::manifest::{Layout, Source, Tree};
+use crate::peer::directory::Directory;
+use crate::share::{self, Anchor, Parcel, Piece, Receiver};
+
+/// Equal for the processes of one machine that can share memory of that GPU.
+fn neighbourhood(gpu: Option<&'static Gpu>) -> Option<(u32, Option<[u8; 16]>)> {
+    Some((Directory::get().ok()?.identity(), gpu.map(|gpu| gpu.uuid)))
+}
+
+#[pyclass(frozen, module = "cudashare._core", name = "_Outgoing")]
+pub struct Outgoing {
+    parcel: Parcel,
+    choice: Choice,
+}
+
+#[pymethods]
+impl Outgoing {
+    #[new]
+    fn new(x: &Object, stream: Option<&Object>) -> PyResult<Self> {
+        let (value, choice) = Packer::pack(x, Choice::new(stream)?)?;
+        Ok(Self { parcel: x.py().detach(|| Parcel::of(value))?, choice })
+    }
+
+    #[getter]
+    fn size(&self) -> usize {
+        self.parcel.size()
+    }
+
+    #[getter]
+    fn on_gpu(&self) -> bool {
+        self.parcel.gpu().is_some()
+    }
+
+    fn neighbourhood(&self) -> Option<(u32, Option<[u8; 16]>)> {
+        neighbourhood(self.parcel.gpu())
+    }
+
+    /// The description, and a finished copy of the bytes.
+    fn stage<'py>(
+        &self,
+        py: Python<'py>,
+    ) -> PyResult<(Bound<'py, PyBytes>, Bound<'py, PyMemoryView>)> {
+        let description = PyBytes::new(py, &self.parcel.description()?);
+        let payload = py.detach(|| self.parcel.payload(&|gpu| self.choice.pick(gpu)))?;
+        Ok((description, Region::bytes(payload).into_view(py)?))
+    }
+
+    /// Waits for the streams that the value is ordered on.
+    fn finish(&self, py: Python) -> PyResult<()> {
+        Ok(py.detach(|| self.parcel.finish(&|gpu| self.choice.pick(gpu)))?)
+    }
+}
+
+/// A receiver's wishes, and then the value that has come for it.
+#[pyclass(module = "cudashare._core", name = "_Incoming")]
+pub struct Incoming {
+    target: Target,
+    /// `None` sends GPU memory to the current GPU, and leaves CPU memory there.
+    device: Option<Place>,
+    parcel: Option<Parcel>,
+}
+
+/// Opens the sender's memory only to copy it, so it takes whatever is there.
+struct Copier<'a>(&'a Target);
+
+impl Receiver for Copier<'_> {
+    fn accept(&self, _: &Tree, _: &dyn Fn(&Layout) -> bool) -> Result<()> {
+        Ok(())
+    }
+
+    fn stream(&self, gpu: &'static Gpu) -> Result<Stream> {
+        self.0.stream(gpu)
+    }
+}
+
+impl Incoming {
+    fn gpu_place(&self) -> Result<Place> {
+        self.device.map_or_else(|| self.target.current_gpu().map(Place::Gpu), Ok)
+    }
+
+    fn places(&self, parcel: &Parcel) -> Result<Vec<Place>> {
+        let from_gpu = parcel.pieces.iter().any(|piece| piece.from_gpu);
+        let gpu = from_gpu.then(|| self.gpu_place()).transpose().map_err(|why| {
+            error!(Cuda, "this value was sent from a GPU: receive it with device=\"cpu\". {why}")
+        })?;
+        let place = |piece: &Piece| gpu.filter(|_| piece.from_gpu).or(self.device);
+        Ok(parcel.pieces.iter().map(|piece| place(piece).unwrap_or(Place::Host)).collect())
+    }
+}
+
+#[pymethods]
+impl Incoming {
+    #[new]
+    fn new(py: Python, device: Option<&Object>, framework: Option<&str>) -> PyResult<Self> {
+        let target = Target::new(py, framework, None)?;
+        let device = device.map(|device| target.place(device)).transpose()?;
+        Ok(Self { device, target, parcel: None })
+    }
+
+    /// `None` if it wants the value on the other kind of device, or has no GPU for it.
+    fn neighbourhood(&self, py: Python, on_gpu: bool) -> Option<(u32, Option<[u8; 16]>)> {
+        let place = if on_gpu { py.detach(|| self.gpu_place()).ok() } else { self.device };
+        let gpu = place.and_then(Place::gpu);
+        neighbourhood(gpu).filter(|_| gpu.is_some() == on_gpu)
+    }
+
+    /// Opens the token, or says that it cannot. After `False` the token is not spent.
+    fn open(&mut self, token: &Object) -> PyResult<bool> {
+        let (py, source) = (token.py(), parse(token, Source::parse)?);
+        match py.detach(|| share::open(&source, None, &Copier(&self.target))) {
+            Ok(opened) => self.parcel = Some(py.detach(|| Parcel::opened(opened))?),
+            Err(error) if error.kind == crate::Kind::Interrupted => Err(error)?,
+            Err(_) => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    /// Returns the room for the payload that goes with a description.
+    fn expect<'py>(
+        &mut self,
+        py: Python<'py>,
+        description: &[u8],
+    ) -> PyResult<Bound<'py, PyMemoryView>> {
+        let gpu = || self.gpu_place().ok()?.gpu();
+        let (parcel, payload) = py.detach(|| Parcel::announced(description, gpu))?;
+        self.parcel = Some(parcel);
+        Region::bytes(payload).into_view(py)
+    }
+
+    /// Returns a finished copy of the value, which belongs to the caller alone.
+    fn unload<'py>(&mut self, py: Python<'py>) -> PyResult<Object<'py>> {
+        let parcel = self.parcel.take().ok_or_else(|| error!(InvalidArgument, "nothing came"))?;
+        let (target, places) = (&self.target, py.detach(|| self.places(&parcel))?);
+        target.accept(&parcel.tree, &|tensor| places[tensor.storage as usize] != Place::Host)?;
+        let streams = &|gpu| target.stream(gpu);
+        if !matches!(target.framework, Framework::Torch(_)) {
+            return unpack(py, py.detach(|| parcel.unload(&places, streams))?, target.framework);
+        }
+        // Torch's own allocator makes it an ordinary tensor, which holds no descriptor.
+        let (torch, mut storages, mut to) = (py.import("cudashare._torch")?, vec![], vec![]);
+        for (piece, &place) in parcel.pieces.iter().zip(&places) {
+            let storage = torch.call_method1("allocate", (piece.range.len(), place.ordinal()))?;
+            to.push((place, storage.call_method0("data_ptr")?.extract()?));
+            storages.push(storage);
+        }
+        let anchor = Anchor::new(storages.iter().cloned().map(Reference::new).collect::<Vec<_>>());
+        // SAFETY: each storage has its piece's size.
+        py.detach(|| unsafe { parcel.copy(&to, anchor, streams) })?;
+        torch_views(py, parcel.tree, &storages)
+    }
+}
