@@ -1,7 +1,13 @@
-"""NumPy and DLPack, with and without torch."""
+"""NumPy, CuPy, JAX, DLPack and `__cuda_array_interface__`, with and without torch."""
+
+import importlib.util
+import os
+import subprocess
+import sys
 
 import pytest
 
+from harness import machine
 from harness.machine import on_cuda, on_gpu, on_host
 
 
@@ -85,18 +91,227 @@ def test_what_a_framework_lacks_is_refused_and_spends_nothing(
     assert owner("cudashare.wait_opened(t, timeout=0)")
 
 
-@pytest.mark.parametrize(("name", "module"), [("cupy", "cupy"), ("jax", "jax.numpy")])
-@on_gpu
-def test_cupy_and_jax_exchange_gpu_memory_with_torch(spawn, owner, name, module):
-    other = spawn(None, env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
-    if not other(f"import importlib.util; bool(importlib.util.find_spec('{name}'))"):
-        pytest.skip(f"{name} is not installed here")
-    token = owner("x = place(torch.arange(256.0)); cudashare.share(x)")
-    assert (
-        other(f"y = cudashare.open(token, framework='{name}'); float(y.sum())", token=token)
-        == 255 * 128
+INTERFACE = """
+    from types import SimpleNamespace
+
+    def bare(x, **changes):
+        fields = {"version": 3, "data": (x.data_ptr(), False), "typestr": "|u1", "shape": x.shape}
+        return SimpleNamespace(__cuda_array_interface__={**fields, **changes}, owner=x)
+"""
+
+
+@on_cuda
+def test_the_cuda_array_interface_is_shared_in_place_after_its_stream(borrow, reader):
+    bare = borrow("owner", None)
+    bare(INTERFACE)
+    token = bare(
+        """
+        x, side = filled(1), driver.get("cuStreamCreate", 1)
+        cudashare.share(bare(x, typestr="<i2", shape=(2, 3), strides=(2, 8)), copy=False)
+        """
     )
+    assert reader("y = cudashare.open(t); str(y.dtype), y.stride(), read(y)", t=token) == (
+        "torch.int16",
+        (1, 4),
+        [[257] * 3] * 2,
+    )
+    unordered, ordered = bare(
+        """
+        busy(700, side); fill(x, 2, side)
+        [cudashare.share(bare(x, stream=s)) for s in (None, side)]
+        """
+    )
+    assert reader("[peek(cudashare.open(t)) for t in ts]", ts=[unordered, ordered]) == [{1}, {2}]
+    token = bare("cudashare.share(bare(x, data=(0, False), shape=(0, 2)))")
+    assert reader("tuple(cudashare.open(t).shape)", t=token) == (0, 2)
+
+
+@on_cuda
+def test_a_wrong_cuda_array_interface_is_refused_by_its_fault(borrow):
+    bare = borrow("owner", None)
+    bare(INTERFACE + "\n    x = filled(1)")
+    for change, kind, phrase in [
+        ("mask=x", "NotShareableError", "mask"),
+        ("typestr='>f4'", "NotShareableError", ">f4"),
+        ("typestr='|V8'", "NotShareableError", "V8"),
+        ("typestr='<f4', strides=(3,)", "NotShareableError", "whole elements"),
+        ("data=None", "NotShareableError", "__cuda_array_interface__"),
+        ("data=(8, False)", "NotShareableError", "not GPU memory"),
+        ("stream=77", "NotShareableError", "stream"),
+        ("shape=(1 << 30,)", "InvalidArgumentError", "outside"),
+    ]:
+        bare.refuses(f"cudashare.share(bare(x, {change}))", kind, phrase)
+
+
+@on_cuda
+def test_an_array_has_the_cuda_array_interface_and_orders_its_stream(owner, reader):
+    reader("first = cudashare.open(t); peek(first)", t=owner("x = filled(1); cudashare.share(x)"))
+    code = """
+        a = cudashare.open(t, framework="dlpack", stream=torch.cuda.Stream())
+        stale, fields = peek(first), a.__cuda_array_interface__
+        stale, peek(first, fields["stream"]), fields.pop("data") == (a.data_ptr(), False), fields
+    """
+    token = owner("busy(700); cudashare.share(fill(x, 2).view(torch.int16).view(2, -1).t())")
+    fields = {"version": 3, "typestr": "<i2", "shape": (1024, 2), "strides": (2, 2048), "stream": 1}
+    assert reader(code, t=token) == ({1}, {2}, True, fields)
+    assert not reader("hasattr(a, '__array_interface__')")
+    assert "from_dlpack" in reader.error("numpy.asarray(a)").message
+
+
+def test_dlpack_gives_the_capsule_that_is_asked_for_and_copies_only_on_request(borrow):
+    bare = borrow("owner", None)
+    bare("x = filled(5); a = cudashare.open(cudashare.share(x, readonly=True))")
+    code = """
+        def look(**options):
+            capsule, pointer = a.__dlpack__(**options), ctypes.pythonapi.PyCapsule_GetPointer
+            name = repr(capsule).split('"')[1]
+            pointer.restype = ctypes.POINTER(ctypes.c_uint64)
+            words = pointer(ctypes.py_object(capsule), name.encode())
+            flags, address = (words[3], words[4]) if "versioned" in name else (None, words[0])
+            return name, flags, address == a.data_ptr()
+
+        new = {"max_version": (1, 0)}
+        look(), look(max_version=(0, 8), stream=-1), look(**new), look(**new, copy=True)
+    """
+    assert bare(code) == (
+        ("dltensor", None, True),
+        ("dltensor", None, True),
+        ("dltensor_versioned", 1, True),
+        ("dltensor_versioned", 2, False),
+    )
+    assert bare("set(numpy.from_dlpack(a, device='cpu').tolist())") == {5}
+    assert "BufferError" in bare.error("a.__dlpack__(dl_device=(10, 0))").kinds
+    assert bare("del x, a; settled()")
+
+
+@on_host
+def test_a_producer_of_legacy_dlpack_is_shared_and_its_refusal_is_ours(borrow):
+    bare = borrow("owner", None)
+    code = """
+        class Old:
+            def __dlpack__(self):
+                return numpy.arange(3).__dlpack__()
+
+            def __dlpack_device__(self):
+                return 1, 0
+
+        numpy.asarray(cudashare.open(cudashare.share(Old()))).tolist()
+    """
+    assert bare(code) == [0, 1, 2]
+    bare("Old.__dlpack__ = lambda self: numpy.array(['a']).__dlpack__()")
+    bare.refuses("cudashare.share(Old())", "NotShareableError", "Old")
+
+
+@on_host
+def test_a_negative_stride_is_understood_as_cupy_miscalculates_it(borrow):
+    code = """
+        from types import SimpleNamespace
+
+        x, pointer = numpy.arange(3, dtype="int32")[::-1], ctypes.pythonapi.PyCapsule_GetPointer
+        capsule, pointer.restype = x.__dlpack__(), ctypes.POINTER(ctypes.c_uint64)
+        strides = pointer(ctypes.py_object(capsule), b"dltensor")[4]
+        ctypes.c_int64.from_address(strides).value = (2**64 - 4) // 4
+        odd = SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=x.__dlpack_device__)
+        cudashare.open(cudashare.share(odd), framework="numpy").tolist()
+    """
+    assert borrow("owner", None)(code) == [2, 1, 0]
+
+
+def _environment(*libraries):
+    """The variables with which the tests' own Python finds them: `make test` sets JAX apart."""
+    folders = [str(path) for path in machine.ROOT.glob(".venvs/jax/lib/*/site-packages")]
+    for name in libraries:
+        if not (name == "jax" and folders) and not importlib.util.find_spec(name):
+            pytest.skip(f"{name} is not installed here")
+    path = [str(machine.ROOT / "tests"), os.getenv("PYTHONPATH"), *folders]
+    return {
+        "PYTHONPATH": os.pathsep.join(filter(None, path)),
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+
+
+@pytest.mark.parametrize("backend", ["host", "gpu"])
+def test_jax_takes_shared_memory_as_it_is_or_says_why_not(spawn, owner):
+    other = spawn(None, env=_environment("jax"))
+    other("import warnings, jax; take = lambda token: cudashare.open(token, framework='jax')")
+    owner("x = place(torch.arange(64.0)); big = place(torch.tensor([2**40 + 1]))")
+    token = owner("cudashare.share([x, x.view(8, 8).t(), big, place(torch.ones(2).bfloat16())])")
+    other("x, turned, big, half = take(token)", token=token)
+    assert other("big.tolist(), str(half.dtype)") == ([2**40 + 1], "bfloat16")
+    assert other("turned.tolist()[0][:2], (turned + 1)[0, :2].tolist()") == ([0, 8], [1, 9])
     owner("write(x[:1], [100]); read(x)")
-    assert other("float(y.sum())") == 255 * 128 + 100
-    token = other(f"import {module} as library; cudashare.share(library.arange(4) * 2, copy=True)")
+    assert other("float(x.sum())") == 63 * 32 + 100
+
+    other.refuses("take(t)", "UnsupportedError", "gaps", t=owner("cudashare.share(x[::2])"))
+    assert other("cudashare.open(t).shape") == (32,)
+    code = """
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            values = (take(t) + 1).tolist()
+        values, ["copy" in str(one.message) for one in said]
+    """
+    assert other(code, t=owner("cudashare.share(x[1:3])")) == ([2, 3], [True])
+
+    token = other("mine = jax.numpy.arange(4) * 2; cudashare.share(mine)")
     assert owner("read(cudashare.open(token))", token=token) == [0, 2, 4, 6]
+    assert other("cudashare.unsafe_buffer(mine).readonly")
+    other("new = cudashare.empty(2, dtype=jax.numpy.int8, device=mine.device, framework='jax')")
+    assert other("new.device == mine.device")
+
+
+@on_gpu
+def test_torch_cupy_and_jax_each_read_what_the_others_shared(spawn, owner):
+    cupy, jax = (spawn(None, env=_environment(name)) for name in ("cupy", "jax"))
+    processes = {"torch": owner, "cupy": cupy, "jax": jax}
+    owner("x = place(torch.arange(6.0)).view(2, 3) * 2")
+    cupy("import cupy; x = cupy.arange(6, dtype='float32').reshape(2, 3) * 2")
+    jax("import jax; x = jax.numpy.arange(6.0).reshape(2, 3) * 2")
+    for producer in processes.values():
+        token = producer("cudashare.share(x, readers=3, copy=False)")
+        for name, consumer in processes.items():
+            code = f"(cudashare.open(token, framework='{name}') + 1).tolist()"
+            assert consumer(code, token=token) == [[1, 3, 5], [7, 9, 11]]
+
+
+@on_gpu
+def test_cupys_views_and_streams_are_followed_in_both_directions(spawn):
+    first, second = (spawn(None, env=_environment("cupy")) for _ in range(2))
+    for process in first, second:
+        process(
+            "import cupy; side = cupy.cuda.Stream(non_blocking=True); x = cupy.ones(8, 'uint8')"
+        )
+    second("old = cudashare.open(t, framework='cupy'); old.tolist()", t=first("cudashare.share(x)"))
+    token = first(
+        "with side: busy(700, side.ptr); x.data.memset_async(2, 8, side); t = cudashare.share(x)\nt"
+    )
+    code = """
+        stale = old.tolist()[0]
+        with side:
+            fresh = cudashare.open(t, framework="cupy").tolist()[0]
+        stale, fresh
+    """
+    assert second(code, t=token) == (1, 2)
+    token = first(
+        "x = cupy.arange(12).reshape(3, 4); cudashare.share([x[::-1, 1], x.T[1:], x[:0]])"
+    )
+    expected = first("[v.tolist() for v in (x[::-1, 1], x.T[1:], x[:0])]")
+    assert second("[v.tolist() for v in cudashare.open(t, framework='cupy')]", t=token) == expected
+    token = first("cudashare.share(x.T)")
+    code = "a = cudashare.open(t); y = cupy.asarray(a); y.data.ptr == a.data_ptr(), y.tolist()"
+    assert second(code, t=token) == (True, first("x.T.tolist()"))
+
+
+@pytest.mark.parametrize(
+    ("backend", "ours", "theirs"),
+    [("host", "numpy", "jax"), ("host", "jax", "numpy"), ("gpu", "cupy", "jax")],
+)
+def test_the_example_runs(backend, ours, theirs):
+    script, environment = machine.ROOT / "examples/frameworks.py", _environment(ours, theirs)
+    command = [*machine.prefix(backend), sys.executable, script, ours, theirs]
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=120, env={**os.environ, **environment}
+    )
+    assert done.stdout == f"{theirs} opened step 7: [[0.0, 1.0, 2.0], [3.0, 4.0, 5.0]]\n", (
+        done.stderr
+    )
+    assert "copy" not in done.stderr
