@@ -30,8 +30,10 @@ from ._core import (
     unsafe_buffer,
     wait,
     wait_opened,
+    wait_published,
     wait_released,
 )
+from ._modules import attach
 from ._pool import pool
 from ._shared_stream import SharedStream
 from .errors import (
@@ -73,6 +75,7 @@ __all__ = [
     "UnsupportedError",
     "Writer",
     "__version__",
+    "attach",
     "compat",
     "empty",
     "from_pointer",
@@ -89,6 +92,7 @@ __all__ = [
     "unsafe_buffer",
     "wait",
     "wait_opened",
+    "wait_published",
     "wait_released",
 ]
 

@@ -68,8 +68,6 @@ def describe(x: Any) -> Memory | str | None:
         return _describe_numpy(x)
     if _has_dlpack(x) or hasattr(x, "__cuda_array_interface__"):
         return None
-    if _is_instance(x, "torch.nn", "Module"):
-        return "a module, as opposed to its state_dict(),"
     return f"an object of type {type(x).__qualname__!r}"
 
 

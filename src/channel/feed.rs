@@ -1,6 +1,7 @@
 //! One writer's frames, as a reader takes them.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::frame::{Completion, Frame};
 use super::inbox::Inbox;
@@ -254,6 +255,8 @@ impl Feed {
 
     pub fn consume(&mut self, seq: u64) {
         self.expected = seq + 1;
+        let received = &self.inbox.seat().received;
+        received.store(received.load(Relaxed).wrapping_add(1), Relaxed);
         self.pass(seq + 1);
     }
 

@@ -5,28 +5,33 @@
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
 use super::Mode;
+use super::pace::Pace;
 use super::pages::{Alarm, RingPage, SEATS};
 use super::slots::SlotSet;
 use super::subscriber::{Connection, Subscriber, Told};
 use super::upstream::Upstream;
 use crate::cuda::{Place, Stream};
 use crate::fence::Progress;
-use crate::manifest::{EntryId, Name};
+use crate::manifest::{EntryId, Name, PeerId};
 use crate::memory::Block;
+use crate::os::patience::now;
 use crate::os::socket::Socket;
-use crate::os::{Fd, Mutex};
+use crate::os::{Fd, Mutex, debug};
+use crate::peer::report::Channel;
 use crate::peer::wire::{self, Reply};
 use crate::peer::{Awaited, Door, Owner, Service, Visit, reaper};
-use crate::share::{Slots, allocate};
+use crate::share::{Slots, allocate, describe};
 use crate::{Error, Result};
 
 #[derive(Default)]
 struct State {
     sent: u64,
+    pace: Pace,
     /// Frames that have room in the ring and are being filled, and how many of those are loans.
     reserved: u64,
     loans: usize,
@@ -52,7 +57,7 @@ pub enum Obstacle {
 }
 
 pub struct Hub {
-    pub name: Name,
+    pub name: Arc<Name>,
     pub device: Option<Place>,
     pub page: RingPage,
     file: Fd,
@@ -63,7 +68,7 @@ pub struct Hub {
 impl Hub {
     pub fn new(name: Name, depth: u32, device: Option<Place>) -> Result<Self> {
         let (owner, (page, file)) = (Owner::get()?, RingPage::create(depth)?);
-        Ok(Self { name, device, page, file, owner, state: Mutex::default() })
+        Ok(Self { name: Arc::new(name), device, page, file, owner, state: Mutex::default() })
     }
 
     fn closed(&self) -> Error {
@@ -152,6 +157,7 @@ impl Hub {
         self.page.ring().publish(seq, u64::from(entry.index) << 32 | u64::from(entry.generation));
         state.subscribers.iter().for_each(|reader| reader.alarm.ring());
         state.sent += 1;
+        state.pace.note(now(), seq);
         state.frames.push_back(entry);
         state.unfinished.push_back((seq, entry));
         self.close_frames(state, self.page.depth());
@@ -204,9 +210,9 @@ impl Hub {
     fn enrol(
         &self,
         connection: &Arc<Connection>,
-        visit: (u32, Mode, Vec<Fd>),
+        visit: (u32, Mode, Option<PeerId>, Vec<Fd>),
     ) -> Result<Option<Reply>> {
-        let (number, mode, files) = visit;
+        let (number, mode, id, files) = visit;
         let mut files = files.into_iter();
         let (Some(bell), Some(poke)) = (files.next(), files.next()) else {
             bail!(Resource, "the writer is out of file descriptors. Raise its `ulimit -n`.");
@@ -224,12 +230,13 @@ impl Hub {
         let oldest = self.page.ring().oldest(state.sent + state.reserved);
         let first = if mode == Mode::Latest { state.sent.saturating_sub(1) } else { oldest };
         self.page.seat(seat).advance(first);
-        self.page.seat(seat).heard.store(0, std::sync::atomic::Ordering::Relaxed);
+        self.page.seat(seat).heard.store(0, Relaxed);
+        self.page.seat(seat).received.store(0, Relaxed);
         Service::get()?.watch(connection)?;
         let joined = Reply::Joined { depth: self.page.depth() as u32, seat: seat as u32, first };
         if connection.socket.send(&wire::encode(number, &joined), &[self.file.as_fd()]).is_ok() {
             let (connection, told) = (Arc::clone(connection), Told::default());
-            let mut reader = Subscriber { connection, mode, seat, alarm, told };
+            let mut reader = Subscriber { connection, mode, id, seat, first, alarm, told };
             reader.tell(&state.slots, &self.page, false);
             state.upstream.iter().for_each(|(owner, file)| reader.introduce(*owner, file));
             state.subscribers.push(reader);
@@ -257,6 +264,12 @@ impl Hub {
             true => allocate(place, size),
             false => Err(error),
         })?;
+        debug!(
+            "{} gets a slot of {} bytes by {}",
+            self.name,
+            block.size(),
+            describe(&block.segment.route)
+        );
         let state = &mut *self.state.lock();
         if !state.closed {
             set(state).add(&block);
@@ -284,9 +297,22 @@ impl Slots for Hub {
 }
 
 impl Door for Hub {
-    fn admit(self: Arc<Self>, Visit { socket, number, mode, files }: Visit) {
+    fn describe(&self) -> Channel {
+        let state = self.state.lock();
+        Channel {
+            name: self.name.as_str().into(),
+            depth: self.page.depth() as u32,
+            closed: state.closed,
+            sent: state.sent,
+            frames_per_second: state.pace.per_second(now()),
+            slots: state.slots.memory(),
+            readers: state.subscribers.iter().map(|s| s.describe(&self.page, state.sent)).collect(),
+        }
+    }
+
+    fn admit(self: Arc<Self>, Visit { socket, number, mode, reader, files }: Visit) {
         let connection = Arc::new(Connection { socket, hub: Arc::clone(&self) });
-        let refusal = self.enrol(&connection, (number, mode, files));
+        let refusal = self.enrol(&connection, (number, mode, reader, files));
         if let Some(reply) = refusal.unwrap_or_else(|why| Some(Reply::Refused { why: why.message }))
         {
             let _ = connection.socket.send(&wire::encode(number, &reply), &[]);

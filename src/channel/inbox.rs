@@ -15,7 +15,7 @@ use super::upstream::Upstream;
 use crate::Result;
 use crate::fence::{Page, Progress};
 use crate::manifest::{Fence, PeerId};
-use crate::memory::{Part, Segment};
+use crate::memory::{Part, Segment, own_id};
 use crate::os::socket::Socket;
 use crate::os::{Fd, Mutex, Patience};
 use crate::peer::wire::{self, Reply, Request};
@@ -55,7 +55,8 @@ impl Inbox {
         patience: Patience,
     ) -> Result<Option<(Arc<Self>, u64)>> {
         let (line, files) = (Line::to(owner, patience)?, [bell.as_fd(), alarm.poke.as_fd()]);
-        let (reply, files) = line.ask(&Request::Join { channel, mode }, &files, patience)?;
+        let join = Request::Join { channel, mode, reader: Some(own_id()) };
+        let (reply, files) = line.ask(&join, &files, patience)?;
         let (page, seat, first) = match (reply, &files[..]) {
             (Reply::Gone, _) => return Ok(None),
             (Reply::Joined { depth, seat, first }, [ring, ..])

@@ -10,6 +10,7 @@ mod frame;
 mod hub;
 mod inbox;
 mod names;
+mod pace;
 mod pages;
 mod reader;
 mod ring;
@@ -23,6 +24,7 @@ mod writer;
 use std::sync::atomic;
 
 pub use frame::{Completion, Frame};
+pub use names::all as writers;
 pub use reader::{Options, Reader};
 pub use writer::{Loan, Writer};
 

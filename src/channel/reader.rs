@@ -17,7 +17,7 @@ use crate::cuda::Place;
 use crate::manifest::Pattern;
 use crate::os::socket::Socket;
 use crate::os::{Fd, Mutex, Patience};
-use crate::peer::reaper;
+use crate::peer::{Service, reaper};
 use crate::share::Receiver;
 use crate::{Doing, Error, Result};
 
@@ -163,6 +163,8 @@ impl Reader {
             bail!(InvalidArgument, "a reader needs at least one name or pattern");
         }
         let _attention = reaper::attention()?;
+        // So that `ls` lists a reader that has no writer yet.
+        let _ = Service::get()?.listen();
         let finder = Finder::new(names, options.reconnect);
         let (readable, poke) = Socket::pair().doing("make a socket")?;
         let ((alarm, bell_file), (closed, polled)) = (Alarm::create(poke)?, Default::default());

@@ -94,7 +94,9 @@ pub struct Seat {
     cursor: AtomicU64,
     /// How many notices of slots the reader has handled. Relaxed: it guards no data.
     pub heard: AtomicU64,
-    _spare: [AtomicU64; 6],
+    /// How many frames it has received, for `ls`. Relaxed too.
+    pub received: AtomicU64,
+    _spare: [AtomicU64; 5],
 }
 
 impl Seat {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::cuda::Place;
 use crate::memory::{Block, Segment};
 use crate::os::patience::now;
+use crate::peer::report::Memory;
 
 /// A slot that no frame has needed for this many nanoseconds is spare.
 const SPARE_AFTER: u64 = 1_000_000_000;
@@ -71,6 +72,12 @@ impl SlotSet {
     pub fn add(&mut self, block: &Arc<Block>) {
         self.slots.push(Slot { block: Arc::clone(block), needed: (now(), self.turn) });
         self.version += 1;
+    }
+
+    pub fn memory(&self) -> Memory {
+        let mut memory = Memory::default();
+        self.slots.iter().for_each(|s| memory.add_at(s.block.segment.place, s.block.size()));
+        memory
     }
 
     /// By serial number. Small slots share a segment.

@@ -13,6 +13,7 @@ use crate::manifest::PeerId;
 use crate::os::Fd;
 use crate::os::socket::{MOST_FILES, Socket};
 use crate::peer::Watched;
+use crate::peer::report::Listener;
 use crate::peer::wire::{self, Reply};
 
 /// The reader's connection. It keeps a closed channel's last frames there to be drained.
@@ -36,7 +37,10 @@ impl Watched for Connection {
 pub struct Subscriber {
     pub connection: Arc<Connection>,
     pub mode: Mode,
+    pub id: Option<PeerId>,
     pub seat: usize,
+    /// The frame that it started at.
+    pub first: u64,
     pub alarm: Alarm,
     pub told: Told,
 }
@@ -52,6 +56,16 @@ pub struct Told {
 }
 
 impl Subscriber {
+    /// Frames that it can no longer get count as dropped, also while it is stopped.
+    pub fn describe(&self, page: &RingPage, sent: u64) -> Listener {
+        let (seat, Self { id, mode, first, .. }) = (page.seat(self.seat), self);
+        let oldest = if *mode == Mode::Latest { sent.max(1) - 1 } else { page.ring().oldest(sent) };
+        let next = seat.cursor().max(oldest).min(sent);
+        let received = seat.received.load(Ordering::Relaxed);
+        let dropped = next.saturating_sub(*first).saturating_sub(received);
+        Listener { id: *id, mode: *mode, behind: sent - next, dropped }
+    }
+
     pub fn introduce(&self, owner: PeerId, fences: &Fd) {
         let notice = wire::encode(0, &Reply::Upstream { owner });
         let _ = self.connection.socket.send(&notice, &[fences.as_fd()]);

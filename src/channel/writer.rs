@@ -51,7 +51,8 @@ impl Drop for Room {
 impl Room {
     fn fill(mut self, value: Value, label: Label, streams: Streams) -> Result<u64> {
         let hub = self.hub.as_ref().expect("only this and `drop` take it");
-        let framing = Framing { label, destination: hub.device, lent: self.is_loan, slots: &**hub };
+        let (channel, destination) = (&hub.name, hub.device);
+        let framing = Framing { channel, label, destination, lent: self.is_loan, slots: &**hub };
         let entry = share::share_frame(value, framing, streams)?;
         self.hub.take().expect("it is still there").publish(entry, self.is_loan)
     }

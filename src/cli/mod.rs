@@ -1,6 +1,9 @@
 //! The `cudashare` command.
 
 mod doctor;
+mod ls;
+mod output;
+mod serve;
 
 use std::ffi::OsString;
 
@@ -18,12 +21,18 @@ struct Arguments {
 enum Command {
     /// Check that sharing works here, and say what to do where it does not
     Doctor(doctor::Options),
+    /// List the processes, names and channels, and who keeps memory alive
+    Ls(ls::Options),
+    /// Load safetensors weights into shared memory, and publish them until Ctrl-C
+    Serve(serve::Options),
 }
 
 /// Returns the exit status. `relaunch` is the command line that starts this command again.
 pub fn main(arguments: Vec<OsString>, relaunch: &[OsString]) -> i32 {
     match Arguments::try_parse_from(std::iter::once("cudashare".into()).chain(arguments)) {
         Ok(Arguments { command: Command::Doctor(options) }) => doctor::run(&options, relaunch),
+        Ok(Arguments { command: Command::Ls(options) }) => ls::run(&options),
+        Ok(Arguments { command: Command::Serve(options) }) => serve::run(&options),
         Err(usage) => {
             let _ = usage.print();
             usage.exit_code()

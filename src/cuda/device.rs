@@ -63,7 +63,7 @@ impl Gpu {
             },
             Err(cause) => format!("It sees none: {cause}"),
         };
-        bail!(Cuda, "the tensor is on {}, which this process cannot see. {seen}", spell(uuid))
+        bail!(Cuda, "the tensor is on {}, which this process cannot see. {seen}", spell_uuid(uuid))
     }
 
     /// The GPU of the calling thread's context, or else the first.
@@ -110,7 +110,7 @@ impl Gpu {
 }
 
 /// As `nvidia-smi -L` and `CUDA_VISIBLE_DEVICES` spell it.
-fn spell(uuid: &Uuid) -> String {
+pub fn spell_uuid(uuid: &Uuid) -> String {
     let hex = format!("{:032x}", u128::from_be_bytes(*uuid));
     format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
 }
@@ -127,7 +127,7 @@ impl PartialEq for Gpu {
 
 impl fmt::Debug for Gpu {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "cuda:{} ({})", self.ordinal, spell(&self.uuid))
+        write!(out, "cuda:{} ({})", self.ordinal, spell_uuid(&self.uuid))
     }
 }
 

@@ -8,7 +8,7 @@ mod rows;
 mod stream;
 pub mod vmm;
 
-pub use device::{Gpu, Place, Scope, Uuid};
+pub use device::{Gpu, Place, Scope, Uuid, spell_uuid};
 pub use driver::{Failure, driver_version, is_absent};
 pub use ipc_event::IpcEvent;
 pub use rows::LARGEST_PITCH;

@@ -18,7 +18,7 @@ use bounded::at_most;
 pub use dtype::{DlType, Dtype};
 pub use label::Label;
 pub use layout::{Dims, Layout, MOST_DIMENSIONS};
-pub use name::{Name, Pattern, Source};
+pub use name::{Name, Pattern, Source, decode_text};
 pub use token::{EntryId, PeerId, Token};
 pub use tree::{DEEPEST, MOST_LEAVES, MOST_NODES, Node, Tree};
 

@@ -12,7 +12,7 @@ use crate::Result;
 const LONGEST: usize = 200;
 
 /// Reads UTF-8, or UTF-16 with a byte-order mark, as Windows PowerShell saves it.
-fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
+pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         let units = bytes.as_chunks().0.iter().map(|&pair| unit(pair));
         char::decode_utf16(units).collect::<Result<String, _>>().ok().map(Cow::Owned)
@@ -35,7 +35,7 @@ pub struct Name(String);
 
 impl Name {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        decode(bytes).and_then(|text| Self::check(trim(&text))).map_err(|why| {
+        decode_text(bytes).and_then(|text| Self::check(trim(&text))).map_err(|why| {
             error!(
                 InvalidArgument,
                 "this is not a valid name: {why}. A name is 1 to {LONGEST} bytes of printable \
@@ -86,7 +86,7 @@ pub struct Pattern(Name);
 
 impl Pattern {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let Ok(text) = decode(bytes) else { return Name::parse(bytes).map(Self) };
+        let Ok(text) = decode_text(bytes) else { return Name::parse(bytes).map(Self) };
         let text = trim(&text);
         match Name::check(&text.replace('*', "_")) {
             Ok(_) => Ok(Self(Name(text.into()))),
@@ -131,7 +131,7 @@ pub enum Source {
 
 impl Source {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let name = match decode(bytes).as_deref().map(trim) {
+        let name = match decode_text(bytes).as_deref().map(trim) {
             Ok(text) if text.starts_with(PREFIX) => return Token::parse(text).map(Self::Token),
             Ok(text) => Name::check(text),
             Err(why) => Err(why.clone()),

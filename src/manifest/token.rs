@@ -17,6 +17,12 @@ const CHARACTERS: usize = BYTES / 3 * 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct PeerId(#[serde(with = "serde_bytes")] pub [u8; 16]);
 
+impl PeerId {
+    pub fn parse(hex: &str) -> Option<Self> {
+        u128::from_str_radix(hex, 16).ok().map(|id| Self(id.to_be_bytes()))
+    }
+}
+
 impl fmt::Display for PeerId {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{:032x}", u128::from_be_bytes(self.0))

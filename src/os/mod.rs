@@ -4,12 +4,15 @@ pub mod exit;
 pub mod fork;
 pub mod futex;
 pub mod locks;
+pub mod log;
 pub mod pages;
 pub mod patience;
 pub mod singleton;
 pub mod socket;
+pub mod stop;
 pub mod thread;
 
 pub use fork::{Fd, Local, PerProcess};
+pub(crate) use log::debug;
 pub use patience::Patience;
 pub use thread::Mutex;

@@ -26,7 +26,7 @@ pub fn create(name: &str, size: usize) -> Result<Fd> {
 }
 
 /// Checks that the first `size` bytes of a file, perhaps a peer's, are there for good.
-fn check(file: &Fd, size: usize) -> Result<()> {
+pub fn check(file: &Fd, size: usize) -> Result<()> {
     let wanted = SealFlags::SHRINK | SealFlags::SEAL;
     let forbidden = SealFlags::WRITE | SealFlags::FUTURE_WRITE;
     let sound = fs::fcntl_get_seals(file).is_ok_and(|seals| seals & (wanted | forbidden) == wanted)

@@ -2,7 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::Path;
 use std::time::Duration;
 
@@ -116,6 +116,18 @@ impl Socket {
     /// Gives the other end its end-of-file now, after what was sent, and wakes a `wait` on this.
     pub fn hang_up(&self) {
         let _ = net::shutdown(self, net::Shutdown::Both);
+    }
+
+    /// The pid of the process that listens, unless its namespace cannot be seen from here.
+    #[allow(unsafe_code)]
+    pub fn peer_pid(&self) -> Option<u32> {
+        // Rustix's own call cannot represent the 0 that stands for such a process.
+        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+        let (file, mut size) = (self.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+        let to = (&raw mut peer).cast();
+        // SAFETY: it writes at most `size` bytes.
+        unsafe { libc::getsockopt(file, libc::SOL_SOCKET, libc::SO_PEERCRED, to, &mut size) };
+        (peer.pid > 0).then_some(peer.pid as u32)
     }
 
     pub fn is_closed(&self) -> bool {

@@ -17,13 +17,16 @@ use rustix::io::Errno;
 use crate::manifest::PeerId;
 use crate::memory::own_id;
 use crate::os::socket::Socket;
-use crate::os::{Fd, PerProcess, exit};
+use crate::os::{Fd, Mutex, PerProcess, exit};
 use crate::{Doing, Result};
 
 const LONGEST_SOCKET_PATH: usize = 107;
 /// The kinds of socket: an owner's, and that of a reader who waits for writers to appear.
 pub const PEER: &str = "peer";
 pub const FOLLOWER: &str = "follower";
+/// The kinds of link that a published name has: its publisher's, and those of who waited for it.
+pub const VALUE: &str = "value";
+pub const SEEN: &str = "seen";
 const DRAFT: &str = "draft-";
 /// Others leave a dead publisher's link this long after its last change, so that a successor can
 /// continue its versions.
@@ -42,6 +45,7 @@ impl Drop for Lock {
 
 pub struct Directory {
     path: PathBuf,
+    drafting: Mutex<()>,
 }
 
 impl fmt::Display for Directory {
@@ -72,7 +76,7 @@ impl Directory {
                     found.mode() & 0o7777
                 );
             }
-            Ok(Self { path })
+            Ok(Self { path, drafting: Mutex::default() })
         })
     }
 
@@ -138,11 +142,6 @@ impl Directory {
         }
     }
 
-    /// The text that a link carries, if there is such a link.
-    pub fn read_link(&self, link: &str) -> Result<Option<String>> {
-        Ok(self.read_owned_link(link)?.map(|(_, text)| text))
-    }
-
     /// The process that made a link, and its text.
     pub fn read_owned_link(&self, link: &str) -> Result<Option<(PeerId, String)>> {
         let target = match fs::read_link(self.path.join(link)) {
@@ -151,9 +150,8 @@ impl Directory {
             }
             other => other.doing(format_args!("read a name in {self}"))?,
         };
-        Ok(target.to_str().and_then(|target| target.split_once(' ')).and_then(|(id, text)| {
-            Some((PeerId(u128::from_str_radix(id, 16).ok()?.to_be_bytes()), text.into()))
-        }))
+        let words = target.to_str().and_then(|target| target.split_once(' '));
+        Ok(words.and_then(|(id, text)| Some((PeerId::parse(id)?, text.into()))))
     }
 
     /// What follows the dash in the names of the files of one kind.
@@ -167,7 +165,7 @@ impl Directory {
     fn link_is_dead(&self, link: &str) -> bool {
         let Ok(seen) = fs::read_link(self.path.join(link)) else { return false };
         let owner = seen.to_str().and_then(|target| target.split_once(' '));
-        owner.is_none_or(|(id, _)| u128::from_str_radix(id, 16).is_err() || self.is_dead(id))
+        owner.is_none_or(|(id, _)| PeerId::parse(id).is_none() || self.is_dead(id))
             // Its owner may have removed it, and another made it anew, before that owner exited.
             && fs::read_link(self.path.join(link)).is_ok_and(|now| now == seen)
     }
@@ -176,9 +174,9 @@ impl Directory {
         std::os::unix::fs::symlink(format!("{} {text}", own_id()), self.path.join(link))
     }
 
-    /// Changes a link of ours in one step. Calls must not overlap.
+    /// Changes a link of ours in one step.
     pub fn replace_link(&self, link: &str, text: &str) -> Result<()> {
-        let draft = format!("{DRAFT}{}", own_id());
+        let (_only_draft, draft) = (self.drafting.lock(), format!("{DRAFT}{}", own_id()));
         let rename = |()| fs::rename(self.path.join(&draft), self.path.join(link));
         let replaced = self.make_link(&draft, text).and_then(rename);
         replaced
@@ -215,10 +213,11 @@ impl Directory {
             };
             let age = file.metadata().ok().and_then(|found| found.modified().ok()?.elapsed().ok());
             let old = age.is_some_and(|age| age > LINK_LIFE);
-            if (kind == PEER || old && name.starts_with(DRAFT)) && self.is_dead(id) {
+            let ends_with_it = kind == PEER || kind.starts_with(SEEN);
+            if (ends_with_it || old && name.starts_with(DRAFT)) && self.is_dead(id) {
                 self.remove(&name);
             } else if old
-                && matches!(kind, "value" | "channel")
+                && matches!(kind, VALUE | "channel")
                 && self.link_is_dead(&name)
                 && let Ok(_lock) = self.lock()
                 && self.link_is_dead(&name)

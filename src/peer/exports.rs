@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use super::Kept;
 use super::entry::{Holds, MOST_ENTRIES, Table};
+use super::report::{Entries, Memory, Subject};
 use super::state::{Snapshot, State, Status, is_held};
 use crate::Result;
 use crate::fence::{Page, Progress};
-use crate::manifest::{Fence, Few};
+use crate::manifest::{Fence, Few, Name, PeerId};
 use crate::os::patience::now;
 
 /// A killed process's kernels can run on for some milliseconds, so its holds outlast it by this.
@@ -28,6 +29,9 @@ pub struct Export {
     pub opens: Option<u32>,
     pub deadline: u64,
     pub is_frame: bool,
+    /// Its channel, or the name that it is published under.
+    pub name: Option<Arc<Name>>,
+    pub memory: Memory,
     pub fences: Few<Fence>,
     pub kept: Kept,
     pub keepers: Few<Keeper>,
@@ -47,6 +51,7 @@ struct Slot {
 }
 
 struct Reader {
+    id: Option<PeerId>,
     holds: Arc<Holds>,
     dies_at: u64,
 }
@@ -138,6 +143,29 @@ impl Exports {
         self.rota.iter().copied().filter(counted).collect()
     }
 
+    /// Sums up the live entries, and who holds them.
+    pub fn entries(&self) -> BTreeMap<Subject, Entries> {
+        let mut all = BTreeMap::<_, Entries>::new();
+        for &(index, generation) in &self.rota {
+            let Some(export) = self.export(index, generation) else { continue };
+            let is_open = state(&self.table, index).of(generation).status() == Status::Open;
+            let subject = match export.name.as_ref().map(|name| name.as_str().into()) {
+                None => Subject::Tokens,
+                Some(name) if export.is_frame => Subject::Frames(name),
+                Some(name) if is_open => Subject::Value(name),
+                Some(name) => Subject::OldValues(name),
+            };
+            let entries = all.entry(subject).or_default();
+            entries.count += 1;
+            entries.memory.add_all(&export.memory);
+            let alive = self.readers.values().filter(|reader| reader.dies_at == u64::MAX);
+            for reader in alive.filter(|reader| reader.holds.get(index).is_ok_and(is_held)) {
+                entries.holders.entry(reader.id).or_default().add_all(&export.memory);
+            }
+        }
+        all
+    }
+
     /// Expires or frees one entry if it is due. What it lets go of is added to `dropped`.
     pub fn visit(
         &mut self,
@@ -191,8 +219,8 @@ impl Exports {
         }
     }
 
-    pub fn add_reader(&mut self, key: u64, holds: Arc<Holds>) {
-        self.readers.insert(key, Reader { holds, dies_at: u64::MAX });
+    pub fn add_reader(&mut self, key: u64, id: Option<PeerId>, holds: Arc<Holds>) {
+        self.readers.insert(key, Reader { id, holds, dies_at: u64::MAX });
     }
 
     pub fn reader_died(&mut self, key: u64) {

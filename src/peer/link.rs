@@ -12,7 +12,7 @@ use super::wire::{Reply, Request};
 use crate::Result;
 use crate::fence::Page;
 use crate::manifest::{PeerId, SegmentId, WIRE_VERSION};
-use crate::memory::Part;
+use crate::memory::{Part, own_id};
 use crate::os::{Mutex, Patience, PerProcess};
 
 const MOST_PARTS: u32 = 1 << 16;
@@ -43,7 +43,10 @@ impl Link {
     #[cold]
     fn meet(owner: PeerId, patience: Patience) -> Result<Arc<Self>> {
         let (service, line) = (Service::get()?, Line::to(owner, patience)?);
-        let (reply, files) = line.ask(&Request::Hello { version: WIRE_VERSION }, &[], patience)?;
+        // A reader needs a socket only for `ls`, and the directory may be read-only for it.
+        let _ = service.listen();
+        let hello = Request::Hello { version: WIRE_VERSION, reader: Some(own_id()) };
+        let (reply, files) = line.ask(&hello, &[], patience)?;
         let mut files = files.into_iter();
         let mut file = || files.next().ok_or_else(bad_answer);
         if !matches!(reply, Reply::Welcome { version: WIRE_VERSION, owner: id } if id == owner) {

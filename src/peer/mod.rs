@@ -14,6 +14,7 @@ mod line;
 mod link;
 mod owner;
 pub mod reaper;
+pub mod report;
 mod service;
 mod state;
 pub mod wire;

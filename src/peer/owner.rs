@@ -1,11 +1,13 @@
 //! This process as an owner: its table, its fences, its socket and its sweeper.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::directory::{Directory, PEER};
+use super::directory::Directory;
 use super::entry::{Holds, Table};
 use super::exports::{Export, Exports, Standing};
+use super::report::{Entries, Subject};
 use super::service::Service;
 use crate::Result;
 use crate::fence::Signals;
@@ -44,7 +46,8 @@ impl Owner {
             let (id, service, directory) = (own_id(), Service::get()?, Directory::get()?);
             let table = Arc::new(Table::create("cudashare-table")?);
             let signals = Signals::create(id)?;
-            let listener = directory.listen(PEER, id)?;
+            // No peer has a token of ours before `get` has returned, so none comes too early.
+            service.listen()?;
             let (mut untidy, mut quiet_ticks) = (Some(directory), 0);
             let sweeper = Ticker::start("cudashare-sweep", &exit::INTERPRETER, move || {
                 untidy.take().map(Directory::remove_leftovers);
@@ -52,8 +55,6 @@ impl Owner {
                 quiet_ticks = if busy { 0 } else { quiet_ticks + 1 };
                 (quiet_ticks < QUIET_TICKS).then_some(SWEEP_INTERVAL)
             })?;
-            // No peer knows our id before `get` has returned, so none is met too early.
-            service.listen(listener)?;
             let exports = Mutex::new(Exports::new(Arc::clone(&table)));
             Ok(Self { id, signals, table, directory: directory.identity(), exports, sweeper })
         })
@@ -130,10 +131,14 @@ impl Owner {
         self.exports.lock().live()
     }
 
+    pub(super) fn entries(&self) -> BTreeMap<Subject, Entries> {
+        self.exports.lock().entries()
+    }
+
     /// Makes the hold cells of a new connection.
-    pub(super) fn admit(&self, key: u64) -> Result<Arc<Holds>> {
+    pub(super) fn admit(&self, key: u64, reader: Option<PeerId>) -> Result<Arc<Holds>> {
         let holds = Arc::new(Holds::create("cudashare-holds")?);
-        self.exports.lock().add_reader(key, Arc::clone(&holds));
+        self.exports.lock().add_reader(key, reader, Arc::clone(&holds));
         Ok(holds)
     }
 

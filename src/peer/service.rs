@@ -10,10 +10,12 @@ use std::time::Duration;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 
+use super::directory::{Directory, PEER};
+use super::report::{Channel, Report};
 use super::wire::{self, Mode, Reply, Request};
 use super::{Link, Owner};
-use crate::manifest::WIRE_VERSION;
-use crate::memory::cache;
+use crate::manifest::{PeerId, WIRE_VERSION};
+use crate::memory::{cache, own_id};
 use crate::os::socket::{MOST_FILES, Socket};
 use crate::os::{Fd, Mutex, PerProcess, singleton, thread};
 use crate::{Doing, Result, fence};
@@ -31,12 +33,14 @@ pub struct Visit {
     pub socket: Socket,
     pub number: u32,
     pub mode: Mode,
+    pub reader: Option<PeerId>,
     pub files: Vec<Fd>,
 }
 
 /// Takes over the connections to a channel, under the same rules as [`Watched`].
 pub trait Door: Send + Sync {
     fn admit(self: Arc<Self>, visit: Visit);
+    fn describe(&self) -> Channel;
 }
 
 enum Party {
@@ -84,10 +88,21 @@ impl Service {
         Ok(key)
     }
 
-    pub(super) fn listen(&self, socket: Socket) -> Result<()> {
-        let mut parties = self.parties.lock();
-        parties.insert(self.enrol(&socket, EventFlags::IN)?, Party::Listener(socket));
-        Ok(())
+    /// Gives this process its socket in the directory, unless it has one.
+    pub fn listen(&self) -> Result<()> {
+        static LISTENING: PerProcess<()> = PerProcess::new();
+        let start = || {
+            let socket = Directory::get()?.listen(PEER, own_id())?;
+            let mut parties = self.parties.lock();
+            parties.insert(self.enrol(&socket, EventFlags::IN)?, Party::Listener(socket));
+            Ok(())
+        };
+        LISTENING.get_or_try(start).copied()
+    }
+
+    fn report(&self) -> Report {
+        let doors: Vec<_> = self.doors.lock().values().filter_map(Weak::upgrade).collect();
+        Report::of_this_process(doors.iter().map(|door| door.describe()).collect())
     }
 
     fn add(&self, socket: &Socket, events: EventFlags, party: Party) -> Result<()> {
@@ -154,16 +169,17 @@ impl Service {
             Party::Reader { socket, welcomed } => {
                 let Ok(message) = socket.receive() else { return Some(party) };
                 let (number, request) = wire::decode(&message.bytes);
-                let (Some(Request::Join { channel, mode }), false) = (&request, *welcomed) else {
-                    answer(key, socket, welcomed, number, request);
+                let (&Some(Request::Join { channel, mode, reader }), false) = (&request, *welcomed)
+                else {
+                    answer(self, key, socket, welcomed, number, request);
                     return Some(party);
                 };
                 let Party::Reader { socket, .. } = party else { unreachable!("it matched above") };
                 let _ = epoll::delete(&self.epoll, &socket);
-                let door = self.doors.lock().get(channel).and_then(Weak::upgrade);
+                let door = self.doors.lock().get(&channel).and_then(Weak::upgrade);
                 match door {
                     Some(door) => {
-                        door.admit(Visit { socket, number, mode: *mode, files: message.files })
+                        door.admit(Visit { socket, number, mode, reader, files: message.files })
                     }
                     None => _ = socket.send(&wire::encode(number, &Reply::Gone), &[]),
                 }
@@ -198,15 +214,22 @@ impl Service {
     }
 }
 
-fn answer(key: u64, socket: &Socket, welcomed: &mut bool, number: u32, request: Option<Request>) {
+fn answer(
+    service: &Service,
+    key: u64,
+    socket: &Socket,
+    welcomed: &mut bool,
+    number: u32,
+    request: Option<Request>,
+) {
     // A reader that does not read its replies loses them.
     let send = |reply: Reply, files: &[BorrowedFd]| {
         let _ = socket.send(&wire::encode(number, &reply), files);
     };
     let refuse = |why: &str| send(Reply::Refused { why: why.into() }, &[]);
     match (request, Owner::existing()) {
-        (Some(Request::Hello { version: WIRE_VERSION.. }), Some(owner)) if !*welcomed => {
-            match owner.admit(key) {
+        (Some(Request::Hello { version: WIRE_VERSION.., reader }), Some(owner)) if !*welcomed => {
+            match owner.admit(key, reader) {
                 Ok(holds) => {
                     *welcomed = true;
                     let files = [owner.table.file(), &owner.signals.page.file, holds.file()];
@@ -230,6 +253,10 @@ fn answer(key: u64, socket: &Socket, welcomed: &mut bool, number: u32, request: 
         (Some(Request::Fences { owner }), _) => match fence::file_of(owner) {
             Some(file) => send(Reply::Fences, &[file.as_fd()]),
             None => refuse("it has no such fence page"),
+        },
+        (Some(Request::Report), _) => match service.report().to_file() {
+            Ok(file) => send(Reply::Report, &[file.as_fd()]),
+            Err(error) => refuse(&error.message),
         },
         _ => refuse("it did not understand the request, or did not expect it"),
     }

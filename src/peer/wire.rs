@@ -2,21 +2,32 @@
 //! Variants and fields are only ever appended.
 
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::manifest::{PeerId, SegmentId};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// The reader's wire version. Answered by `Welcome`.
-    Hello { version: u32 },
+    Hello {
+        version: u32,
+        #[serde(deserialize_with = "appended")]
+        reader: Option<PeerId>,
+    },
     /// A segment's descriptors, from number `first` on. Answered by `Parts`.
     Parts { segment: SegmentId, first: u32 },
     /// The fence page of an earlier owner, now dead. Answered by `Fences`.
     Fences { owner: PeerId },
     /// The first and only request on a connection to one of the owner's channels. It comes with
     /// the reader's bell: a page and a socket. Answered by `Joined` or `Gone`.
-    Join { channel: u64, mode: Mode },
+    Join {
+        channel: u64,
+        mode: Mode,
+        #[serde(deserialize_with = "appended")]
+        reader: Option<PeerId>,
+    },
+    /// What the process shares and holds. Answered by `Report`.
+    Report,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -54,6 +65,8 @@ pub enum Reply {
     Upstream {
         owner: PeerId,
     },
+    /// Comes with a sealed memory file that holds the report.
+    Report,
 }
 
 /// Which frames of a channel a reader gets.
@@ -64,6 +77,11 @@ pub enum Mode {
     /// The oldest that the writer still has.
     Queue,
     Latest,
+}
+
+/// A last field that an earlier release does not send.
+fn appended<'de, D: Deserializer<'de>>(input: D) -> Result<Option<PeerId>, D::Error> {
+    Ok(Deserialize::deserialize(input).unwrap_or_default())
 }
 
 pub fn encode(number: u32, message: &impl Serialize) -> Vec<u8> {

@@ -5,17 +5,18 @@ use std::sync::Arc;
 
 use super::allocate::allocate;
 use super::copy::plan;
+use super::explain::explain;
 use super::numbering::Numbering;
 use super::view::Claim;
 use super::{Storage, Streams, Value, View};
 use crate::Result;
 use crate::cuda::{Place, Stream};
 use crate::manifest::{
-    Body, Device, EntryId, Few, LARGEST_MANIFEST, Label, Manifest, PeerId, Route, SegmentId,
+    Body, Device, EntryId, Few, LARGEST_MANIFEST, Label, Manifest, Name, PeerId, Route, SegmentId,
     SegmentRef, StorageRef, Token,
 };
 use crate::memory::{Block, Role, Segment, export_foreign};
-use crate::os::Patience;
+use crate::os::{Patience, debug};
 use crate::peer::{Awaited, Export, LARGEST_BODY, Lease, MOST_OPENS, Owner, reaper};
 
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +39,7 @@ pub trait Slots {
 
 /// What makes a value a frame.
 pub struct Framing<'a> {
+    pub channel: &'a Arc<Name>,
     pub label: Label,
     /// Where its tensors go. `None` leaves each on its device.
     pub destination: Option<Place>,
@@ -51,11 +53,22 @@ pub fn share_frame(value: Value, framing: Framing, streams: Streams) -> Result<E
     let arrived = |storage: &Storage| framing.destination.is_none_or(|to| to == storage.place);
     let copy = Some(!(framing.lent && value.storages.iter().all(arrived)));
     let options = Options { readers: None, ttl: None, copy, readonly: false };
-    let export = Export { deadline: u64::MAX, is_frame: true, ..Export::default() };
+    let name = Some(Arc::clone(framing.channel));
+    let export = Export { deadline: u64::MAX, is_frame: true, name, ..Export::default() };
     draft(value, options, export, Some(framing), streams).map(|token| token.entry)
 }
 
 pub fn share(value: Value, options: Options, streams: Streams) -> Result<Token> {
+    share_as(None, value, options, streams)
+}
+
+/// `name` is what `ls` lists it under.
+pub(super) fn share_as(
+    name: Option<Arc<Name>>,
+    value: Value,
+    options: Options,
+    streams: Streams,
+) -> Result<Token> {
     let opens = options.readers.map(|readers| match u32::try_from(readers) {
         Ok(opens @ 1..=MOST_OPENS) => Ok(opens),
         _ => bail!(
@@ -64,7 +77,7 @@ pub fn share(value: Value, options: Options, streams: Streams) -> Result<Token> 
         ),
     });
     let deadline = Patience::seconds("ttl", options.ttl)?.deadline;
-    let export = Export { opens: opens.transpose()?, deadline, ..Export::default() };
+    let export = Export { opens: opens.transpose()?, deadline, name, ..Export::default() };
     draft(value, options, export, None, streams)
 }
 
@@ -127,8 +140,12 @@ impl Draft<'_> {
         for (index, storage) in storages.into_iter().enumerate() {
             to_copy.extend(self.place(index, storage)?.map(|storage| (index, storage)));
         }
-        if !to_copy.is_empty() {
+        let copied = to_copy.len();
+        if copied > 0 {
             self.copy(to_copy)?;
+        }
+        if self.framing.is_none() {
+            debug!("{}", explain(&self.manifest, copied, self.options.copy));
         }
         for (device, stream) in self.manifest.devices.iter_mut().zip(&self.streams) {
             let scope = stream.gpu.enter()?;
@@ -137,6 +154,9 @@ impl Draft<'_> {
                 device.fence = Some(self.owner.signals.signal(&scope, *stream)?);
                 self.export.fences.extend(device.fence);
             }
+        }
+        for StorageRef { device, size, .. } in &self.manifest.storages {
+            self.export.memory.add(device.map(|at| self.manifest.devices[at as usize].uuid), *size);
         }
         let body = self.body()?;
         self.owner.insert(&mut self.export, &body)

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::explain::describe;
 use super::relocate::relocate;
 use super::view::Claim;
 use super::{Opened, Receiver, View, publish};
@@ -10,8 +11,8 @@ use crate::cuda::{Gpu, Place, Stream};
 use crate::manifest::{
     Body, Few, Label, Layout, Manifest, Route, SegmentId, SegmentRef, Source, StorageRef, Token,
 };
-use crate::memory::{Part, Segment, import};
-use crate::os::Patience;
+use crate::memory::{Part, Segment, cache, import};
+use crate::os::{Patience, debug, log};
 use crate::peer::directory::Directory;
 use crate::peer::{Awaited, Hold, Kept, Lease, Link, Tally, reaper};
 use crate::{Error, Kind, Result};
@@ -173,6 +174,9 @@ impl<'a> Opening<'a> {
 }
 
 fn map(wanted: &SegmentRef, place: Place, fetch: Fetch) -> Result<Arc<Segment>> {
+    if log::is_on() && cache::get(wanted.id, wanted.readonly).is_none() {
+        debug!("maps a segment of process {} by {}", wanted.id.owner, describe(&wanted.route));
+    }
     import(wanted, place, || fetch(wanted.id))
 }
 

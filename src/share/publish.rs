@@ -1,13 +1,16 @@
 //! Names. Each is a link in the directory that carries a version and an unlimited token.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use super::{Options, Streams, Value, share};
+use super::export::share_as;
+use super::versions::{Listing, highest};
+use super::{Options, Streams, Value};
 use crate::manifest::{Name, Token};
 use crate::os::{Mutex, Patience, PerProcess, exit};
 use crate::peer::Owner;
-use crate::peer::directory::Directory;
-use crate::{Kind, Result};
+use crate::peer::directory::{Directory, VALUE};
+use crate::{Error, Kind, Result};
 
 #[derive(Default)]
 struct Published {
@@ -18,21 +21,6 @@ struct Published {
 
 /// By link. The lock also keeps changes to the directory from overlapping.
 static NAMES: PerProcess<Mutex<BTreeMap<String, Published>>> = PerProcess::new();
-
-fn link_of(name: &Name) -> String {
-    name.file("value")
-}
-
-/// The version and the token that a link carries.
-fn read(directory: &Directory, link: &str) -> Result<Option<(u64, String)>> {
-    Ok(directory.read_link(link)?.and_then(|text| {
-        let mut words = text.split(' ');
-        Some((
-            words.next()?.parse().ok().filter(|&version| version < 1 << 62)?,
-            words.next()?.into(),
-        ))
-    }))
-}
 
 extern "C" fn remove_own_links() {
     if let (Some(names), Ok(directory)) = (NAMES.get().and_then(Mutex::try_lock), Directory::get())
@@ -49,10 +37,15 @@ pub fn publish(
     readonly: bool,
     streams: Streams,
 ) -> Result<u64> {
-    let link = link_of(name);
+    let link = name.file(VALUE);
+    let is_ours = |names: &Mutex<BTreeMap<_, Published>>| names.lock().get(&link)?.token;
     // Read first: the first share of a process starts to clear what the dead left behind.
-    let inherited = read(Directory::get()?, &link)?.map_or(0, |(version, _)| version);
-    let token = share(value, Options { readers: None, ttl: None, copy, readonly }, streams)?;
+    let inherited = match NAMES.get().and_then(is_ours) {
+        Some(_) => 0,
+        None => highest(Directory::get()?, name)?,
+    };
+    let options = Options { readers: None, ttl: None, copy, readonly };
+    let token = share_as(Some(Arc::new(name.clone())), value, options, streams)?;
     let owner = Owner::get()?;
     match install(name, &link, token, inherited) {
         Ok((version, replaced)) => {
@@ -66,6 +59,23 @@ pub fn publish(
     }
 }
 
+fn taken(name: &Name, directory: &Directory) -> Error {
+    error!(
+        NameTaken,
+        "{name} is published by another live process in {directory}. Unpublish it there, end that \
+         process, or choose another name."
+    )
+}
+
+/// For a caller who has published nothing, and would rather know before long work.
+pub fn check_free(name: &Name) -> Result<()> {
+    let directory = Directory::get()?;
+    match Listing::read(directory, &name.file(VALUE))? {
+        Some(listing) if !directory.is_dead(listing.publisher) => Err(taken(name, directory)),
+        _ => Ok(()),
+    }
+}
+
 /// Points the name at the token. Returns its version, and the token that it replaced.
 fn install(name: &Name, link: &str, token: Token, inherited: u64) -> Result<(u64, Option<Token>)> {
     let directory = Directory::get()?;
@@ -76,22 +86,18 @@ fn install(name: &Name, link: &str, token: Token, inherited: u64) -> Result<(u64
     let mut names = names.lock();
     let ours = names.entry(link.into()).or_default();
     let version = ours.version.max(inherited) + 1;
-    let text = format!("{version} {}", token.text());
+    let text = format!("{version} {} {}", token.text(), name.as_str());
     if ours.token.is_some() {
         directory.replace_link(link, &text)?;
     } else if !directory.claim_link(link, &text)? {
-        bail!(
-            NameTaken,
-            "{name} is published by another live process in {directory}. Unpublish it there, end \
-             that process, or choose another name."
-        );
+        return Err(taken(name, directory));
     }
     ours.version = version;
     Ok((version, ours.token.replace(token)))
 }
 
 pub fn unpublish(name: &Name) -> Result<()> {
-    let link = link_of(name);
+    let link = name.file(VALUE);
     let mut names = NAMES.get().map(Mutex::lock);
     let Some(token) = names.as_mut().and_then(|names| names.get_mut(&link)?.token.take()) else {
         bail!(
@@ -111,12 +117,12 @@ pub(super) fn follow<T>(
     patience: Patience,
     open: impl Fn(Token) -> Result<T>,
 ) -> Result<T> {
-    let (directory, link) = (Directory::get()?, link_of(name));
+    let (directory, link) = (Directory::get()?, name.file(VALUE));
     let mut ended = None;
     let attempt = || {
         // A token that was replaced under us is followed at once, even with no time left.
-        while let Some((_, token)) =
-            read(directory, &link)?.filter(|(_, t)| Some(t) != ended.as_ref())
+        while let Some(Listing { token, .. }) = Listing::read(directory, &link)?
+            .filter(|listing| Some(&listing.token) != ended.as_ref())
         {
             match open(Token::parse(&token)?) {
                 Err(error) if error.kind == Kind::NotFound => ended = Some(token),

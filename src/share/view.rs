@@ -62,7 +62,7 @@ impl View {
     }
 
     /// The first `size` bytes of a block of ours.
-    pub(super) fn of_block(place: Place, size: usize, block: Arc<Block>) -> Handle {
+    pub fn of_block(place: Place, size: usize, block: Arc<Block>) -> Handle {
         let lease = Lease::new(Kept { blocks: vec![Arc::clone(&block)], ..Kept::default() });
         let (range, segment) =
             (block.address()..block.address() + size, Arc::clone(&block.segment));

@@ -1,9 +1,10 @@
 //! The doctor's findings, as lines or as JSON.
 
 use std::fmt::Display;
-use std::io::Write;
 
 use serde::Serialize;
+
+use crate::cli::output::{json, say};
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -44,11 +45,6 @@ pub struct Report {
     json: bool,
 }
 
-/// A closed pipe only means that no one wants the rest.
-fn say(line: impl Display) {
-    let _ = writeln!(std::io::stdout(), "{line}");
-}
-
 impl Report {
     pub fn new(json: bool) -> Self {
         Self { ok: true, checks: Vec::new(), json }
@@ -74,10 +70,10 @@ impl Report {
     /// Returns the exit status.
     pub fn finish(self) -> i32 {
         match (self.json, self.ok) {
-            (true, _) => say(serde_json::to_string_pretty(&self).expect("it is strings and flags")),
+            (true, _) => say(json(&self, true)),
             (false, true) => say("No check failed."),
             (false, false) => say("A check failed. Its line says what to do."),
-        }
+        };
         i32::from(!self.ok)
     }
 }

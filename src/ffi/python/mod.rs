@@ -11,6 +11,7 @@ mod frame;
 mod framework;
 mod interface;
 mod memoryview;
+mod models;
 mod pack;
 mod parcel;
 mod pool;
@@ -201,9 +202,10 @@ mod _core {
     #[pymodule_export]
     use super::{
         _begin_exit, _flush, _main, array::Array, channel::Loan, channel::Reader, channel::Writer,
-        create::empty, create::from_pointer, create::open_ipc_handle, frame::Frame, open, publish,
-        record_stream, revoke, share, shared_stream::_Member, stats, torch::_use_torch, unpublish,
-        wait, wait_opened, wait_released,
+        create::empty, create::from_pointer, create::open_ipc_handle, frame::Frame,
+        models::_is_readonly, models::wait_published, open, publish, record_stream, revoke, share,
+        shared_stream::_Member, stats, torch::_use_torch, unpublish, wait, wait_opened,
+        wait_released,
     };
     #[pymodule_export]
     use super::{

@@ -127,6 +127,10 @@ impl<'py> Packer<'py> {
             self.add_items(Node::List, &list.to_tuple(), level)?;
         } else if let Ok(tuple) = x.cast::<PyTuple>() {
             self.add_items(Node::Tuple, tuple, level)?;
+        } else if let Some(torch) = Torch::get()
+            && x.get_type().is_subclass(torch.module.bind(x.py()))?
+        {
+            self.add(&x.py().import("cudashare._modules")?.call_method1("state_of", (x,))?, level)?;
         } else {
             let (layout, storage) = self.other_tensor(x)?;
             self.push(x, layout, storage);

@@ -19,6 +19,7 @@ static TORCH: OnceLock<Torch> = OnceLock::new();
 
 pub struct Torch {
     pub tensor: Py<PyType>,
+    pub module: Py<PyType>,
     /// The name `_cdata`. PyO3's `intern!` would take a lock that a forked child can inherit.
     pub cdata: Py<PyString>,
     pub version: String,
@@ -80,6 +81,7 @@ pub fn _use_torch(
     let direct = shim.as_ref().ok().copied().zip(wrap.map(|wrap| wrap as usize));
     let dtypes = dtypes.iter().filter_map(|name| Dtype::from_name(name)).collect();
     let cdata = PyString::intern(tensor.py(), "_cdata").unbind();
-    TORCH.get_or_init(|| Torch { tensor: tensor.unbind(), cdata, version, dtypes, direct });
+    let module = tensor.py().import("torch.nn")?.getattr("Module")?.cast_into()?.unbind();
+    TORCH.get_or_init(|| Torch { tensor: tensor.unbind(), module, cdata, version, dtypes, direct });
     Ok(shim.err().map(|error| error.message))
 }

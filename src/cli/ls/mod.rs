@@ -1,0 +1,48 @@
+//! `cudashare ls`: every process, name and channel in the directory, and who holds their memory.
+
+mod ask;
+mod survey;
+mod table;
+
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use super::output::{fail, json, say};
+use crate::os::stop;
+use survey::Survey;
+
+const REFRESH: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Print it again every second, until Ctrl-C
+    #[arg(long)]
+    watch: bool,
+    /// Print JSON; with --watch, one line each time
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(options: &Options) -> i32 {
+    if options.watch {
+        stop::catch();
+    }
+    loop {
+        let survey = match Survey::take() {
+            Ok(survey) => survey,
+            Err(error) => return fail("ls", error),
+        };
+        let text = match (options.json, options.watch) {
+            (true, watch) => json(&survey, !watch),
+            (false, false) => table::render(&survey),
+            (false, true) if std::io::stdout().is_terminal() => {
+                CLEAR_SCREEN.to_owned() + &table::render(&survey)
+            }
+            (false, true) => table::render(&survey) + "\n",
+        };
+        if !say(text) || !options.watch || stop::wait(REFRESH).is_some() {
+            return 0;
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! Joins the directory's links and the processes' reports into the rows that `ls` prints.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::ask::{self, Answer, Status};
+use crate::cuda::spell_uuid;
+use crate::manifest::{Name, PeerId};
+use crate::peer::directory::{Directory, VALUE};
+use crate::peer::report::{self, Memory, Report, Subject, command_of};
+use crate::share::Listing;
+use crate::{Result, channel};
+
+/// A process, as the other rows name it.
+#[derive(Clone, Serialize)]
+pub struct Who {
+    pub id: String,
+    pub pid: Option<u32>,
+}
+
+/// The bytes are unknown where the process did not answer.
+#[derive(Default, Serialize)]
+pub struct Size {
+    pub gpus: Vec<String>,
+    pub bytes: Option<u64>,
+}
+
+impl From<&Memory> for Size {
+    fn from(memory: &Memory) -> Self {
+        let gpus = memory.0.iter().filter_map(|(gpu, _)| gpu.as_ref().map(spell_uuid)).collect();
+        Self { gpus, bytes: Some(memory.bytes()) }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Process {
+    #[serde(flatten)]
+    pub who: Who,
+    pub own_pid: Option<u32>,
+    pub status: Status,
+    pub command: String,
+    pub version: Option<String>,
+    pub gpus: Vec<String>,
+    pub shared_bytes: Option<u64>,
+    pub mapped_bytes: Option<u64>,
+    pub tokens: Option<u64>,
+    pub leases: Option<u64>,
+}
+
+#[derive(Serialize)]
+pub struct Value {
+    pub name: String,
+    pub version: u64,
+    pub publisher: Who,
+    #[serde(flatten)]
+    pub size: Size,
+    pub readers: Option<usize>,
+}
+
+#[derive(Serialize)]
+pub struct Reader {
+    pub process: Option<Who>,
+    pub mode: String,
+    pub behind: u64,
+    pub dropped: u64,
+}
+
+#[derive(Serialize)]
+pub struct Channel {
+    pub name: String,
+    pub writer: Who,
+    #[serde(flatten)]
+    pub size: Size,
+    pub depth: Option<u32>,
+    /// It is listed while readers drain it.
+    pub closed: bool,
+    pub frames: Option<u64>,
+    pub frames_per_second: Option<f64>,
+    pub dropped: Option<u64>,
+    pub readers: Option<Vec<Reader>>,
+}
+
+#[derive(Serialize)]
+pub struct Hold {
+    pub holder: Option<Who>,
+    pub owner: Who,
+    /// `tokens`, `value`, `old_values`, `frames`, or `orphaned` where the owner is gone.
+    pub kind: &'static str,
+    pub name: Option<String>,
+    #[serde(flatten)]
+    pub size: Size,
+}
+
+#[derive(Default, Serialize)]
+pub struct Survey {
+    pub directory: String,
+    pub processes: Vec<Process>,
+    pub names: Vec<Value>,
+    pub channels: Vec<Channel>,
+    pub holds: Vec<Hold>,
+}
+
+struct Answers(BTreeMap<PeerId, Answer>);
+
+impl Answers {
+    fn who(&self, id: PeerId) -> Who {
+        Who { id: id.to_string(), pid: self.0.get(&id).and_then(|answer| answer.pid) }
+    }
+
+    fn process(&self, id: PeerId, answer: &Answer) -> Process {
+        let (report, mut shared, mut mapped) =
+            (answer.report.as_ref().ok(), Memory::default(), Memory::default());
+        if let Some(report) = report {
+            let values =
+                report.entries.iter().filter(|(what, _)| !matches!(what, Subject::Frames(_)));
+            values.for_each(|(_, entries)| shared.add_all(&entries.memory));
+            report.channels.iter().for_each(|channel| shared.add_all(&channel.slots));
+            report.mapped.values().for_each(|memory| mapped.add_all(memory));
+        }
+        let (shared_bytes, mapped_bytes) = (shared.bytes(), mapped.bytes());
+        shared.add_all(&mapped);
+        let command = report.map(|report| report.command.clone());
+        Process {
+            who: self.who(id),
+            own_pid: report.map(|report| report.pid),
+            status: answer.report.as_ref().err().copied().unwrap_or(Status::Running),
+            command: command.or_else(|| answer.pid.map(command_of)).unwrap_or_default(),
+            version: report.map(|report| report.version.clone()),
+            gpus: Size::from(&shared).gpus,
+            shared_bytes: report.and(Some(shared_bytes)),
+            mapped_bytes: report.and(Some(mapped_bytes)),
+            tokens: report
+                .map(|r| r.entries.get(&Subject::Tokens).map_or(0, |tokens| tokens.count)),
+            leases: report.map(|report| report.leases),
+        }
+    }
+
+    /// `None` if its publisher is dead.
+    fn value(&self, link: String, listing: Listing) -> Option<Value> {
+        let report = self.0.get(&listing.publisher)?.report.as_ref().ok();
+        let name = listing.name.unwrap_or(link);
+        let entries = report.and_then(|report| report.entries.get(&Subject::Value(name.clone())));
+        Some(Value {
+            name,
+            version: listing.version,
+            publisher: self.who(listing.publisher),
+            size: entries.map(|entries| Size::from(&entries.memory)).unwrap_or_default(),
+            readers: entries.map(|entries| entries.holders.len()),
+        })
+    }
+
+    fn channel(&self, writer: PeerId, name: &str, told: Option<&report::Channel>) -> Channel {
+        let reader = |reader: &report::Listener| Reader {
+            process: reader.id.map(|id| self.who(id)),
+            mode: format!("{:?}", reader.mode).to_lowercase(),
+            behind: reader.behind,
+            dropped: reader.dropped,
+        };
+        let add = |sum: u64, reader: &report::Listener| sum.saturating_add(reader.dropped);
+        Channel {
+            name: name.into(),
+            writer: self.who(writer),
+            size: told.map(|told| Size::from(&told.slots)).unwrap_or_default(),
+            depth: told.map(|told| told.depth),
+            closed: told.is_some_and(|told| told.closed),
+            frames: told.map(|told| told.sent),
+            frames_per_second: told.map(|told| told.frames_per_second),
+            dropped: told.map(|told| told.readers.iter().fold(0, add)),
+            readers: told.map(|told| told.readers.iter().map(reader).collect()),
+        }
+    }
+
+    fn holds(&self, id: PeerId, report: &Report) -> Vec<Hold> {
+        let mut holds = Vec::new();
+        for (subject, entries) in &report.entries {
+            let (kind, name) = match subject {
+                Subject::Tokens => ("tokens", None),
+                Subject::Value(name) => ("value", Some(name)),
+                Subject::OldValues(name) => ("old_values", Some(name)),
+                Subject::Frames(name) => ("frames", Some(name)),
+            };
+            for (holder, memory) in &entries.holders {
+                let (holder, owner) = (holder.map(|id| self.who(id)), self.who(id));
+                holds.push(Hold { holder, owner, kind, name: name.cloned(), size: memory.into() });
+            }
+        }
+        for (&owner, memory) in report.mapped.iter().filter(|(id, _)| !self.0.contains_key(id)) {
+            let (holder, owner) = (Some(self.who(id)), self.who(owner));
+            holds.push(Hold { holder, owner, kind: "orphaned", name: None, size: memory.into() });
+        }
+        holds
+    }
+}
+
+impl Survey {
+    pub fn take() -> Result<Self> {
+        let directory = Directory::get()?;
+        let mut survey =
+            Self { directory: directory.path().to_string_lossy().into(), ..Self::default() };
+        let answers = Answers(ask::everyone(directory)?);
+        for (&id, answer) in &answers.0 {
+            survey.processes.push(answers.process(id, answer));
+            let Ok(report) = &answer.report else { continue };
+            survey.holds.extend(answers.holds(id, report));
+            let live = report.channels.iter().filter(|c| !c.closed || !c.readers.is_empty());
+            survey.channels.extend(live.map(|told| answers.channel(id, &told.name, Some(told))));
+        }
+        for hash in directory.list(VALUE)? {
+            let link = format!("{VALUE}-{hash}");
+            let listing = Listing::read(directory, &link)?;
+            survey.names.extend(listing.and_then(|listing| answers.value(link, listing)));
+        }
+        let silent = |(name, (id, _)): (Name, (PeerId, u64))| {
+            answers.0.get(&id)?.report.is_err().then(|| answers.channel(id, name.as_str(), None))
+        };
+        survey.channels.extend(channel::writers()?.into_iter().filter_map(silent));
+        survey.processes.sort_by_key(|process| process.who.pid);
+        survey.names.sort_by(|a, b| a.name.cmp(&b.name));
+        survey.channels.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(survey)
+    }
+}

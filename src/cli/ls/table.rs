@@ -1,0 +1,115 @@
+//! A survey as tables. What a process did not tell is a dash.
+
+use std::fmt::Display;
+
+use indicatif::DecimalBytes;
+
+use super::ask::Status;
+use super::survey::{Channel, Hold, Process, Size, Survey, Value, Who};
+use crate::cli::output::plain;
+
+const LONGEST_COMMAND: usize = 60;
+
+fn known(value: Option<impl Display>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+fn bytes(count: Option<u64>) -> String {
+    known(count.map(DecimalBytes))
+}
+
+/// Its pid or, in a container that cannot be seen from here, the start of its id.
+fn who(who: &Who) -> String {
+    who.pid.map_or_else(|| format!("@{:.8}", who.id), |pid| pid.to_string())
+}
+
+/// As much of each UUID as `CUDA_VISIBLE_DEVICES` needs.
+fn gpus(gpus: &[String], bytes: Option<u64>) -> String {
+    match gpus {
+        [] => known(bytes.filter(|&bytes| bytes > 0).map(|_| "cpu")),
+        _ => gpus.iter().map(|gpu| format!("{gpu:.12}")).collect::<Vec<_>>().join(","),
+    }
+}
+
+fn size(size: &Size) -> [String; 2] {
+    [gpus(&size.gpus, size.bytes), bytes(size.bytes)]
+}
+
+fn process(row: &Process) -> [String; 7] {
+    let status = match row.status {
+        Status::Running => "running",
+        Status::NoAnswer => "no answer",
+        Status::NoReport => "no report",
+    };
+    let (shared, mapped) = (row.shared_bytes, row.mapped_bytes);
+    let (gpus, command) = (gpus(&row.gpus, shared.max(mapped)), &row.command);
+    let command = format!("{command:.LONGEST_COMMAND$}");
+    [who(&row.who), status.into(), gpus, bytes(shared), bytes(mapped), known(row.tokens), command]
+}
+
+fn value(row: &Value) -> [String; 6] {
+    let ([gpus, bytes], version) = (size(&row.size), row.version.to_string());
+    [row.name.clone(), version, who(&row.publisher), gpus, bytes, known(row.readers)]
+}
+
+fn channel(row: &Channel) -> [String; 8] {
+    let readers = row.readers.as_ref().map(|readers| {
+        let each =
+            readers.iter().map(|r| format!("{} {}", known(r.process.as_ref().map(who)), r.mode));
+        if readers.is_empty() { "none".into() } else { each.collect::<Vec<_>>().join(", ") }
+    });
+    let rate = row.frames_per_second.map(|rate| format!("{rate:.1}"));
+    let rate = if row.closed { "closed".into() } else { known(rate) };
+    let ([gpus, bytes], frames, dropped) = (size(&row.size), known(row.frames), known(row.dropped));
+    [row.name.clone(), who(&row.writer), gpus, bytes, frames, rate, dropped, known(readers)]
+}
+
+fn hold(row: &Hold) -> [String; 5] {
+    let name = row.name.as_deref().unwrap_or_default();
+    let what = match row.kind {
+        "value" => name.into(),
+        "old_values" => format!("old versions of {name}"),
+        "frames" => format!("frames of {name}"),
+        "tokens" => "opened tokens".into(),
+        _ => "memory of a process that is gone".into(),
+    };
+    let [gpus, bytes] = size(&row.size);
+    [known(row.holder.as_ref().map(who)), who(&row.owner), gpus, bytes, what]
+}
+
+/// Nothing, if there are no rows.
+fn table<T, const N: usize>(titles: [&str; N], rows: &[T], cells: fn(&T) -> [String; N]) -> String {
+    let rows = rows.iter().map(|row| cells(row).map(|cell| plain(&cell)));
+    let rows: Vec<_> = std::iter::once(titles.map(String::from)).chain(rows).collect();
+    let widths: [usize; N] = std::array::from_fn(|at| {
+        rows.iter().map(|row| row[at].chars().count()).fold(0, usize::max)
+    });
+    let line = |row: &[String; N]| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        format!("\n{}", cells.collect::<String>().trim_end())
+    };
+    if rows.len() > 1 {
+        format!("\n{}", rows.iter().map(line).collect::<String>())
+    } else {
+        String::new()
+    }
+}
+
+pub fn render(survey: &Survey) -> String {
+    let directory = plain(&survey.directory);
+    if survey.processes.is_empty() {
+        return format!("No process uses {directory}. CUDASHARE_DIR chooses another directory.");
+    }
+    let processes = ["PID", "STATUS", "GPU", "SHARES", "MAPS", "TOKENS", "COMMAND"];
+    let names = ["NAME", "VERSION", "PUBLISHER", "GPU", "SIZE", "READERS"];
+    let channels =
+        ["CHANNEL", "WRITER", "GPU", "SLOTS", "FRAMES", "PER SECOND", "DROPPED", "READERS"];
+    [
+        directory,
+        table(processes, &survey.processes, process),
+        table(names, &survey.names, value),
+        table(channels, &survey.channels, channel),
+        table(["HOLDER", "OWNER", "GPU", "SIZE", "KEEPS ALIVE"], &survey.holds, hold),
+    ]
+    .concat()
+}

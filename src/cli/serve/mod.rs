@@ -1,0 +1,74 @@
+//! `cudashare serve`: loads a safetensors checkpoint into shared memory, and publishes it.
+
+mod checkpoint;
+mod convert;
+mod load;
+mod shard;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use indicatif::DecimalBytes;
+
+use super::output::{fail, say};
+use crate::cuda::{self, Gpu, Place, Stream};
+use crate::libtorch::parse_device;
+use crate::manifest::Name;
+use crate::os::stop;
+use crate::{Result, share};
+use convert::Float;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The name that workers attach to
+    name: String,
+    /// A .safetensors file, the index of its shards, or a Hugging Face model folder
+    path: PathBuf,
+    /// cpu, cuda or cuda:N [default: cuda, or cpu where there is no GPU]
+    #[arg(long, value_name = "D")]
+    device: Option<String>,
+    /// Convert float16, bfloat16, float32 and float64 tensors to this one of them
+    #[arg(long, value_name = "T", value_parser = Float::parse)]
+    dtype: Option<Float>,
+    /// Map the weights read-only in the workers
+    #[arg(long)]
+    readonly: bool,
+}
+
+pub fn run(options: &Options) -> i32 {
+    stop::catch();
+    match serve(options) {
+        Ok(()) => 0,
+        Err(error) => {
+            let status = fail("serve", error.and("Nothing was published."));
+            stop::requested().map_or(status, |signal| 128 + signal)
+        }
+    }
+}
+
+fn serve(options: &Options) -> Result<()> {
+    let (name, start) = (Name::parse(options.name.as_bytes())?, Instant::now());
+    share::check_free(&name)?;
+    let tensors = checkpoint::read(&options.path)?;
+    let reading = start.elapsed();
+    let default = || if cuda::is_absent() { "cpu" } else { "cuda" };
+    let place = parse_device(options.device.as_deref().unwrap_or_else(default), Gpu::current)?;
+    // Any way of loading has to start CUDA, so the time that it reports leaves that out.
+    place.gpu().map(Gpu::enter).transpose()?;
+
+    let start = Instant::now();
+    let (value, _memory, bytes) = load::load(&tensors, options.dtype, place)?;
+    share::publish(&name, value, Some(false), options.readonly, &|gpu| Ok(Stream::legacy(gpu)))?;
+    say(format_args!(
+        "Serving {name} on {}: {} tensors, {}, loaded in {:.3} s. Ctrl-C ends it.",
+        match place {
+            Place::Gpu(gpu) => format!("cuda:{}", gpu.ordinal),
+            Place::Host => "cpu".into(),
+        },
+        tensors.len(),
+        DecimalBytes(bytes as u64),
+        (reading + start.elapsed()).as_secs_f64()
+    ));
+    stop::wait(Duration::MAX);
+    share::unpublish(&name)
+}

@@ -1,0 +1,99 @@
+//! The versions of a name: what its link says, and waiting for a later one.
+//!
+//! A process that was given a version leaves a link that says so, for as long as it lives. A new
+//! publisher continues above it, so that a loop over `wait_published` outlasts a restart.
+
+use std::collections::BTreeMap;
+
+use crate::Result;
+use crate::manifest::{Name, PeerId};
+use crate::memory::own_id;
+use crate::os::{Mutex, Patience, PerProcess, exit};
+use crate::peer::Service;
+use crate::peer::directory::{Directory, SEEN, VALUE};
+
+/// The highest version that this process was given, by the link that says so.
+static GIVEN: PerProcess<Mutex<BTreeMap<String, u64>>> = PerProcess::new();
+
+/// What a name's link says.
+pub struct Listing {
+    pub publisher: PeerId,
+    pub version: u64,
+    pub token: String,
+    /// An earlier release leaves it out.
+    pub name: Option<String>,
+}
+
+fn version(text: &str) -> Option<u64> {
+    text.parse().ok().filter(|&version| version < 1 << 62)
+}
+
+impl Listing {
+    pub fn read(directory: &Directory, link: &str) -> Result<Option<Self>> {
+        Ok(directory.read_owned_link(link)?.and_then(|(publisher, text)| {
+            let mut words = text.splitn(3, ' ');
+            let (version, token) = (version(words.next()?)?, words.next()?.into());
+            Some(Self { publisher, version, token, name: words.next().map(Into::into) })
+        }))
+    }
+}
+
+/// The highest version of the name that its last publisher left, or that a live process was given.
+pub(super) fn highest(directory: &Directory, name: &Name) -> Result<u64> {
+    let mut highest = Listing::read(directory, &name.file(VALUE))?.map_or(0, |last| last.version);
+    let kind = name.file(SEEN);
+    // A directory may allow all but listing.
+    for id in directory.list(&kind).unwrap_or_default() {
+        let seen = directory.read_owned_link(&format!("{kind}-{id}"))?;
+        let seen = seen.filter(|(watcher, _)| !directory.is_dead(watcher));
+        highest = highest.max(seen.and_then(|(_, text)| version(&text)).unwrap_or(0));
+    }
+    Ok(highest)
+}
+
+extern "C" fn remove_own_links() {
+    if let (Some(given), Ok(directory)) = (GIVEN.get().and_then(Mutex::try_lock), Directory::get())
+    {
+        given.keys().for_each(|link| directory.remove(link));
+    }
+}
+
+fn note(directory: &Directory, name: &Name, version: u64) -> Result<()> {
+    Service::get()?.listen()?;
+    let given = GIVEN.get_or(|| {
+        exit::register(remove_own_links);
+        Mutex::default()
+    });
+    let (mut given, link) = (given.lock(), format!("{}-{}", name.file(SEEN), own_id()));
+    if given.get(&link).is_none_or(|&known| known < version) {
+        directory.replace_link(&link, &version.to_string())?;
+        given.insert(link, version);
+    }
+    Ok(())
+}
+
+/// Waits until a live process has published a version above `after`, and returns that version.
+pub fn wait_published(name: &Name, after: i64, timeout: Option<f64>) -> Result<u64> {
+    let Ok(after) = u64::try_from(after) else {
+        bail!(InvalidArgument, "after must be 0 or a version that was returned, not {after}");
+    };
+    let (patience, directory) = (Patience::seconds("timeout", timeout)?, Directory::get()?);
+    let (link, mut dead) = (name.file(VALUE), None);
+    let later = || {
+        let listing = Listing::read(directory, &link)?;
+        let listing = listing.filter(|l| l.version > after && Some(l.publisher) != dead);
+        let Some(Listing { publisher, version, .. }) = listing else { return Ok(None) };
+        dead = directory.is_dead(publisher).then_some(publisher);
+        Ok(dead.is_none().then_some(version))
+    };
+    let Some(version) = patience.until(later)? else {
+        bail!(
+            Timeout,
+            "no live process published a version of {name} above {after} in {directory} in time. \
+             Check the name and CUDASHARE_DIR, or give a longer timeout."
+        );
+    };
+    // Where the directory is read-only, a new publisher starts its versions afresh.
+    let _ = note(directory, name, version);
+    Ok(version)
+}
