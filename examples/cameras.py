@@ -38,10 +38,10 @@ def camera(name: str, fps: float, size: int) -> None:
             time.sleep(max(0, 1 / fps - (time.monotonic_ns() - taken) / 1e9))
 
 
-@torch.inference_mode()
 def detect(cameras: int, seconds: int, size: int) -> None:
     from torchvision.models import resnet18
 
+    torch.set_grad_enabled(False)
     model = resnet18().eval().to(DEVICE)
     for count in range(1, cameras + 1):
         model(torch.zeros(count, 3, size, size, device=DEVICE))
@@ -50,7 +50,8 @@ def detect(cameras: int, seconds: int, size: int) -> None:
         while len(started) < cameras:
             started.update(frames.gather(timeout=120, window=0))
         for _ in range(seconds):
-            start, latencies, dropped, seen = time.monotonic(), [], 0, set()
+            start, latencies, dropped = time.monotonic(), [], 0
+            seen: set[str] = set()
             while time.monotonic() - start < 1:
                 batch = frames.gather(window=0.005)
                 labels = model(torch.stack([frame.data for frame in batch.values()])).argmax(1)

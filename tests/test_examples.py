@@ -81,6 +81,21 @@ class TestSeveralCamerasOneModel:
         assert re.search(line, output)
 
 
+@pytest.mark.parametrize("backend", ["host", "gpu"])
+def test_a_worker_never_sees_half_of_a_training_step(backend):
+    prefix, worker = machine.prefix(backend), _pair("2.1")[0]
+    assert "and each was whole" in _run(prefix, "push_weights.py", worker)
+
+
+@pytest.mark.parametrize("backend", ["gpu"])
+def test_control_without_the_snapshot_it_does(backend, tmp_path):
+    script = tmp_path / "in_place.py"
+    script.write_text((EXAMPLES / "push_weights.py").read_text().replace(", copy=True", ""))
+    command = [*machine.prefix(backend), machine.python(machine.default_version()), script]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode and "not close" in done.stderr
+
+
 def test_the_first_example_of_the_readme_works(owner, reader):
     code = re.search(r"```python\n(.*?)```", (machine.ROOT / "README.md").read_text(), re.DOTALL)[1]
     sending, receiving = code.split("\n\n# In any other process")

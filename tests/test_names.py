@@ -107,7 +107,7 @@ def test_any_printable_name_stays_text_and_a_clean_exit_leaves_nothing(spawn, tm
     ]
     owner("for name in names: cudashare.publish(name, name)", names=names)
     assert reader("[cudashare.open(name.encode()) for name in names]", names=names) == names
-    assert len(os.listdir(directory)) == len(names) + 1 and os.listdir(directory.parent) == [
+    assert len(os.listdir(directory)) == len(names) + 2 and os.listdir(directory.parent) == [
         "with space"
     ]
     assert owner.exit() == 0

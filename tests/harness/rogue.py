@@ -121,6 +121,8 @@ class Owner:
                     socket.send_fds(connection, [request[:1] + self.welcome], self.pages)
                 elif request[1] == 3:
                     socket.send_fds(connection, [request[:1] + self.joined], [self.ring])
+                elif request[1] > 3:
+                    connection.send(request[:1] + varint(0) + sized(b"an earlier release"))
                 else:
                     fd, size = self.segments[request[19]]
                     socket.send_fds(connection, [request[:1] + varint(2, 1, 1, size)], [fd])

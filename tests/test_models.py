@@ -1,0 +1,218 @@
+"""Publishing a module, attaching to it, and waiting for its versions."""
+
+import time
+
+import pytest
+
+from harness.machine import on_cuda, on_gpu, on_host, on_sim
+
+MODELS = "from harness.models import *"
+
+
+@pytest.fixture
+def trainer(owner):
+    owner(f"{MODELS}; net = real()")
+    yield owner
+    owner("withdraw()")
+
+
+@pytest.fixture
+def worker(reader):
+    reader(MODELS)
+    return reader
+
+
+@pytest.mark.parametrize("copy", [None, True])
+@pytest.mark.parametrize("tied", [True, False], ids=["tied here", "tied there alone"])
+def test_an_attached_model_is_whole_and_keeps_its_tie(trainer, worker, backend, copy, tied):
+    trainer("cudashare.publish('net', net, copy=copy)", copy=copy)
+    assert worker("net = hollow(tied=tied); cudashare.attach('net', net) is net", tied=tied)
+    assert worker("contents(net)") == trainer("contents(net)")
+    assert worker("net.head.weight is net.embed.weight")
+    kinds = "[(type(x).__name__, x.requires_grad) for x in tensors(net).values()]"
+    assert worker(kinds) == trainer(kinds)
+    assert worker("list(net.state_dict())") == trainer("list(net.state_dict())")
+    if backend != "sim":
+        assert worker("output(net)") == trainer("output(net)")
+
+
+@pytest.mark.parametrize("versions", [("2.16", "2.1"), ("2.1", "2.16")], ids="-".join)
+@on_sim
+def test_a_model_goes_between_torch_versions(spawn, borrow, versions):
+    trainer, worker = borrow("owner", versions[0]), borrow("reader", versions[1])
+    trainer(f"{MODELS}; net = real(); cudashare.publish('net', net)")
+    seen = worker(f"{MODELS}; contents(cudashare.attach('net', hollow()))")
+    assert seen == trainer("withdraw(); contents(net)")
+
+
+@pytest.mark.parametrize("copy", [None, True], ids=["in place", "control: a snapshot"])
+@on_cuda
+def test_weights_that_are_updated_in_place_keep_their_addresses(trainer, worker, copy):
+    trainer("cudashare.publish('net', net, copy=copy)", copy=copy)
+    before = worker("net = cudashare.attach('net', hollow()); addresses(net)")
+    trainer("write(net.head.bias.data, [7] * 6); torch.cuda.synchronize()")
+    assert (worker("read(net.head.bias.data)") == [7] * 6) == (copy is None)
+    trainer("cudashare.publish('net', net, copy=copy)")
+    assert (worker("addresses(cudashare.attach('net', net))") == before) == (copy is None)
+
+
+def test_copy_fills_the_present_tensors_and_holds_nothing(trainer, worker):
+    trainer("cudashare.publish('net', net, copy=True)")
+    before = worker("net = real(); addresses(net)")
+    assert worker("addresses(cudashare.attach('net', net, copy=True))") == before
+    worker("private = cudashare.attach('net', hollow(), copy=True)")
+    assert worker("contents(net)") == worker("contents(private)") == trainer("contents(net)")
+    assert worker("eventually(lambda: cudashare.stats()['leases'] == 0)")
+
+
+@pytest.mark.parametrize("how", ["in place", "copy", "control: bound anew"])
+@on_gpu
+def test_a_captured_graph_replays_with_the_new_weights(trainer, worker, how):
+    trainer("cudashare.publish('net', net, copy=copy)", copy=None if how == "in place" else True)
+    worker(
+        """
+        net = cudashare.attach("net", hollow(), copy=how == "copy"); first = tensors(net)
+        ids, graph = torch.arange(6, device="cuda"), torch.cuda.CUDAGraph()
+        with torch.no_grad():
+            net(ids)
+            with torch.cuda.graph(graph):
+                out = net(ids)
+        """,
+        how=how,
+    )
+    new = trainer("net.embed.weight.data.mul_(3); output(net)")
+    if how != "in place":
+        trainer("cudashare.publish('net', net, copy=True)")
+        worker("cudashare.attach('net', net, copy=how == 'copy'); None")
+    assert (worker("graph.replay(); out.tolist()") == new) == ("control" not in how)
+
+
+def test_a_state_dict_may_lack_a_tied_key_and_what_the_module_has_made_itself(trainer, worker):
+    trainer("state = net.state_dict(); del state['head.weight']; cudashare.publish('net', state)")
+    worker.refuses(
+        "cudashare.attach('net', hollow())", "InvalidArgumentError", "meta device: 'scale', "
+    )
+    worker("net = hollow(); net.scale = net.shift = torch.ones(4); net.shift = net.shift + 1")
+    seen, wanted = worker("contents(cudashare.attach('net', net))"), trainer("contents(net)")
+    assert seen.pop("scale") == (wanted.pop("scale")[0], [1] * 4)
+    assert seen == {**wanted, "shift": ("cpu", [2] * 4)}
+
+
+@on_host
+def test_a_mismatch_lists_the_keys_and_changes_nothing(trainer, worker):
+    trainer("net.extra = nn.Linear(1, 1); del net.norm; cudashare.publish('net', net)")
+    missing, unexpected = "Not published: 'norm.weight', ", "module: 'extra.weight', 'extra.bias'."
+    worker("net = hollow()")
+    worker.refuses("cudashare.attach('net', net)", "InvalidArgumentError", missing, unexpected)
+    assert worker("all(x.is_meta for x in tensors(net).values())")
+    worker.refuses(
+        "cudashare.attach('net', hollow(width=5), strict=False)",
+        "InvalidArgumentError",
+        "'embed.weight' has shape [6, 5] here and [6, 4] as published",
+    )
+    warning = worker(
+        """
+        import warnings
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always"); cudashare.attach("net", net, strict=False)
+        str(caught[0].message)
+        """
+    )
+    assert "'norm.weight'" in warning and "embed" not in warning
+    assert worker("net.head.bias.tolist()") == trainer("net.head.bias.tolist()")
+
+
+@pytest.mark.parametrize(
+    ("published", "module", "phrase"),
+    [
+        ("real(tied=False)", "hollow()", "'head.weight' is tied to 'embed.weight' here"),
+        ("{'weight': 3}", "nn.PReLU()", "'weight' is published as a int"),
+        ("{'weight': torch.tensor([1])}", "nn.PReLU()", "torch.int64 as published"),
+        ("nn.Linear(2, 2)", "nn.LazyLinear(2)", "'weight' is lazy"),
+        ("torch.ones(2)", "hollow()", "published as a Tensor"),
+        ("net", "hollow().state_dict()", "takes a torch module"),
+    ],
+)
+@on_host
+def test_what_cannot_be_bound_is_refused_by_key(trainer, worker, published, module, phrase):
+    trainer(f"cudashare.publish('net', {published})")
+    worker.refuses(f"cudashare.attach('net', {module})", "InvalidArgumentError", phrase)
+
+
+def test_copy_refuses_to_write_to_weights_that_are_attached_read_only(trainer, worker):
+    trainer("cudashare.publish('net', net, copy=True, readonly=True)")
+    worker("net = cudashare.attach('net', hollow())")
+    trainer("cudashare.publish('net', real(), copy=True)")
+    worker.refuses("cudashare.attach('net', net, copy=True)", "InvalidArgumentError", "read-only")
+
+
+@on_host
+def test_recurrent_scripted_and_stateful_modules_attach(trainer, worker):
+    for process in trainer, worker:
+        process(
+            """
+            class Counted(nn.LSTM):
+                def get_extra_state(self): return {"steps": getattr(self, "steps", 0)}
+                def set_extra_state(self, state): self.steps = state["steps"]
+            x = torch.ones(3, 2)
+            """
+        )
+    trainer("a, b = Counted(2, 2), nn.Linear(2, 2); a.steps = 9")
+    trainer("cudashare.publish('net', a); cudashare.publish('other', b)")
+    worker("a = cudashare.attach('net', Counted(2, 2, device='meta'))")
+    worker("b = cudashare.attach('other', torch.jit.script(nn.Linear(2, 2)))")
+    result = "a.steps, a(x)[0].tolist(), b(x).tolist()"
+    assert worker(result) == trainer(result)
+
+
+def test_a_snapshot_of_a_large_tree_is_one_segment(spawn, trainer):
+    worker = spawn(None)
+    trainer("cudashare.publish('net', [filled(n % 256, 3000 + n) for n in range(500)], copy=True)")
+    assert worker("xs = cudashare.open('net'); [peek(x) for x in xs[::99]]") == [
+        {n % 256} for n in range(0, 500, 99)
+    ]
+    assert worker("cudashare.stats()['mappings']") == 2, "the memory, and its long description"
+
+
+@on_cuda
+def test_a_publisher_that_dies_before_its_weights_are_finished_changes_nothing(spawn, worker):
+    trainer = spawn(None)
+    trainer(
+        "x = cudashare.empty(1, dtype='float32', device='cuda')\n"
+        "busy(5000); cudashare.publish('net', {'weight': x})"
+    )
+    worker("net = nn.PReLU(init=0.5)")
+    worker.start("cudashare.attach('net', net, copy=True)")
+    time.sleep(1)
+    trainer.kill()
+    with pytest.raises(Exception, match="PeerDiedError"):
+        worker.result()
+    assert worker("net.weight.tolist()") == [0.5]
+
+
+@on_host
+def test_wait_published_returns_a_later_version_of_a_live_publisher(spawn, model):
+    trainer = spawn(None)
+    model.refuses("cudashare.wait_published('a b', timeout=0.05)", "TimeoutError", '"a b"')
+    model.start("cudashare.wait_published('a b', after=1)")
+    trainer("cudashare.publish('a b', 1); time.sleep(0.1)")
+    assert trainer("cudashare.publish('a b', 2)") == model.result() == 2
+    assert model("cudashare.wait_published('a b', timeout=0), cudashare.open('a b')") == (2, 2)
+    model.refuses("cudashare.wait_published('a b', after=2, timeout=0)", "TimeoutError")
+    model.refuses("cudashare.wait_published('a b', after=-1)", "InvalidArgumentError", "after")
+    trainer.kill()
+    model.refuses("cudashare.wait_published('a b', timeout=0.05)", "TimeoutError")
+
+
+@pytest.mark.parametrize("watched", [True, False], ids=["watched", "control"])
+@on_host
+def test_versions_go_on_rising_after_a_restart_while_a_worker_follows_them(
+    spawn, tmp_path, watched
+):
+    first, second, worker = (spawn(None, env={"CUDASHARE_DIR": str(tmp_path)}) for _ in range(3))
+    first("for n in range(5): cudashare.publish('net', n)")
+    assert worker("cudashare.wait_published('net')") == 5
+    assert first.exit() == 0 and (watched or worker.exit() == 0)
+    assert second("cudashare.publish('net', 0)") == (6 if watched else 1)
+    assert second.exit() == 0 and (not watched or worker.exit() == 0)
+    assert not list(tmp_path.iterdir())
