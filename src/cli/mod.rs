@@ -6,6 +6,7 @@ mod output;
 mod serve;
 
 use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
 
 use clap::{Parser, Subcommand};
 
@@ -25,6 +26,12 @@ enum Command {
     Ls(ls::Options),
     /// Load safetensors weights into shared memory, and publish them until Ctrl-C
     Serve(serve::Options),
+    /// Time cudashare on this machine, beside the usual ways
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
 }
 
 /// Returns the exit status. `relaunch` is the command line that starts this command again.
@@ -33,6 +40,11 @@ pub fn main(arguments: Vec<OsString>, relaunch: &[OsString]) -> i32 {
         Ok(Arguments { command: Command::Doctor(options) }) => doctor::run(&options, relaunch),
         Ok(Arguments { command: Command::Ls(options) }) => ls::run(&options),
         Ok(Arguments { command: Command::Serve(options) }) => serve::run(&options),
+        // Its baselines are torch's, so it is written in Python.
+        Ok(Arguments { command: Command::Bench { arguments } }) => {
+            let mut python = std::process::Command::new(&relaunch[0]);
+            output::fail("bench", python.args(["-m", "cudashare._bench"]).args(arguments).exec())
+        }
         Err(usage) => {
             let _ = usage.print();
             usage.exit_code()

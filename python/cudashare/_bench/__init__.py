@@ -1,0 +1,1 @@
+"""`cudashare bench`: each module is one part, and times cudashare beside its baselines."""
