@@ -92,20 +92,26 @@ impl Gpu {
         Ok(*retained as CUcontext)
     }
 
+    /// Whether its primary context is this thread's current one.
+    pub(super) fn is_current(&self) -> Result<bool> {
+        let (primary, mut current) = (self.primary_context()?, null_mut());
+        // SAFETY: it writes one pointer.
+        unsafe { call!(self.driver, cuCtxGetCurrent(&mut current)) }?;
+        Ok(current == primary)
+    }
+
     /// Makes the primary context current until the scope is dropped.
     pub fn enter(&'static self) -> Result<Scope> {
-        let (driver, primary) = (self.driver, self.primary_context()?);
+        let (driver, pushed) = (self.driver, !self.is_current()?);
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        let mut current = null_mut();
-        // SAFETY: each writes the one value that it is given, and `primary` is retained.
+        // SAFETY: the context is retained, and the exchange writes the one value that it is given.
         unsafe {
-            call!(driver, cuCtxGetCurrent(&mut current))?;
-            if current != primary {
-                call!(driver, cuCtxPushCurrent_v2(primary))?;
+            if pushed {
+                call!(driver, cuCtxPushCurrent_v2(self.primary_context()?))?;
             }
             let _ = call!(driver, cuThreadExchangeStreamCaptureMode(&mut mode));
         }
-        Ok(Scope { gpu: self, driver, pushed: current != primary, mode, thread: PhantomData })
+        Ok(Scope { gpu: self, driver, pushed, mode, thread: PhantomData })
     }
 }
 

@@ -100,12 +100,15 @@ functions! {
 
 /// `call!(driver, cuInit(0))` gives a `Result<(), Failure>`. It belongs in an `unsafe` block.
 macro_rules! call {
-    ($driver:expr, $name:ident($($argument:expr),* $(,)?)) => {
-        match ($driver.$name)($($argument),*) {
+    ($driver:expr, $name:ident($($argument:expr),* $(,)?)) => {{
+        $crate::os::trace::step("the core");
+        let code = ($driver.$name)($($argument),*);
+        $crate::os::trace::step(stringify!($name));
+        match code {
             0 => Ok(()),
             code => Err($crate::cuda::Failure { call: stringify!($name), code, driver: $driver }),
         }
-    };
+    }};
 }
 pub(super) use call;
 

@@ -172,6 +172,8 @@ impl Drop for IpcMapping {
 pub struct Registration {
     gpu: &'static Gpu,
     pages: Arc<Mmap>,
+    /// Where the GPUs that have asked see the pages.
+    bases: Vec<(&'static Gpu, u64)>,
 }
 
 impl Registration {
@@ -180,16 +182,20 @@ impl Registration {
         let (address, size) = (pages.address() as *mut c_void, pages.size());
         // SAFETY: the pages stay mapped until they are unregistered.
         unsafe { call!(scope.driver, cuMemHostRegister_v2(address, size, flags)) }?;
-        Ok(Self { gpu: scope.gpu, pages })
+        Ok(Self { gpu: scope.gpu, pages, bases: Vec::new() })
     }
 
-    /// Word number `index`, as the scope's GPU addresses it.
-    pub fn word(&self, scope: &Scope, index: usize) -> Result<DeviceWord> {
+    /// Word number `index`, as that GPU addresses it.
+    pub fn word(&mut self, gpu: &'static Gpu, index: usize) -> Result<DeviceWord> {
         assert!(index < self.pages.size() / 8);
-        let (mut base, host) = (0, self.pages.address() as *mut c_void);
+        if let Some(&(_, base)) = self.bases.iter().find(|(known, _)| *known == gpu) {
+            return Ok(DeviceWord(base + 8 * index as u64));
+        }
+        let (scope, mut base, host) = (gpu.enter()?, 0, self.pages.address() as *mut c_void);
         // SAFETY: it writes one integer.
         unsafe { call!(scope.driver, cuMemHostGetDevicePointer_v2(&mut base, host, 0)) }?;
-        Ok(DeviceWord(base + 8 * index as u64))
+        self.bases.push((gpu, base));
+        self.word(gpu, index)
     }
 }
 

@@ -9,8 +9,8 @@ use cudarc::driver::sys::{
 
 use super::driver::call;
 use super::{Failure, Gpu, Place, Scope};
-use crate::Result;
 use crate::os::Patience;
+use crate::{Error, Result};
 
 const LEGACY: usize = 1;
 const PER_THREAD: usize = 2;
@@ -31,6 +31,14 @@ fn ready(result: Result<(), Failure>) -> Result<bool> {
         Err(failure) if failure.is(CUresult::CUDA_ERROR_NOT_READY) => Ok(false),
         other => Ok(other.map(|()| true)?),
     }
+}
+
+fn cannot_capture() -> Error {
+    error!(
+        Unsupported,
+        "this call cannot be captured in a CUDA graph, because a replay would not repeat it. Make \
+         it before the capture begins, or after it ends."
+    )
 }
 
 impl Stream {
@@ -66,10 +74,15 @@ impl Stream {
     }
 
     /// Whether work on this stream would join a graph capture, or break one.
-    pub fn is_capturing(self, scope: &Scope) -> Result<bool> {
+    pub fn is_capturing(self, _: &Scope) -> Result<bool> {
+        self.captures()
+    }
+
+    /// Its GPU's context is current. Any capture mode allows the call.
+    fn captures(self) -> Result<bool> {
         let mut status = 0;
         // SAFETY: the stream is live, by the contract of `new`.
-        match unsafe { call!(scope.driver, cuStreamIsCapturing(self.raw(), &mut status)) } {
+        match unsafe { call!(self.gpu.driver, cuStreamIsCapturing(self.raw(), &mut status)) } {
             Err(failure) if failure.is(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) => Ok(true),
             other => Ok(other.map(|()| status != 0)?),
         }
@@ -78,14 +91,15 @@ impl Stream {
     /// Enters the stream's GPU in order to enqueue work that must really run.
     pub fn enter(self) -> Result<Scope> {
         let scope = self.gpu.enter()?;
-        if self.is_capturing(&scope)? {
-            bail!(
-                Unsupported,
-                "this call cannot be captured in a CUDA graph, because a replay would not repeat \
-                 it. Make it before the capture begins, or after it ends."
-            );
+        if self.captures()? { Err(cannot_capture()) } else { Ok(scope) }
+    }
+
+    /// The check of `enter`, with half of its driver calls.
+    pub fn refuse_capture(self) -> Result<()> {
+        if !self.gpu.is_current()? {
+            return self.enter().map(drop);
         }
-        Ok(scope)
+        if self.captures()? { Err(cannot_capture()) } else { Ok(()) }
     }
 
     /// Whether work enqueued now would have nothing to wait for.

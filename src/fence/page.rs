@@ -7,7 +7,7 @@ use std::sync::{Arc, MutexGuard, Weak};
 use super::word::{self, Progress};
 use crate::Result;
 use crate::cuda::memory::Registration;
-use crate::cuda::{DeviceWord, Scope};
+use crate::cuda::{DeviceWord, Gpu};
 use crate::manifest::{FENCE_WORDS, Fence, PeerId};
 use crate::os::pages::{self, Mmap};
 use crate::os::{Fd, Mutex, PerProcess};
@@ -69,13 +69,13 @@ impl Page {
         self.map.cells().iter().for_each(word::fail);
     }
 
-    /// The fence's word as the scope's GPU addresses it.
-    pub fn locate(&self, scope: &Scope, fence: Fence) -> Result<DeviceWord> {
+    /// The fence's word as that GPU addresses it. Only the first call for a GPU calls the driver.
+    pub fn locate(&self, gpu: &'static Gpu, fence: Fence) -> Result<DeviceWord> {
         let mut slot = self.registration.lock();
         let registration = match &mut *slot {
             Some(registration) => registration,
-            none => none.insert(Registration::new(scope, Arc::clone(&self.map))?),
+            none => none.insert(Registration::new(&gpu.enter()?, Arc::clone(&self.map))?),
         };
-        registration.word(scope, fence.word as usize)
+        registration.word(gpu, fence.word as usize)
     }
 }

@@ -57,7 +57,7 @@ impl Signals {
     pub fn signal(&self, scope: &Scope, stream: Stream) -> Result<Fence> {
         let rent = || Ok(self.book.lock().rent(&self.page));
         let fence = Patience::FOREVER.until(rent)?.expect("it waits for ever");
-        let located = self.page.locate(scope, fence);
+        let located = self.page.locate(scope.gpu, fence);
         let written = located.and_then(|word| stream.write_word(scope, word, fence.value));
         let mut book = self.book.lock();
         match written {

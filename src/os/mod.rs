@@ -11,6 +11,7 @@ pub mod singleton;
 pub mod socket;
 pub mod stop;
 pub mod thread;
+pub mod trace;
 
 pub use fork::{Fd, Local, PerProcess};
 pub(crate) use log::debug;

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use super::entry::{Entry, damaged};
 use super::state::{Adoption, Snapshot, Status, lower_hold, raise_hold};
 use super::{LARGEST_BODY, Link};
-use crate::cuda::{DeviceWord, Scope, Stream};
+use crate::cuda::{DeviceWord, Gpu, Scope, Stream};
 use crate::fence::{Page, Progress};
 use crate::manifest::{Body, EntryId, Fence, PeerId};
 use crate::os::Patience;
 use crate::os::patience::now;
+use crate::os::trace::step;
 use crate::{Error, Kind, Result};
 
 /// The link to an earlier owner of shared memory, or `None` if it is dead.
@@ -50,6 +51,7 @@ pub struct Hold {
 
 impl Hold {
     pub fn raise(link: Arc<Link>, id: EntryId) -> Result<Self> {
+        step("the core");
         raise_hold(link.holds.get(id.index)?);
         Ok(Self { link, id })
     }
@@ -150,13 +152,13 @@ impl Awaited {
 
     /// Puts the stream's later work behind the fence.
     pub fn order(&self, scope: &Scope, stream: Stream) -> Result<()> {
-        let word = self.word_to_await(scope)?;
+        let word = self.word_to_await(scope.gpu)?;
         word.map_or(Ok(()), |word| stream.wait_word(scope, word, self.fence.value))
     }
 
-    /// The word for a stream of the scope's GPU to wait on, unless the work has finished.
-    pub fn word_to_await(&self, scope: &Scope) -> Result<Option<DeviceWord>> {
-        (!self.is_finished()?).then(|| self.page.locate(scope, self.fence)).transpose()
+    /// The word for a stream of that GPU to wait on, unless the work has finished.
+    pub fn word_to_await(&self, gpu: &'static Gpu) -> Result<Option<DeviceWord>> {
+        (!self.is_finished()?).then(|| self.page.locate(gpu, self.fence)).transpose()
     }
 
     /// Whether the work has finished. `PeerDied` if it never will.

@@ -43,7 +43,7 @@ pub fn empty_in(
     receiver.accept(&tree, &|_| place.gpu().is_some())?;
     let _attention = reaper::attention()?;
     let stream = place.gpu().map(|gpu| receiver.stream(gpu)).transpose()?;
-    stream.map(|stream| stream.enter()).transpose()?;
+    stream.map_or(Ok(()), Stream::refuse_capture)?;
     let view = View::of_block(place, size, block(size, stream)?);
     stream.inspect(|&stream| view.lease.use_on(stream));
     Ok(Opened { tree, views: [view].into() })

@@ -16,6 +16,7 @@ use crate::manifest::{
     SegmentRef, StorageRef, Token,
 };
 use crate::memory::{Block, Role, Segment, export_foreign};
+use crate::os::trace::step;
 use crate::os::{Patience, debug};
 use crate::peer::{Awaited, Export, LARGEST_BODY, Lease, MOST_OPENS, Owner, reaper};
 
@@ -148,7 +149,7 @@ impl Draft<'_> {
             debug!("{}", explain(&self.manifest, copied, self.options.copy));
         }
         for (device, stream) in self.manifest.devices.iter_mut().zip(&self.streams) {
-            let scope = stream.gpu.enter()?;
+            let scope = stream.enter()?;
             // With nothing to wait for, neither side's GPU queue is touched.
             if !stream.is_idle(&scope)? {
                 device.fence = Some(self.owner.signals.signal(&scope, *stream)?);
@@ -158,8 +159,11 @@ impl Draft<'_> {
         for StorageRef { device, size, .. } in &self.manifest.storages {
             self.export.memory.add(device.map(|at| self.manifest.devices[at as usize].uuid), *size);
         }
+        step("the core");
         let body = self.body()?;
-        self.owner.insert(&mut self.export, &body)
+        let token = self.owner.insert(&mut self.export, &body);
+        step("store the entry");
+        token
     }
 
     fn destination(&self, from: Place) -> Place {
@@ -179,9 +183,7 @@ impl Draft<'_> {
         if let Some(index) = self.streams.iter().position(|stream| stream.gpu == gpu) {
             return Ok(to.map(|_| index as u32));
         }
-        let stream = streams(gpu)?;
-        stream.enter()?;
-        self.streams.push(stream);
+        self.streams.push(streams(gpu)?);
         self.manifest.devices.extend(to.map(|gpu| Device { uuid: gpu.uuid, fence: None }));
         Ok(to.map(|_| self.streams.len() as u32 - 1))
     }
@@ -298,6 +300,7 @@ impl Draft<'_> {
     /// Copies what the tensors reach of these storages into one block for each place.
     #[inline(never)]
     fn copy(&mut self, storages: Few<(usize, Storage)>) -> Result<()> {
+        self.streams.iter().try_for_each(|stream| stream.refuse_capture())?;
         let mut starts: Few<_> = self.manifest.storages.iter().map(|_| None).collect();
         for (index, storage) in storages {
             starts[index] = Some((storage.place, storage.range.start));

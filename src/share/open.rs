@@ -107,10 +107,11 @@ impl<'a> Opening<'a> {
         let (inherited, mut waits) = (kept.fences.len(), Few::new());
         for (number, &stream) in streams.iter().enumerate() {
             let fence = manifest.devices.get(number).and_then(|device| device.fence);
-            let (scope, own) = (stream.enter()?, fence.map(|fence| Awaited::new(link, fence)));
+            let own = fence.map(|fence| Awaited::new(link, fence));
+            stream.refuse_capture()?;
             // The owner's fence follows the inherited ones, but its death would release it early.
             for awaited in own.iter().chain(&kept.fences[..inherited]) {
-                let word = awaited.word_to_await(&scope)?;
+                let word = awaited.word_to_await(stream.gpu)?;
                 waits.extend(word.map(|word| (stream, word, awaited.fence.value)));
             }
             kept.fences.extend(own);

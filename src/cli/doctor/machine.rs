@@ -116,7 +116,7 @@ fn fence(gpu: &'static Gpu) -> Result<Check> {
     let (signals, stream) = (&Owner::get()?.signals, Stream::legacy(gpu));
     let scope = stream.enter()?;
     let (fence, patience) = (signals.signal(&scope, stream)?, Patience::seconds("", Some(10.0))?);
-    stream.wait_word(&scope, signals.page.locate(&scope, fence)?, fence.value)?;
+    stream.wait_word(&scope, signals.page.locate(scope.gpu, fence)?, fence.value)?;
     if stream.finish(&scope, patience)? && signals.page.progress(fence) == Progress::Finished {
         return Ok(Check::ok(
             "fence",

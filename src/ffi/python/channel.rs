@@ -16,6 +16,7 @@ use super::unpack::unpack;
 use super::{Object, parse};
 use crate::channel::{self, Options};
 use crate::manifest::{Name, Pattern, Tree};
+use crate::os::trace::step;
 use crate::os::{Local, Mutex, Patience, exit};
 use crate::share::Receiver;
 use crate::{Kind, Result};
@@ -176,6 +177,7 @@ impl Loan {
     }
 
     fn __exit__(&self, kind: &Object, _error: &Object, _trace: &Object) -> PyResult<()> {
+        step("Python");
         let (py, loan) = (kind.py(), self.state.lock().loan.take());
         let Some(loan) = loan.filter(|_| kind.is_none()) else { return Ok(()) };
         let (loan, meta) = (loan.into_inner("loan")?, self.meta.as_ref().map(|meta| meta.bind(py)));

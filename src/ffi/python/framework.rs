@@ -7,6 +7,7 @@ use super::torch::Torch;
 use super::{Object, adapters};
 use crate::cuda::{Gpu, Place, Stream};
 use crate::manifest::{Layout, Tree};
+use crate::os::trace::step;
 use crate::share::Receiver;
 use crate::{Result, libtorch};
 
@@ -115,7 +116,9 @@ impl Receiver for Target {
             Framework::Torch(torch) => {
                 torch.prepare_cuda(gpu)?;
                 // Deleters note torch's stream only once it has been read, so read it in any case.
+                step("the core");
                 let current = libtorch::stream::current(gpu);
+                step("torch's current stream");
                 if self.choice == Choice::Default { current } else { self.choice.pick(gpu) }
             }
             Framework::Other(_) => self.choice.pick(gpu),

@@ -26,6 +26,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyString};
 
 use crate::manifest::{Name, Source};
+use crate::os::trace::step;
 use crate::share::{self as core, Options};
 use framework::Target;
 use pack::Packer;
@@ -68,7 +69,9 @@ fn share(
     readonly: bool,
     stream: Option<&Object>,
 ) -> PyResult<String> {
+    step("Python");
     let (value, choice) = Packer::pack(x, Choice::new(stream)?)?;
+    step("torch describes the tensor");
     let options = Options { readers, ttl, copy, readonly };
     Ok(x.py().detach(|| core::share(value, options, &|gpu| choice.pick(gpu)))?.text())
 }
@@ -88,6 +91,7 @@ fn open<'py>(
     stream: Option<&Object<'py>>,
     framework: Option<&str>,
 ) -> PyResult<Object<'py>> {
+    step("Python");
     let py = source.py();
     let (source, target) = (parse(source, Source::parse)?, Target::new(py, framework, stream)?);
     let opened = py.detach(|| core::open(&source, timeout, &target))?;
@@ -191,6 +195,12 @@ fn _begin_exit(py: Python) {
     py.detach(|| crate::os::exit::INTERPRETER.close());
 }
 
+#[cfg(feature = "trace")]
+#[pyfunction]
+fn _trace() -> Vec<crate::os::trace::noted::Step> {
+    crate::os::trace::noted::take()
+}
+
 /// Runs the `cudashare` command, and returns its exit status.
 #[pyfunction]
 fn _main(py: Python, arguments: Vec<OsString>, relaunch: Vec<OsString>) -> i32 {
@@ -199,6 +209,9 @@ fn _main(py: Python, arguments: Vec<OsString>, relaunch: Vec<OsString>) -> i32 {
 
 #[pymodule(gil_used = true)]
 mod _core {
+    #[cfg(feature = "trace")]
+    #[pymodule_export]
+    use super::_trace;
     #[pymodule_export]
     use super::{
         _begin_exit, _flush, _main, array::Array, channel::Loan, channel::Reader, channel::Writer,

@@ -10,6 +10,7 @@ use super::framework::Framework;
 use super::torch::Torch;
 use super::{Object, adapters, dlpack};
 use crate::manifest::{Dtype, Few, Layout, Node, Tree};
+use crate::os::trace::step;
 use crate::share::{Handle, Opened};
 
 pub fn unpack(
@@ -19,12 +20,15 @@ pub fn unpack(
 ) -> PyResult<Object<'_>> {
     match framework {
         Framework::Torch(&Torch { direct: Some((shim, wrap)), .. }) => {
+            step("the core");
             let storages = views.into_iter().map(|view| shim.storage(view));
             let storages = storages.collect::<Result<Few<_>, _>>()?;
+            step("torch makes the storage");
             // SAFETY: we hold the GIL, and `THPVariable_Wrap` returns a new reference or null.
             build(py, tree, |layout| unsafe {
                 let tensor =
                     shim.python_tensor(&storages[layout.storage as usize], &layout, wrap as _)?;
+                step("torch makes the tensor");
                 Bound::from_owned_ptr_or_err(py, tensor.cast())
             })
         }

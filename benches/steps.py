@@ -1,0 +1,89 @@
+"""Accounts for a warm frame's time call by call, and counts its allocations and driver calls.
+
+It needs a build with the `trace` feature, which `make profile` makes and runs this with.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections import Counter
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+import cudashare
+from cudashare._bench.run import DEVICE, SCENARIOS, SHAPE, Scenario, allocate, last, peer, prepare
+
+FRAMES, WARM_UP, CHANNEL = 400, 20, "profile"
+Step = tuple[str, int, int]
+core: Any = cudashare._core
+
+
+def read(pipe: Connection) -> None:
+    while True:
+        by_token = pipe.recv()
+        with cudashare.Reader(CHANNEL, spin=math.inf) as reader:
+            pipe.send("ready")
+            for _ in range(WARM_UP + FRAMES):
+                tensor = cudashare.open(pipe.recv_bytes()) if by_token else reader.recv().data
+                held_at = time.monotonic_ns()
+                last(tensor)
+                del tensor
+                pipe.send((held_at, core._trace()))
+
+
+def account(start: int, writer: list[Step], end: int, reader: list[Step]) -> Counter[str]:
+    """Microseconds by step, from `start` until the reader holds the tensor at `end`."""
+    totals: Counter[str] = Counter()
+    arrival = next(at for _, at, _ in reader if at > start and at >= handed_over(writer))
+    for side, steps, first, final in ("writer", writer, start, arrival), ("reader", reader, arrival - 1, end):
+        for name, at, allocations in steps:
+            totals[f"{side}'s allocations"] += allocations
+            totals[f"{side}'s driver calls"] += name.startswith("cu")
+            if first < at <= final and at > start:
+                label = "on its way" if at == arrival else f"{side}: {name}"
+                totals[label] += at - start
+                start = at
+    totals["reader: back in Python"] = end - start
+    return totals
+
+
+def handed_over(writer: list[Step]) -> int:
+    return max(at for name, at, _ in writer if name == "store the entry")
+
+
+def run(pipe: Connection, by_token: bool, scenario: Scenario) -> list[Counter[str]]:
+    frame, frames = allocate(4 * math.prod(SHAPE), ours=True), []
+    with cudashare.Writer(CHANNEL, device=DEVICE) as writer:
+        pipe.send(by_token)
+        pipe.recv()
+        for turn in range(WARM_UP + FRAMES):
+            if by_token:
+                prepare(frame, turn, scenario)
+                start = time.monotonic_ns()
+                pipe.send_bytes(cudashare.share(frame).encode())
+            else:
+                with writer.loan(SHAPE, dtype=torch.float32) as slot:
+                    prepare(slot, turn, scenario)
+                    start = time.monotonic_ns()
+            end, theirs = pipe.recv()
+            frames.append(account(start, core._trace(), end, theirs))
+    return frames[WARM_UP:]
+
+
+def main() -> None:
+    scenarios = SCENARIOS if DEVICE == "cuda" else {"on the CPU": Scenario()}
+    with peer(read) as pipe:
+        for title, by_token in ("A channel to a spinning reader", False), ("A token over a pipe", True):
+            columns = [run(pipe, by_token, scenario) for scenario in scenarios.values()]
+            print(f"\n{title}, medians in ns or as counts: {'; '.join(scenarios)}")
+            for row in dict.fromkeys(key for column in columns for key in column[-1]):
+                medians = (statistics.median(frame[row] for frame in column) for column in columns)
+                print(f"{row:50}", *(f"{median:8.0f}" for median in medians))
+
+
+if __name__ == "__main__":
+    main()
