@@ -39,7 +39,10 @@ def account(start: int, writer: list[Step], end: int, reader: list[Step]) -> Cou
     """Microseconds by step, from `start` until the reader holds the tensor at `end`."""
     totals: Counter[str] = Counter()
     arrival = next(at for _, at, _ in reader if at > start and at >= handed_over(writer))
-    for side, steps, first, final in ("writer", writer, start, arrival), ("reader", reader, arrival - 1, end):
+    for side, steps, first, final in (
+        ("writer", writer, start, arrival),
+        ("reader", reader, arrival - 1, end),
+    ):
         for name, at, allocations in steps:
             totals[f"{side}'s allocations"] += allocations
             totals[f"{side}'s driver calls"] += name.startswith("cu")
@@ -77,7 +80,10 @@ def run(pipe: Connection, by_token: bool, scenario: Scenario) -> list[Counter[st
 def main() -> None:
     scenarios = SCENARIOS if DEVICE == "cuda" else {"on the CPU": Scenario()}
     with peer(read) as pipe:
-        for title, by_token in ("A channel to a spinning reader", False), ("A token over a pipe", True):
+        for title, by_token in (
+            ("A channel to a spinning reader", False),
+            ("A token over a pipe", True),
+        ):
             columns = [run(pipe, by_token, scenario) for scenario in scenarios.values()]
             print(f"\n{title}, medians in ns or as counts: {'; '.join(scenarios)}")
             for row in dict.fromkeys(key for column in columns for key in column[-1]):

@@ -61,7 +61,8 @@ def test_copy_fills_the_present_tensors_and_holds_nothing(trainer, worker):
     before = worker("net = real(); addresses(net)")
     assert worker("addresses(cudashare.attach('net', net, copy=True))") == before
     worker("private = cudashare.attach('net', hollow(), copy=True)")
-    assert worker("contents(net)") == worker("contents(private)") == trainer("contents(net)")
+    assert worker("contents(private)") == trainer("contents(net)")
+    assert worker("{**contents(net), 'shift': 0}") == trainer("{**contents(net), 'shift': 0}")
     assert worker("eventually(lambda: cudashare.stats()['leases'] == 0)")
 
 
@@ -163,6 +164,44 @@ def test_recurrent_scripted_and_stateful_modules_attach(trainer, worker):
     worker("b = cudashare.attach('other', torch.jit.script(nn.Linear(2, 2)))")
     result = "a.steps, a(x)[0].tolist(), b(x).tolist()"
     assert worker(result) == trainer(result)
+
+
+@on_gpu
+def test_an_attached_lstm_stays_in_the_shared_memory(trainer, worker):
+    trainer("net = nn.LSTM(2, 2).cuda(); cudashare.publish('net', net)")
+    worker("net = cudashare.attach('net', nn.LSTM(2, 2, device='meta'))")
+    result = "net(torch.ones(3, 2, device='cuda'))[0].tolist()"
+    before = worker(result)
+    assert trainer(f"net.weight_ih_l0.data.mul_(3); {result}") == worker(result) != before
+
+
+@on_host
+def test_plain_attributes_are_a_worker_s_own_unless_they_are_views_of_weights(trainer, worker):
+    build = """
+        def build(length=4):
+            net = nn.Linear(2, 2)
+            net.state, net.anchors = torch.zeros(2), (1, torch.ones(2))
+            net.turned, net.named = net.weight.data.t(), {"weight": net.weight}
+            net.register_buffer("cache", torch.ones(length), persistent=False)
+            net.register_buffer("rows", torch.rand(3).expand(4, 3))
+            return net
+    """
+    trainer(build)
+    worker(build)
+    trainer("net = build(); cudashare.publish('net', net, copy=True)")
+    worker("with torch.device('meta'): a, b = build(), build()")
+    worker("a, b = cudashare.attach('net', a), cudashare.attach('net', b); a.state += 1")
+    assert worker("b.state.tolist(), b.anchors[1].tolist(), b.named['weight'] is b.weight") == (
+        [0, 0],
+        [1, 1],
+        True,
+    )
+    worker("with torch.inference_mode(): c = build(length=8)")
+    trainer("net = build(); cudashare.publish('net', net, copy=True)")
+    worker("cudashare.attach('net', a); cudashare.attach('net', c, copy=True); None")
+    seen = "[[x.tolist() for x in (m.weight, m.turned, m.rows)] for m in ({}, {})]"
+    assert worker(seen.format("a", "c")) == trainer(seen.format("net", "net"))
+    assert worker("a.state.tolist(), len(c.cache)") == ([1, 1], 8)
 
 
 def test_a_snapshot_of_a_large_tree_is_one_segment(spawn, trainer):

@@ -406,6 +406,31 @@ def test_a_broadcast_gives_a_copy_to_each_rank_or_to_each_gpu(job, size, shared,
     assert all(job("del x, y; settled(10)"))
 
 
+def test_ranks_that_want_a_cpu_value_on_one_gpu_share_one_copy_there(job):
+    code = """
+        x = numpy.full(size, 5, "uint8") if rank == 0 else None
+        y = mpi.bcast(x, comm=world, shared=True, device="cuda" if rank else None)
+    """
+    job(code, size=LARGE)
+    job[2]("peek(fill(y, 7))")
+    assert job("row(y)") == [{5}, {5}, {7}, {7}]
+
+
+def test_two_nodes_send_to_each_other_at_once_from_threads(job):
+    code = """
+        import itertools, threading
+        for turn in range(10):
+            pair, cudashare._mpi_send._turns = world.Dup(), itertools.count()
+            x, other = filled(rank, size), rank ^ 2
+            thread = threading.Thread(target=lambda: mpi.send(x, other, comm=pair))
+            thread.start()
+            assert row(mpi.recv(other, comm=pair)) == {other}
+            thread.join()
+        mpi.bcast(1, comm=world)
+    """
+    assert job(code, size=LARGE) == [1] * 4
+
+
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_failed_broadcast_raises_and_leaves_the_ranks_in_step(job, shared):
     said = job("failure(lambda: mpi.bcast(object(), comm=world, shared=shared))", shared=shared)

@@ -170,3 +170,29 @@ def test_the_example_runs(backend):
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout == "On cuda, after the worker has exited: [0.0, 1.0, 2.0]\n"
+
+
+LEAVES_EARLY = """
+import multiprocessing
+from harness.kit import *
+import cudashare._estate
+
+def put(queue):
+    queue.put(ours()); queue.put(ours())
+
+if __name__ == "__main__":
+    cudashare.multiprocessing.install()
+    context = multiprocessing.get_context("spawn")
+    queue = context.Queue()
+    context.Process(target=put, args=(queue,)).start()
+    queue.get()
+else:
+    # Only a child that finds no heir waits this long.
+    cudashare._estate._WITHOUT_HEIR = 1000
+"""
+
+
+def test_a_parent_that_leaves_items_unread_and_joins_no_child_still_exits(borrow, tmp_path):
+    (tmp_path / "early.py").write_text(LEAVES_EARLY)
+    command = "import subprocess; subprocess.run([sys.executable, path], timeout=60).returncode"
+    assert borrow("owner", None)(command, path=str(tmp_path / "early.py")) == 0

@@ -10,6 +10,7 @@ from importlib.util import find_spec as _find_spec
 
 # The core needs these later. Importing one then could leave its lock held in a forked child.
 from . import _adapters, _core, _streaming, compat, mpi, multiprocessing  # noqa: F401
+from ._attach import attach
 from ._core import (
     Array,
     Frame,
@@ -33,7 +34,6 @@ from ._core import (
     wait_published,
     wait_released,
 )
-from ._modules import attach
 from ._pool import pool
 from ._shared_stream import SharedStream
 from .errors import (

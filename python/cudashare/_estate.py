@@ -59,6 +59,8 @@ def heir() -> str | None:
     with _state.lock, contextlib.suppress(OSError):
         if _heir is None:
             listener = connection.Listener(family="AF_UNIX", backlog=128, authkey=_key())
+            # Its socket would go before the children are joined. Its folder goes after that.
+            listener._listener._unlink.cancel()  # type: ignore[attr-defined]
             threading.Thread(None, _serve, "cudashare-heir", [listener], daemon=True).start()
             _state.address = str(listener.address)
             name_heir(_state.address)

@@ -24,7 +24,8 @@ from ._mpi_wire import (
     unwrap,
 )
 
-# The highest tags carry refusals and payloads, each exchange on the next in turn.
+# The highest tags carry refusals and payloads, each exchange on the next pair in turn. Two ranks
+# may be at the same turn, so a refusal never has the tag of a payload.
 _SIDE_TAGS = 1024
 _turns = itertools.count()
 
@@ -70,7 +71,7 @@ def send(x: object, dest: int, *, tag: int = 0, comm: Any = None, stream: object
     if dest == mpi.PROC_NULL:
         return
     to_itself = not comm.Is_inter() and dest == comm.Get_rank()
-    side_tag = first_side_tag + next(_turns) % _SIDE_TAGS
+    side_tag = first_side_tag + 2 * next(_turns) % _SIDE_TAGS
     far, token = _far_ranks(comm), None
     if outgoing.size > LARGEST_INLINE and (dest, outgoing.on_gpu) not in far:
         token = offer(x, copy=True, stream=stream)
@@ -80,7 +81,7 @@ def send(x: object, dest: int, *, tag: int = 0, comm: Any = None, stream: object
         _mpi_pending.send(comm, message.encode(), dest, tag, to_itself)
         return
     if token is None:
-        _stage(comm, outgoing.stage(), dest, tag, side_tag)
+        _stage(comm, outgoing.stage(), dest, tag, side_tag + 1)
         return
 
     message = Message(Kind.TOKEN, token.encode(), side_tag)
@@ -94,7 +95,7 @@ def send(x: object, dest: int, *, tag: int = 0, comm: Any = None, stream: object
     _core.revoke(token)
     comm.Recv(bytearray(), dest, side_tag)
     far.add((dest, outgoing.on_gpu))
-    _stage(comm, outgoing.stage(), dest, side_tag, side_tag)
+    _stage(comm, outgoing.stage(), dest, side_tag + 1, side_tag + 1)
 
 
 def _take(mpi: Any, comm: Any, source: int, tag: int, status: Any) -> Message:
@@ -134,7 +135,7 @@ def recv(
         if incoming.open(message.text):
             return incoming.unload()
         comm.Send(b"", source, message.side_tag)
-        message = _take(mpi, comm, source, message.side_tag, mpi.Status())
+        message = _take(mpi, comm, source, message.side_tag + 1, mpi.Status())
     if message.kind == Kind.STAGED:
         for chunk in chunks(incoming.expect(message.text)):
             comm.Recv(chunk, source, message.side_tag)

@@ -28,7 +28,8 @@ class Kind(enum.IntEnum):
     INLINE = 1
     # The text is a description, and the payload follows on the side tag.
     STAGED = 2
-    # The text is a token. A receiver that cannot open it says so on the side tag.
+    # The text is a token. A receiver that cannot open it says so on the side tag, and then gets
+    # the value on the tag after that.
     TOKEN = 3
     # From the root of a broadcast: the text is why it has no value.
     FAILED = 4

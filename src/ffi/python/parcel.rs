@@ -111,11 +111,10 @@ impl Incoming {
         Ok(Self { device, target, parcel: None })
     }
 
-    /// `None` if it wants the value on the other kind of device, or has no GPU for it.
+    /// That of where it wants the value. `None` if it has no GPU for it.
     fn neighbourhood(&self, py: Python, on_gpu: bool) -> Option<(u32, Option<[u8; 16]>)> {
-        let place = if on_gpu { py.detach(|| self.gpu_place()).ok() } else { self.device };
-        let gpu = place.and_then(Place::gpu);
-        neighbourhood(gpu).filter(|_| gpu.is_some() == on_gpu)
+        let place = if on_gpu { Some(py.detach(|| self.gpu_place()).ok()?) } else { self.device };
+        neighbourhood(place.and_then(Place::gpu))
     }
 
     /// Opens the token, or says that it cannot. After `False` the token is not spent.
