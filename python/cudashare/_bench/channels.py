@@ -34,11 +34,13 @@ from .run import (
     last,
     peer,
     prepare,
+    progress,
 )
 
 SPINNING, SLEEPING = "cudashare, spinning reader", "cudashare, sleeping reader"
 QUEUE, UNFENCED = "torch.multiprocessing.Queue", "the two kernels with no fence"
 SMALL, LARGE, IDLE = "1 KB", "100 MB", "the whole process (target: under 0.1)"
+IDLE_SECONDS = 2
 TARGETS = [
     Target(SPINNING, KEPT, 10),
     Target(SPINNING, QUEUE, 30),
@@ -84,8 +86,6 @@ def receiver(ends: Ends, name: str, token: str, stack: contextlib.ExitStack) -> 
         return lambda: pickle.loads(ends.pipe.recv_bytes())
     if name == QUEUE:
         return lambda: ends.queue.get()
-    if name == IDLE:
-        return functools.partial(idle, stack.enter_context(cudashare.Reader(f"{ends.channel}*")))
     if name == UNFENCED:
         tensor, flag = cudashare.open(token), memoryview(ends.flag).cast("B")
 
@@ -101,13 +101,15 @@ def receiver(ends: Ends, name: str, token: str, stack: contextlib.ExitStack) -> 
     return lambda: reader.recv().data
 
 
-def idle(reader: cudashare.Reader) -> torch.Tensor:
-    """The percent of a core that this process uses while it waits for two seconds."""
-    reader.recv()
-    start = time.process_time()
-    with contextlib.suppress(cudashare.TimeoutError):
-        reader.recv(2)
-    return torch.tensor(50 * (time.process_time() - start))
+def idle(pipe: Connection, channel: str, rounds: int) -> None:
+    """Answers with the percent of a core that this process uses while it waits, round by round."""
+    with cudashare.Reader(f"{channel}*") as reader:
+        reader.recv()
+        for _ in range(1 + rounds):
+            start = time.process_time()
+            with contextlib.suppress(cudashare.TimeoutError):
+                reader.recv(IDLE_SECONDS)
+            pipe.send(100 * (time.process_time() - start) / IDLE_SECONDS)
 
 
 def send(ends: Ends, name: str, frame: torch.Tensor) -> None:
@@ -154,12 +156,12 @@ def run_round(
                 yield (max(held_at, idle_at) - start) / 1000
 
 
-def run_idle(ends: Ends, name: str) -> list[float]:
-    with cudashare.Writer(ends.channel) as writer:
+def measure_idle(run: Run) -> Table:
+    with cudashare.Writer(run.prefix) as writer, peer(idle, run.prefix, run.rounds) as pipe:
         writer.send(torch.zeros(1))
-        ends.pipe.send((name, 1, False, ""))
-        ends.pipe.recv()
-        return [ends.pipe.recv()[1]]
+        # The first round has the end of the reader's start in it.
+        samples = [pipe.recv() for _ in progress("An idle reader", [*range(1 + run.rounds)])][1:]
+    return Table("An idle reader", {IDLE: samples}, unit="percent of a core")
 
 
 def measure(run: Run) -> Iterator[Table]:
@@ -182,5 +184,4 @@ def measure(run: Run) -> Iterator[Table]:
                 functools.partial(run_round, ends, frames, scenario, run.frames),
             )
             yield Table(title, run.turns(title, frames, one), TARGETS)
-        samples = run.turns("An idle reader", [IDLE], functools.partial(run_idle, ends))
-        yield Table("An idle reader", samples, unit="percent of a core")
+    yield measure_idle(run)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from .results import Table, Target, UnavailableError
-from .run import KEPT, REDUCER, Run, Scenario, allocate, free_bytes, peer, progress
+from .run import KEPT, REDUCER, WARM_UP, Run, Scenario, allocate, free_bytes, peer, progress
 from .tokens import COPY, OURS, read, run_round
 
 SIZES = {"1 KB": 10**3, "32 KB": 32_000, "1 MB": 10**6, "32 MB": 32_000_000, "1 GB": 10**9}
@@ -32,7 +32,9 @@ def measure(run: Run) -> Iterator[Table]:
                 # The first turn starts CUDA in the reader, and has the two meet.
                 cold[title] += run_round(pipe, frames[title], Scenario(), 0, 1, OURS) * bool(turn)
         for title, own in frames.items():
-            one = functools.partial(run_round, pipe, own, Scenario(), 2, max(run.frames // 4, 1))
+            one = functools.partial(
+                run_round, pipe, own, Scenario(), WARM_UP, max(run.frames // 2, 1)
+            )
             samples = {**run.turns(f"Sizes, {title}", own, one), COLD: cold[title]}
             copies = min(max(10**8 // sizes[title], 1), run.frames)
             samples[COPY] = run_round(pipe, {COPY: own[KEPT]}, Scenario(), 0, copies, COPY)
