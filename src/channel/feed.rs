@@ -1,5 +1,6 @@
 //! One writer's frames, as a reader takes them.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -12,10 +13,13 @@ use crate::cuda::Stream;
 use crate::fence::Progress;
 use crate::manifest::{EntryId, Few, Label, Manifest, Name, SegmentId};
 use crate::memory::Part;
-use crate::os::{Fd, Patience};
-use crate::peer::{Hold, Link, Tally, bad_answer, reaper};
-use crate::share::{Description, Opening, Receiver};
+use crate::os::{Fd, Patience, prefetch};
+use crate::peer::{Hold, LARGEST_BODY, Link, Tally, bad_answer, reaper};
+use crate::share::{Description, Known, Opening, Receiver};
 use crate::{Error, Kind, Result};
+
+/// Enough for the slots of a usual depth. A search through more would cost what it saves.
+const MOST_KNOWN: usize = 16;
 
 /// How a feed stands.
 #[derive(Clone, Copy, PartialEq)]
@@ -62,6 +66,8 @@ pub struct Feed {
     candidate: Option<Candidate>,
     /// The next frame, once this reader has enqueued a copy of it that it must wait for.
     copied: Option<Frame>,
+    /// The latest plain frames that were new, the oldest first.
+    known: VecDeque<Known>,
     tally: Tally,
     /// Those that the last frame was opened on.
     streams: Few<Stream>,
@@ -99,6 +105,7 @@ impl Feed {
             expected,
             candidate,
             copied: None,
+            known: VecDeque::new(),
             tally,
             streams,
             failed,
@@ -197,15 +204,55 @@ impl Feed {
         Ok(())
     }
 
+    fn raise(&self, entry: u64) -> Result<Hold> {
+        let (owner, index, generation) = (self.link.owner, (entry >> 32) as u32, entry as u32);
+        Hold::raise(Arc::clone(&self.link), EntryId { owner, index, generation })
+    }
+
+    /// Whether `look` would say `Empty`. It is all that a spinning reader does between frames.
+    pub fn is_empty(&self) -> bool {
+        let ring = self.inbox.page.ring();
+        // So that the next cell comes along with the head, and not after it.
+        std::hint::black_box(ring.entry(self.next));
+        let has_room = self.copied.is_none() && self.tally.held() < ring.cells.len();
+        has_room && !self.has_ended() && !self.has_frames()
+    }
+
+    /// Takes and consumes the next frame, if that is like a plain one that was taken before.
+    /// Anything else, an error too, is left for `look` and `take`.
+    #[inline]
+    pub fn take_known(&mut self, receiver: &dyn Receiver) -> Option<Box<Frame>> {
+        let ring = self.inbox.page.ring();
+        let (sent, is_begun) =
+            (ring.head().sent, self.candidate.is_some() || self.copied.is_some());
+        let has_room = self.tally.used() < ring.cells.len();
+        if self.known.is_empty() || is_begun || self.next >= sent || !has_room {
+            return None;
+        }
+        prefetch::to_write(self.inbox.seat());
+        let seq = if self.options.mode == Mode::Latest { sent - 1 } else { self.next };
+        let (hold, mut buffer) = (self.raise(ring.entry(seq)?).ok()?, [0; LARGEST_BODY]);
+        let body = hold.copy_frame(&mut buffer).ok()??;
+        let (known, label) = self.known.iter().find_map(|k| Some((k, k.label_in(body)?)))?;
+        let Label { timestamp_ns, meta } = Label::decode(label)?;
+        receiver.accept(known.tree(), &|_| false).ok()?;
+        let (data, dropped) = (known.open(hold, &self.tally)?, seq - self.expected);
+        self.consume(seq);
+        let (source, (fences, copies)) = (Arc::clone(&self.name), Default::default());
+        let completion = Completion { source, fences, copies };
+        let epoch = self.epoch;
+        Some(Box::new(Frame { data, meta, seq, timestamp_ns, dropped, epoch, completion }))
+    }
+
+    fn remember(&mut self, known: Known) {
+        self.known.drain(..self.known.len().saturating_sub(MOST_KNOWN - 1));
+        self.known.push_back(known);
+    }
+
     /// `None` if the entry has been closed.
     fn hold(&self, entry: u64, seq: u64, patience: Patience) -> Option<Result<Candidate>> {
-        let id = EntryId {
-            owner: self.link.owner,
-            index: (entry >> 32) as u32,
-            generation: entry as u32,
-        };
         let attempt = || {
-            let hold = Hold::raise(Arc::clone(&self.link), id)?;
+            let hold = self.raise(entry)?;
             let Some(body) = hold.read_frame()? else { return Ok(None) };
             let Description { manifest, label, segment } =
                 Description::read(body, &|id| self.fetch(id, patience))?;
@@ -230,6 +277,8 @@ impl Feed {
         }
         let Candidate { seq, hold, mut manifest, label } =
             self.candidate.take().expect("it is ready");
+        let stays = self.options.device.is_none_or(|device| device.gpu().is_none());
+        let known = stays.then(|| Known::new(&manifest, &hold)).flatten();
         manifest.inherited.retain(|&mut (owner, fence)| !self.inbox.has_passed(owner, fence));
         let opening = match Opening::check(manifest, self.options.device, receiver) {
             Ok(opening) => opening,
@@ -241,6 +290,7 @@ impl Feed {
             Err(error) => return self.refuse(seq, error).map(|()| None),
         };
         lease.kept.segments.iter().for_each(|segment| self.inbox.keep_mapped(segment));
+        known.into_iter().for_each(|known| self.remember(known));
         self.streams = lease.streams().into_iter().collect();
         let (fences, copies) = (lease.kept.fences.clone(), lease.copies.clone());
         let completion = Completion { source: Arc::clone(&self.name), fences, copies };

@@ -185,6 +185,11 @@ impl Reader {
     }
 
     pub fn recv(&self, timeout: Option<f64>, receiver: &dyn Receiver) -> Result<Frame> {
+        self.recv_boxed(timeout, receiver).map(|frame| *frame)
+    }
+
+    /// A frame is large, and moving it from call to call takes longer than allocating it.
+    pub fn recv_boxed(&self, timeout: Option<f64>, receiver: &dyn Receiver) -> Result<Box<Frame>> {
         let (patience, shared) = (Patience::seconds("timeout", timeout)?, self.shared()?);
         let frame = shared.call(patience, |sources| sources.next(receiver, patience))?;
         frame.ok_or_else(|| shared.timeout("Try again, or give a longer timeout.", None))

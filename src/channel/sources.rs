@@ -147,17 +147,29 @@ impl Sources {
     }
 
     /// The next frame of the first source, in turn, that has one.
-    pub fn next(&mut self, receiver: &dyn Receiver, patience: Patience) -> Result<Step<Frame>> {
+    pub fn next(
+        &mut self,
+        receiver: &dyn Receiver,
+        patience: Patience,
+    ) -> Result<Step<Box<Frame>>> {
         let (mut on_gpu, mut full, mut any_with_room) = (false, None, false);
         let (count, first) = (self.all.len(), self.turn);
         for index in (first..count).chain(0..first.min(count)) {
             let source = &mut self.all[index];
             self.turn = index + 1;
+            if source.feeds.len() == 1 {
+                if source.feeds[0].is_empty() {
+                    any_with_room = true;
+                    continue;
+                } else if let Some(frame) = source.feeds[0].take_known(receiver) {
+                    return Ok(Step::Done(frame));
+                }
+            }
             match source.look(self.mode, patience)? {
                 Look::Ready => match source.feeds[0].take(receiver, patience)? {
                     Some(frame) => {
                         source.feeds[0].consume(frame.seq);
-                        return Ok(Step::Done(frame));
+                        return Ok(Step::Done(Box::new(frame)));
                     }
                     None => return Ok(Step::Again { on_gpu: true, until: 0 }),
                 },

@@ -10,11 +10,13 @@ use super::pages::DEPTHS;
 use super::waiting::{Step, wait};
 use crate::Result;
 use crate::cuda::Place;
-use crate::manifest::{Label, Layout, Name, Tree};
+use crate::manifest::{EntryId, Label, Layout, Name, Tree};
 use crate::os::patience::now;
 use crate::os::{Mutex, Patience, PerProcess, exit};
 use crate::peer::{Service, reaper};
-use crate::share::{self, Framing, Handle, Opened, Receiver, Slots, Storage, Streams, Value};
+use crate::share::{
+    self, Framing, Handle, Opened, Prepared, Receiver, Slots, Storage, Streams, Value,
+};
 
 /// How long a writer looks for room before it sleeps.
 const SPIN: Duration = Duration::from_micros(20);
@@ -49,12 +51,16 @@ impl Drop for Room {
 }
 
 impl Room {
-    fn fill(mut self, value: Value, label: Label, streams: Streams) -> Result<u64> {
-        let hub = self.hub.as_ref().expect("only this and `drop` take it");
+    fn fill(self, value: Value, label: Label, streams: Streams) -> Result<u64> {
+        let hub = self.hub.as_ref().expect("nothing is published yet");
         let (channel, destination) = (&hub.name, hub.device);
         let framing = Framing { channel, label, destination, lent: self.is_loan, slots: &**hub };
         let entry = share::share_frame(value, framing, streams)?;
-        self.hub.take().expect("it is still there").publish(entry, self.is_loan)
+        self.publish(entry)
+    }
+
+    fn publish(mut self, entry: EntryId) -> Result<u64> {
+        self.hub.take().expect("only this and `drop` take it").publish(entry, self.is_loan)
     }
 }
 
@@ -154,7 +160,9 @@ impl Writer {
             }
         })?;
         let (room, view) = (room.expect("the block was found"), opened.views[0].clone());
-        Ok((Loan { room, layout, view }, opened))
+        let stays = self.device().is_none_or(|device| device == place);
+        let prepared = stays.then(|| Prepared::new(&self.0.name, &layout, &view)).flatten();
+        Ok((Loan { room, layout, view, prepared }, opened))
     }
 
     /// Waits until there are that many readers, and returns how many there are.
@@ -196,23 +204,28 @@ pub struct Loan {
     room: Room,
     layout: Layout,
     view: Handle,
+    prepared: Option<Box<Prepared>>,
 }
 
 impl Loan {
     /// Sends the slot, behind the work of its stream and of every stream that it was used on.
     pub fn commit(
-        self,
+        mut self,
         meta: Option<Tree>,
         timestamp_ns: Option<i64>,
         streams: Streams,
     ) -> Result<u64> {
         let view = self.view.live().expect("a forked child cannot reach a loan");
+        let label = label(meta, timestamp_ns)?;
+        if let Some(entry) = self.prepared.as_mut().map_or(Ok(None), |ready| ready.open(&label))? {
+            return self.room.publish(entry);
+        }
         if let Some(gpu) = view.place.gpu() {
             let stream = streams(gpu)?;
             view.lease.streams().into_iter().try_for_each(|other| stream.follow(other))?;
         }
         let mut value = Value::default();
         value.push_tensor(self.layout, Storage::of(Arc::clone(view)));
-        self.room.fill(value, label(meta, timestamp_ns)?, streams)
+        self.room.fill(value, label, streams)
     }
 }

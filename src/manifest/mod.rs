@@ -148,6 +148,12 @@ impl Body {
 }
 
 impl Manifest {
+    /// The start of the encoded `Body::Frame`, which the label's encoding completes.
+    pub fn frame_before_label(&self) -> Vec<u8> {
+        let start = Body::Frame(self, ());
+        postcard::to_extend(&start, Vec::with_capacity(256)).expect("a vector takes any manifest")
+    }
+
     fn check(&self) -> Result<(), String> {
         let own = self.devices.iter().filter_map(|device| device.fence.as_ref());
         let mut fences = own.chain(self.inherited.iter().map(|(_, fence)| fence));

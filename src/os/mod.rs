@@ -7,6 +7,7 @@ pub mod locks;
 pub mod log;
 pub mod pages;
 pub mod patience;
+pub mod prefetch;
 pub mod singleton;
 pub mod socket;
 pub mod stop;

@@ -51,6 +51,12 @@ impl Entry {
         self.checksum.store(checksum(generation, deadline, body), Relaxed);
     }
 
+    /// Fetches the two lines that a plain frame's entry takes.
+    pub fn prefetch(&self, fetch: impl Fn(&AtomicU64)) {
+        fetch(&self.deadline);
+        fetch(&self.body[8]);
+    }
+
     /// Tells an old generation from a scribble: the body is the present generation's or, while
     /// the entry is vacant, the one before. The owner may be rewriting it, so look more than once.
     pub fn has_forgotten(&self, generation: u32) -> bool {

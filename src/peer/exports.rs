@@ -12,6 +12,7 @@ use crate::Result;
 use crate::fence::{Page, Progress};
 use crate::manifest::{Fence, Few, Name, PeerId};
 use crate::os::patience::now;
+use crate::os::prefetch;
 
 /// A killed process's kernels can run on for some milliseconds, so its holds outlast it by this.
 pub const GRACE: Duration = Duration::from_millis(200);
@@ -37,6 +38,13 @@ pub struct Export {
     pub keepers: Few<Keeper>,
     /// What a copy reads from, needed only until the fences pass.
     pub sources: Vec<Keeper>,
+}
+
+impl Export {
+    pub fn of_frame(channel: &Arc<Name>) -> Self {
+        let name = Some(Arc::clone(channel));
+        Self { deadline: u64::MAX, is_frame: true, name, ..Self::default() }
+    }
 }
 
 /// How one of our tokens stands.
@@ -85,6 +93,12 @@ impl Exports {
 
     pub fn live(&self) -> usize {
         self.live
+    }
+
+    /// Takes the next frame's entry back from the caches of the readers of its last.
+    pub fn prefetch_for_frame(&self) {
+        let next = self.vacant_for_frames.last().and_then(|&index| self.table.get(index).ok());
+        next.inspect(|entry| entry.prefetch(prefetch::to_write));
     }
 
     /// Opens an entry, taking the export only on success. Returns its index and generation.

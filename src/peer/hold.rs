@@ -8,9 +8,9 @@ use super::{LARGEST_BODY, Link};
 use crate::cuda::{DeviceWord, Gpu, Scope, Stream};
 use crate::fence::{Page, Progress};
 use crate::manifest::{Body, EntryId, Fence, PeerId};
-use crate::os::Patience;
 use crate::os::patience::now;
 use crate::os::trace::step;
+use crate::os::{Patience, prefetch};
 use crate::{Error, Kind, Result};
 
 /// The link to an earlier owner of shared memory, or `None` if it is dead.
@@ -52,7 +52,10 @@ pub struct Hold {
 impl Hold {
     pub fn raise(link: Arc<Link>, id: EntryId) -> Result<Self> {
         step("the core");
-        raise_hold(link.holds.get(id.index)?);
+        let cell = link.holds.get(id.index)?;
+        // The entry is read next, and may come while the cell does.
+        link.table.get(id.index)?.prefetch(prefetch::to_read);
+        raise_hold(cell);
         Ok(Self { link, id })
     }
 
@@ -79,11 +82,14 @@ impl Hold {
 
     /// Like `read`, for a frame: `None` once it has left its ring.
     pub fn read_frame(&self) -> Result<Option<Body>> {
+        self.copy_frame(&mut [0; LARGEST_BODY])?.map(Body::decode).transpose()
+    }
+
+    /// The same body, not yet decoded.
+    pub fn copy_frame<'a>(&self, buffer: &'a mut [u8; LARGEST_BODY]) -> Result<Option<&'a [u8]>> {
         let (entry, generation) = (self.entry()?, self.id.generation);
-        if entry.state.of(generation).status() != Status::Open {
-            return Ok(None);
-        }
-        Body::decode(entry.read(generation, &mut [0; LARGEST_BODY])?.0).map(Some)
+        let is_open = entry.state.of(generation).status() == Status::Open;
+        is_open.then(|| Ok(entry.read(generation, buffer)?.0)).transpose()
     }
 
     /// Spends one open.

@@ -89,6 +89,10 @@ impl Owner {
         self.sweep(VISITS_AT_ONCE);
     }
 
+    pub fn prefetch_for_frame(&self) {
+        self.exports.lock().prefetch_for_frame();
+    }
+
     /// Opens an entry with that body. The export is taken only on success.
     pub fn insert(&self, export: &mut Export, body: &[u8]) -> Result<Token> {
         let (index, generation) = self.exports.lock().insert(export, body)?;

@@ -54,8 +54,7 @@ pub fn share_frame(value: Value, framing: Framing, streams: Streams) -> Result<E
     let arrived = |storage: &Storage| framing.destination.is_none_or(|to| to == storage.place);
     let copy = Some(!(framing.lent && value.storages.iter().all(arrived)));
     let options = Options { readers: None, ttl: None, copy, readonly: false };
-    let name = Some(Arc::clone(framing.channel));
-    let export = Export { deadline: u64::MAX, is_frame: true, name, ..Export::default() };
+    let export = Export::of_frame(framing.channel);
     draft(value, options, export, Some(framing), streams).map(|token| token.entry)
 }
 
