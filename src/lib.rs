@@ -1,8 +1,35 @@
 //! Share CUDA tensors between processes: no copy, correctly ordered, safe under crashes.
 //!
-//! The public interfaces are the Python package, the `torch.ops.cudashare` operators and the C
-//! ABI in `cudashare.h`. The modules here are the core behind them, and may change in any release.
-//! Each uses only those listed before it.
+//! The other process may be Rust, C, C++ or Python, with any version of torch or none. This crate
+//! needs no libtorch and no CUDA toolkit, and CPU tensors work with no GPU.
+//!
+//! ```
+//! use cudashare::{Device, Tensor};
+//!
+//! let x = Tensor::from_slice(&[1.0f32, 2.0, 3.0], &[3], Device::Cpu)?;
+//! let token = cudashare::share(&x)?; // a short string: send it any way you like
+//!
+//! // In any process:
+//! let y = cudashare::open(&token)?.into_tensor()?;
+//! x.copy_from_slice(&[4.0f32, 5.0, 6.0])?;
+//! assert_eq!(y.to_vec::<f32>()?, [4.0, 5.0, 6.0]); // the same memory
+//! # Ok::<(), cudashare::Error>(())
+//! ```
+//!
+//! | For | Use |
+//! | --- | --- |
+//! | One [`Tensor`], or a tree of them in a [`Value`] | [`share()`], [`publish`] and [`open`] |
+//! | A stream of frames | [`Writer`] and [`Reader`] |
+//! | One order for the GPU work of many processes | [`SharedStream`] |
+//!
+//! A timeout is a `Duration`, or `None` for ever.
+//!
+//! | Feature | Adds |
+//! | --- | --- |
+//! | `tch` | `TryFrom` between [`Tensor`] and `tch::Tensor`, which can also be shared as it is |
+//! | `cudarc` | `Tensor::from_cudarc`, `Tensor::to_cudarc`, and [`Stream`] from a `CudaStream` |
+
+// The hidden modules are the core, and may change in any release. Each uses only those before it.
 
 #[macro_use]
 mod error;
@@ -45,7 +72,10 @@ pub mod libtorch;
 #[doc(hidden)]
 pub mod cli;
 
+#[deny(missing_docs)]
+mod api;
 mod ffi;
 
+pub use api::*;
 use error::Doing;
 pub use error::{Error, Kind, Result};

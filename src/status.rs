@@ -1,26 +1,62 @@
 //! Errors as C callers get them: a status, and a message for each thread.
+#![allow(unsafe_code)]
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::Result;
+use crate::{Kind, Result};
+
+const BUG: c_int = 15;
 
 thread_local! {
     static MESSAGE: RefCell<CString> = RefCell::default();
 }
 
+/// The `cudashare_status` of `cudashare.h`.
+fn status(kind: Kind) -> c_int {
+    match kind {
+        Kind::Unsupported => 1,
+        Kind::BadToken => 2,
+        Kind::NotFound => 3,
+        Kind::NotShareable => 4,
+        Kind::NameTaken => 5,
+        Kind::Timeout => 6,
+        Kind::Closed => 7,
+        Kind::PeerDied => 8,
+        Kind::TooManyHeld => 9,
+        Kind::Protocol => 10,
+        Kind::Cuda => 11,
+        Kind::InvalidArgument => 12,
+        Kind::Resource => 13,
+        Kind::Interrupted => 14,
+    }
+}
+
 /// Runs a call from C, and returns 0 on success.
 pub fn guard(work: impl FnOnce() -> Result<()>) -> c_int {
-    let message = match catch_unwind(AssertUnwindSafe(work)) {
+    let (status, message) = match catch_unwind(AssertUnwindSafe(work)) {
         Ok(Ok(())) => return 0,
-        Ok(Err(error)) => format!("{}: {error}", error.kind.class()),
-        Err(_) => "Error: cudashare has a bug; standard error has the details".into(),
+        Ok(Err(error)) => (status(error.kind), format!("{}: {error}", error.kind.class())),
+        Err(_) => (BUG, "Error: cudashare has a bug; standard error has the details".into()),
     };
-    MESSAGE.set(CString::new(message.replace('\0', "\\0")).unwrap_or_default());
-    1
+    let message = CString::new(message.replace('\0', "\\0")).unwrap_or_default();
+    // A destructor that runs while its thread ends finds the message gone.
+    let _ = MESSAGE.try_with(|cell| cell.replace(message));
+    status
 }
 
 pub extern "C" fn last_error() -> *const c_char {
-    MESSAGE.with_borrow(|message| message.as_ptr())
+    let gone = c"Error: a call failed while its thread was ending";
+    MESSAGE.try_with(|message| message.borrow().as_ptr()).unwrap_or(gone.as_ptr())
+}
+
+/// # Safety
+/// The buffer has room for the text and its terminator.
+pub unsafe fn write_text(text: &str, buffer: *mut u8) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        buffer.copy_from_nonoverlapping(text.as_ptr(), text.len());
+        buffer.add(text.len()).write(0);
+    }
 }

@@ -1,25 +1,328 @@
-/* The C ABI of libcudashare. Functions are only ever added. */
+/* The C ABI of libcudashare. It needs no torch and no CUDA header.
+ *
+ * - A function that returns an int gives CUDASHARE_OK or another cudashare_status, and then leaves
+ *   a message for cudashare_last_error. A result is written only on success.
+ * - Any function may be called from any thread, but nothing may be freed while it is in use.
+ *   Freeing NULL does nothing.
+ * - Text is UTF-8 with a terminator. Strides count elements, and offsets count bytes.
+ * - A timeout is in seconds, or CUDASHARE_FOREVER.
+ * - A stream is a cudaStream_t or CUstream of the primary context, and NULL is the legacy default
+ *   stream. Work enqueued before a value is shared or sent is seen by work enqueued after it is
+ *   opened or received, and neither call waits for the GPU. CPU memory ignores the stream.
+ *   Call cudashare_release_stream before you destroy one.
+ * - Options may be NULL. Otherwise start from their ..._DEFAULTS, which set `size`.
+ * - Functions and the fields at a struct's end are only ever added. */
 #ifndef CUDASHARE_H
 #define CUDASHARE_H
 
+#include <math.h>
+#include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
+/* The version changes only if a program could break, and the revision rises with each addition. */
 #define CUDASHARE_ABI_VERSION 1
+#define CUDASHARE_ABI_REVISION 1
 
-/* The loaded library's CUDASHARE_ABI_VERSION. */
+#define CUDASHARE_FOREVER HUGE_VAL
+/* Room for any token and its terminator. */
+#define CUDASHARE_TOKEN_SIZE 513
+/* A device is a GPU's ordinal or one of these. */
+#define CUDASHARE_CPU (-1)
+#define CUDASHARE_ANY_DEVICE (-2)
+/* As a stream: torch's current one, in a process that has loaded libtorch. */
+#define CUDASHARE_TORCH_STREAM ((void*)-1)
+
+typedef enum cudashare_status {
+  CUDASHARE_OK = 0,
+  CUDASHARE_UNSUPPORTED = 1,
+  CUDASHARE_BAD_TOKEN = 2,
+  CUDASHARE_NOT_FOUND = 3,
+  CUDASHARE_NOT_SHAREABLE = 4,
+  CUDASHARE_NAME_TAKEN = 5,
+  CUDASHARE_TIMEOUT = 6,
+  CUDASHARE_CLOSED = 7,
+  CUDASHARE_PEER_DIED = 8,
+  CUDASHARE_TOO_MANY_HELD = 9,
+  CUDASHARE_PROTOCOL = 10,
+  CUDASHARE_CUDA = 11,
+  CUDASHARE_INVALID_ARGUMENT = 12,
+  CUDASHARE_RESOURCE = 13,
+  CUDASHARE_INTERRUPTED = 14,
+  CUDASHARE_BUG = 15
+} cudashare_status;
+
+/* The loaded library's CUDASHARE_ABI_VERSION and CUDASHARE_ABI_REVISION. */
 uint32_t cudashare_abi_version(void);
+uint32_t cudashare_abi_revision(void);
 
 /* The message of this thread's last failure, starting with the error's class. It is valid until
  * this thread's next call. */
 const char* cudashare_last_error(void);
 
-/* Registers the cudashare:: operators with the libtorch that this process has loaded. Call it
- * before loading a model that uses them. Returns 0 on success; a second call changes nothing. */
+/* One of the counts of Python's stats(), such as "exports", "leases" or "mapped_bytes". */
+int cudashare_stat(const char* name, uint64_t* count);
+
+/* Waits until cudashare has finished with a stream, which is a little after the last value that
+ * used it is freed. The stream may then be destroyed. */
+int cudashare_release_stream(void* stream, double timeout);
+
+/* Values: a tensor, a scalar, or a tree of them. A tensor keeps its memory alive, even if the
+ * process that shared it frees it or dies. A `const` result is borrowed from its parent. */
+
+typedef struct cudashare_value cudashare_value;
+
+typedef struct cudashare_layout {
+  const char* dtype; /* Torch's name, such as "float32" or "uint8". */
+  size_t dimensions;
+  const int64_t* shape;
+  const int64_t* strides; /* NULL for row-major, in an argument. */
+} cudashare_layout;
+
+enum { CUDASHARE_READONLY = 1, CUDASHARE_CONJUGATE = 2, CUDASHARE_NEGATIVE = 4 };
+
+typedef struct cudashare_tensor {
+  void* data; /* The first element. */
+  cudashare_layout layout;
+  int32_t device;
+  /* The last two say that the values are the conjugates or negatives of what memory holds. */
+  uint32_t flags;
+} cudashare_tensor;
+
+typedef enum cudashare_kind {
+  CUDASHARE_NONE = 0,
+  CUDASHARE_TENSOR = 1,
+  CUDASHARE_BOOL = 2,
+  CUDASHARE_INT = 3,
+  CUDASHARE_BIG_INT = 4, /* Its bytes are little-endian two's complement. */
+  CUDASHARE_FLOAT = 5,
+  CUDASHARE_STR = 6,
+  CUDASHARE_BYTES = 7,
+  CUDASHARE_LIST = 8,
+  CUDASHARE_TUPLE = 9,
+  CUDASHARE_DICT = 10
+} cudashare_kind;
+
+/* Called once, on any thread, when cudashare has finished with the memory, also after a failure. */
+typedef void (*cudashare_deleter)(void* context);
+
+/* An uninitialised tensor that can be shared across any boundary. */
+int cudashare_empty(const cudashare_layout* layout, int32_t device, void* stream,
+                    cudashare_value** result);
+/* A tensor over GPU memory of any context, such as cudaMalloc's. The range is checked. With no
+ * deleter, keep the memory until its tokens are released and its copies have run. */
+int cudashare_wrap_device(void* data, const cudashare_layout* layout, cudashare_deleter deleter,
+                          void* context, void* stream, cudashare_value** result);
+/* A tensor over ordinary CPU memory. Sharing or sending it makes a copy before the call returns. */
+int cudashare_wrap_host(void* data, const cudashare_layout* layout, cudashare_deleter deleter,
+                        void* context, cudashare_value** result);
+/* A finished, independent copy of GPU memory of any context. */
+int cudashare_copy_device(const void* data, const cudashare_layout* layout, void* stream,
+                          cudashare_value** result);
+/* A tensor over another program's 64-byte cudaIpcMemHandle_t. It has no fence and no lease. */
+int cudashare_open_ipc_handle(const void* handle, size_t offset, const cudashare_layout* layout,
+                              int32_t device, void* stream, cudashare_value** result);
+
+int cudashare_make_none(cudashare_value** result);
+int cudashare_make_bool(bool flag, cudashare_value** result);
+int cudashare_make_int(int64_t number, cudashare_value** result);
+int cudashare_make_float(double number, cudashare_value** result);
+/* For CUDASHARE_STR, CUDASHARE_BYTES and CUDASHARE_BIG_INT. */
+int cudashare_make_bytes(int kind, const void* data, size_t size, cudashare_value** result);
+/* For CUDASHARE_LIST, CUDASHARE_TUPLE and CUDASHARE_DICT, which alone reads `keys`. The items stay
+ * yours to free. */
+int cudashare_make_tree(int kind, const cudashare_value* const* keys,
+                        const cudashare_value* const* items, size_t count,
+                        cudashare_value** result);
+/* Another value over the same memory. Use it to keep a borrowed one. */
+int cudashare_clone(const cudashare_value* value, cudashare_value** result);
+void cudashare_free(cudashare_value* value);
+
+/* A cudashare_kind. NULL counts as CUDASHARE_NONE. */
+int cudashare_kind_of(const cudashare_value* value);
+/* What the result points to lasts as long as the value. */
+int cudashare_as_tensor(const cudashare_value* value, cudashare_tensor* result);
+/* It also takes a bool, and the next also takes an int. */
+int cudashare_as_int(const cudashare_value* value, int64_t* result);
+int cudashare_as_float(const cudashare_value* value, double* result);
+/* The bytes of a str, bytes or big int. They have no terminator. */
+int cudashare_as_bytes(const cudashare_value* value, const char** data, size_t* size);
+/* The number of items of a list, tuple or dict, and else 0. */
+size_t cudashare_count(const cudashare_value* value);
+/* `key` may be NULL. For a list or a tuple it is set to NULL. */
+int cudashare_item(const cudashare_value* value, size_t index, const cudashare_value** key,
+                   const cudashare_value** item);
+/* A dict's item for a text key, or CUDASHARE_NOT_FOUND. */
+int cudashare_get(const cudashare_value* value, const char* key, const cudashare_value** item);
+
+/* Waits until its owner's work on an opened value has finished, or CUDASHARE_PEER_DIED. */
+int cudashare_wait(const cudashare_value* value, double timeout);
+/* Says that the value is also used on that stream, so that its memory is not reused too early. */
+int cudashare_record_stream(const cudashare_value* value, void* stream);
+
+/* Tokens and names. */
+
+enum { CUDASHARE_COPY_IF_NEEDED = -1, CUDASHARE_COPY_NEVER = 0, CUDASHARE_COPY_ALWAYS = 1 };
+#define CUDASHARE_UNLIMITED (-1)
+
+typedef struct cudashare_share_options {
+  size_t size;
+  int64_t readers; /* How often a token opens, or CUDASHARE_UNLIMITED. */
+  double ttl;      /* How long it lasts. */
+  int32_t copy;    /* Only ordinary CPU memory needs one. */
+  bool readonly;
+} cudashare_share_options;
+#define CUDASHARE_SHARE_DEFAULTS \
+  {sizeof(cudashare_share_options), 1, 300.0, CUDASHARE_COPY_IF_NEEDED, false}
+
+/* The token keeps the memory alive until it is used up or has expired. */
+int cudashare_share(const cudashare_value* value, const cudashare_share_options* options,
+                    void* stream, char token[CUDASHARE_TOKEN_SIZE]);
+/* `source` is a token or a published name, which has `timeout` to appear. */
+int cudashare_open(const char* source, double timeout, void* stream, cudashare_value** result);
+int cudashare_revoke(const char* token);
+/* Waits until that token, or with NULL every counted one, is opened and its data is finished.
+ * `opened` is false at the timeout, or if one ended unopened. */
+int cudashare_wait_opened(const char* token, double timeout, bool* opened);
+/* Waits until no open is left and every reader is done. `released` is false at the timeout. */
+int cudashare_wait_released(const char* token, double timeout, bool* released);
+/* Allows any number of opens by name, and replaces an earlier value. `version` may be NULL. */
+int cudashare_publish(const char* name, const cudashare_value* value,
+                      const cudashare_share_options* options, void* stream, uint64_t* version);
+/* Waits for a version above `after`. `version` may be NULL. */
+int cudashare_wait_published(const char* name, uint64_t after, double timeout, uint64_t* version);
+int cudashare_unpublish(const char* name);
+
+/* Channels. */
+
+typedef struct cudashare_writer cudashare_writer;
+typedef struct cudashare_loan cudashare_loan;
+typedef struct cudashare_reader cudashare_reader;
+
+#define CUDASHARE_NOW INT64_MIN
+
+typedef struct cudashare_send_options {
+  size_t size;
+  const cudashare_value* meta; /* With no tensors, or NULL. */
+  int64_t timestamp_ns;        /* CUDASHARE_NOW is CLOCK_MONOTONIC's. */
+  double timeout;              /* The wait for room. */
+} cudashare_send_options;
+#define CUDASHARE_SEND_DEFAULTS \
+  {sizeof(cudashare_send_options), NULL, CUDASHARE_NOW, CUDASHARE_FOREVER}
+
+/* `depth` is at least 2. With CUDASHARE_ANY_DEVICE, frames stay on their devices. */
+int cudashare_writer_open(const char* name, int64_t depth, int32_t device,
+                          cudashare_writer** result);
+/* Copies the value into a slot. `seq` may be NULL. */
+int cudashare_writer_send(cudashare_writer* writer, const cudashare_value* value,
+                          const cudashare_send_options* options, void* stream, uint64_t* seq);
+/* A slot to fill. CUDASHARE_ANY_DEVICE is the writer's device, or else the CPU. */
+int cudashare_writer_loan(cudashare_writer* writer, const cudashare_layout* layout, int32_t device,
+                          double timeout, void* stream, cudashare_loan** result);
+/* `present` may be NULL. */
+int cudashare_writer_wait_for_readers(cudashare_writer* writer, size_t count, double timeout,
+                                      size_t* present);
+/* Frees the name, and waits until the last frames are finished. Readers drain, and then end. */
+int cudashare_writer_close(cudashare_writer* writer);
+/* Closes it too. */
+void cudashare_writer_free(cudashare_writer* writer);
+
+/* The tensor to fill. */
+const cudashare_value* cudashare_loan_slot(const cudashare_loan* loan);
+/* Sends the slot with no copy, and frees the loan even if it fails. `seq` may be NULL. */
+int cudashare_loan_send(cudashare_loan* loan, const cudashare_send_options* options, uint64_t* seq);
+/* Sends nothing. */
+void cudashare_loan_free(cudashare_loan* loan);
+
+typedef enum cudashare_mode {
+  CUDASHARE_ALL = 0,   /* Every frame in order. It holds the writer back when `depth` behind. */
+  CUDASHARE_QUEUE = 1, /* It drops the oldest then. */
+  CUDASHARE_LATEST = 2 /* Only the newest. */
+} cudashare_mode;
+
+typedef struct cudashare_reader_options {
+  size_t size;
+  int32_t mode;
+  int32_t device; /* Frames are copied there if they are elsewhere. */
+  double timeout; /* The wait for writers to appear. */
+  double spin;    /* How long a call spins before it sleeps. */
+  bool host_wait; /* Only finished frames are returned. */
+  bool reconnect; /* An absent, closed or dead writer is skipped, and its successor followed. */
+} cudashare_reader_options;
+#define CUDASHARE_READER_DEFAULTS \
+  {sizeof(cudashare_reader_options), CUDASHARE_ALL, CUDASHARE_ANY_DEVICE, 10.0, 50e-6, false, false}
+
+/* Only the library makes one. Its memory is not overwritten until it, and each clone of its data,
+ * is freed and their streams have passed. */
+typedef struct cudashare_frame {
+  const cudashare_value* data;
+  const cudashare_value* meta;
+  const char* source;
+  uint64_t seq;
+  int64_t timestamp_ns;
+  uint64_t dropped; /* The frames of its writer that were skipped since the last. */
+  uint64_t epoch;   /* It rises when a new writer takes the name. */
+} cudashare_frame;
+
+/* A name may be a pattern, in which a star stands for any text. */
+int cudashare_reader_open(const char* const* names, size_t count,
+                          const cudashare_reader_options* options, cudashare_reader** result);
+/* The next frame of any source. CUDASHARE_CLOSED says that every writer has ended. */
+int cudashare_reader_recv(cudashare_reader* reader, double timeout, void* stream,
+                          cudashare_frame** result);
+/* The next frame of every source, or of those that have one within `window` of the first.
+ * Free each frame, and the array with cudashare_frames_free. */
+int cudashare_reader_gather(cudashare_reader* reader, double timeout, double window, void* stream,
+                            cudashare_frame*** result, size_t* count);
+/* A descriptor for poll. It is readable while recv has something to return. */
+int cudashare_reader_fileno(cudashare_reader* reader, int* result);
+/* Makes other threads' calls return CUDASHARE_CLOSED. Frames stay valid. */
+int cudashare_reader_close(cudashare_reader* reader);
+void cudashare_reader_free(cudashare_reader* reader);
+
+/* Waits until the frame is finished, or CUDASHARE_PEER_DIED. */
+int cudashare_frame_wait(const cudashare_frame* frame, double timeout);
+void cudashare_frame_free(cudashare_frame* frame);
+/* Frees the array alone. */
+void cudashare_frames_free(cudashare_frame** frames, size_t count);
+
+/* One ordered stream for many processes. */
+
+typedef struct cudashare_shared_stream cudashare_shared_stream;
+typedef struct cudashare_block cudashare_block;
+
+int cudashare_shared_stream_join(const char* name, int32_t device,
+                                 cudashare_shared_stream** result);
+/* Begins a block once the present holder has left its own. Its work follows every earlier block
+ * and what `outer` has so far, and the later work of `outer` follows it. With
+ * CUDASHARE_TORCH_STREAM, its stream is torch's current one until it ends. */
+int cudashare_shared_stream_enter(cudashare_shared_stream* shared, void* outer, double timeout,
+                                  cudashare_block** result);
+/* Waits until every block so far, in every process, has finished. */
+int cudashare_shared_stream_synchronize(cudashare_shared_stream* shared, double timeout);
+void cudashare_shared_stream_free(cudashare_shared_stream* shared);
+
+/* The stream for the block's work. It is NULL on the CPU. */
+void* cudashare_block_stream(const cudashare_block* block);
+/* Ends the block, on the thread that began it, and frees it even if it fails. */
+int cudashare_block_leave(cudashare_block* block);
+
+/* For a process that has loaded libtorch. cudashare.hpp wraps these. */
+
+/* Registers the cudashare:: operators. Call it before loading a model that uses them. A second
+ * call changes nothing. */
 int cudashare_load_ops(void);
+/* The name of a c10::ScalarType. It lasts for ever. */
+int cudashare_torch_dtype(int32_t scalar_type, const char** name);
+/* A value over the memory of a c10::TensorImpl. */
+int cudashare_from_torch(void* tensor, cudashare_value** result);
+/* Gives up a c10::TensorImpl for each of `count` tensors, ready on torch's current stream. After a
+ * failure, those that are not NULL are still yours. */
+int cudashare_to_torch(const cudashare_value* const* values, size_t count, void** tensors);
 
 #ifdef __cplusplus
 }

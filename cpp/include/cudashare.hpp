@@ -1,4 +1,6 @@
-// The C++ interface. It is header-only over the C ABI, so it suits both string ABIs.
+// The C++17 interface. It is header-only over the C ABI, so it suits both string ABIs.
+// cudashare.h documents each call. With libtorch's headers on the include path, this one also has
+// values, channels and shared streams of at::Tensor, all ordered on torch's current stream.
 #pragma once
 
 #include <stdexcept>
@@ -10,11 +12,24 @@ namespace cudashare {
 // The message starts with the error's class, such as "UnsupportedError: ".
 struct Error : std::runtime_error {
   using std::runtime_error::runtime_error;
+  cudashare_status status = CUDASHARE_BUG;
 };
 
-// Registers the cudashare:: operators. Call it before loading a model that uses them.
-inline void load_ops() {
-  if (cudashare_load_ops() != 0) throw Error(cudashare_last_error());
+// Throws unless a function of the C ABI has succeeded.
+inline void throw_if_failed(int status) {
+  if (status == CUDASHARE_OK) return;
+  Error error(cudashare_last_error());
+  error.status = static_cast<cudashare_status>(status);
+  throw error;
 }
 
+// Registers the cudashare:: operators. Call it before loading a model that uses them.
+inline void load_ops() { throw_if_failed(cudashare_load_ops()); }
+
 }  // namespace cudashare
+
+#if __has_include(<ATen/core/Tensor.h>)
+#include "cudashare/channel.hpp"
+#include "cudashare/shared_stream.hpp"
+#include "cudashare/sharing.hpp"
+#endif

@@ -8,6 +8,8 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <tuple>
+#include <vector>
 
 #include "tables.h"
 
@@ -61,7 +63,7 @@ std::string oddity(const c10::TensorImpl& tensor) {
   if (tensor.is_nested()) return "a nested tensor";
   if (tensor.is_quantized()) return "a quantized tensor";
   if (tensor.is_mkldnn()) return "an MKL-DNN tensor";
-  if (tensor.key_set().empty()) return "an undefined tensor";
+  if (&tensor == c10::UndefinedTensorImpl::singleton()) return "an undefined tensor";
   if (tensor.layout() != c10::kStrided) return "a sparse tensor";
   if (!tensor.is_cpu() && !tensor.is_cuda()) return "a tensor on device " + tensor.device().str();
   if (!tensor.has_storage()) return "a tensor with no storage";
@@ -220,10 +222,86 @@ at::Tensor recv(const std::string& channel, Optional<double> timeout) {
 
 void close(const std::string& channel) { check(core->close(text(channel))); }
 
+using Dict = c10::Dict<std::string, at::Tensor>;
+
+// Borrows from the dict.
+class Listing {
+ public:
+  explicit Listing(const Dict& dict) {
+    for (const auto& entry : c10::impl::toGenericDict(dict)) {
+      keys_.push_back(text(entry.key().toStringRef()));
+      tensors_.push_back(entry.value().toTensor().unsafeGetTensorImpl());
+    }
+  }
+
+  Entries entries() const { return {keys_.size(), keys_.data(), tensors_.data()}; }
+
+ private:
+  std::vector<Text> keys_;
+  std::vector<void*> tensors_;
+};
+
+int put(void* dict, Text key, void* impl) {
+  return guard([&] {
+    auto tensor = adopt(impl);
+    static_cast<Dict*>(dict)->insert_or_assign(std::string(key.data, key.size), std::move(tensor));
+  });
+}
+
+std::string share_dict(Dict x, Optional<int64_t> readers, Optional<double> ttl,
+                       Optional<bool> copy) {
+  char token[kTokenCapacity];
+  const Listing listing(x);
+  check(core->share_dict(listing.entries(), pointer(readers), pointer(ttl), pointer(copy), token));
+  return token;
+}
+
+Dict open_dict(const std::string& source, Optional<double> timeout) {
+  Dict dict;
+  check(core->open_dict(text(source), pointer(timeout), {&dict, put}));
+  return dict;
+}
+
+int64_t send_dict(const std::string& channel, Dict x) {
+  int64_t seq;
+  check(core->send_dict(text(channel), Listing(x).entries(), &seq));
+  return seq;
+}
+
+std::tuple<Dict, std::string, int64_t> recv_dict(const std::string& channel,
+                                                 Optional<double> timeout) {
+  Dict dict;
+  char source[kTokenCapacity];
+  int64_t seq;
+  check(core->recv_dict(text(channel), pointer(timeout), {&dict, put}, source, &seq));
+  return {dict, source, seq};
+}
+
+at::Tensor recv_copy(const std::string& channel, c10::IntArrayRef size, c10::ScalarType dtype,
+                     c10::Device device) {
+  // Allocated first, so that a failure here consumes no frame.
+  auto copy = at::empty(size, c10::TensorOptions(device).dtype(dtype));
+  void* frame;
+  check(core->recv_exactly(text(channel), dense(size, dtype), &frame));
+  return copy.copy_(adopt(frame));
+}
+
+// The first tag keeps torch.compile from running an operator while it traces, as it would where
+// the arguments are constants. The second, where torch has it, keeps one out of CUDA graphs.
+template <typename Tag>
+auto tags(int) -> decltype(Tag::cudagraph_unsafe, std::vector<Tag>()) {
+  return {Tag::nondeterministic_seeded, Tag::cudagraph_unsafe};
+}
+template <typename Tag>
+std::vector<Tag> tags(...) {
+  return {Tag::nondeterministic_seeded};
+}
+
 template <typename Function>
 void define(torch::Library& library, const std::string& schema, Function* function) {
+  const auto all_tags = tags<at::Tag>(0);
   // Under the default alias analysis, TorchScript drops, merges and pre-runs operators.
-  library.def(torch::schema(schema.c_str(), c10::AliasAnalysisKind::CONSERVATIVE));
+  library.def(torch::schema(schema.c_str(), c10::AliasAnalysisKind::CONSERVATIVE), all_tags);
   library.impl(schema.substr(0, schema.find('(')).c_str(),
                torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, function));
 }
@@ -250,6 +328,17 @@ void define_operators() {
   define(library, "send(str channel, Tensor x) -> ()", send);
   define(library, "recv(str channel, float? timeout=None) -> Tensor", recv);
   define(library, "close(str channel) -> ()", close);
+  define(library,
+         "share_dict(Dict(str, Tensor) x, int? readers=1, float? ttl=300., bool? copy=None) -> str",
+         share_dict);
+  define(library, "open_dict(str source, float? timeout=10.) -> Dict(str, Tensor)", open_dict);
+  define(library, "send_dict(str channel, Dict(str, Tensor) x) -> int", send_dict);
+  define(library,
+         "recv_dict(str channel, float? timeout=None) -> (Dict(str, Tensor) data, str source, "
+         "int seq)",
+         recv_dict);
+  define(library, "recv_copy(str channel, int[] size, ScalarType dtype, Device device) -> Tensor",
+         recv_copy);
 }
 
 const Shim kShim = {last_error,   scalar_type_name, describe,  prepare_gpu,

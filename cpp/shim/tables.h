@@ -7,7 +7,8 @@
 
 namespace cudashare {
 
-constexpr uint32_t kTablesVersion = 2;
+constexpr uint32_t kTablesVersion = 3;
+// Room for a token or a name, and its terminator.
 constexpr size_t kTokenCapacity = 513;
 
 // A tensor is a c10::TensorImpl, and a storage is a c10::Storage on the heap.
@@ -40,6 +41,19 @@ struct Text {
   size_t size;
 };
 
+// A dict of tensors, which stay the shim's.
+struct Entries {
+  size_t count;
+  const Text* keys;
+  void* const* tensors;
+};
+
+// Where the core puts a dict's entries. `put` takes over the tensor even if it fails.
+struct Sink {
+  void* dict;
+  int (*put)(void* dict, Text key, void* tensor);
+};
+
 // Optional arguments are null when absent.
 struct Core {
   uint32_t version;
@@ -59,6 +73,14 @@ struct Core {
   int (*send)(Text channel, void* tensor);
   int (*recv)(Text channel, const double* timeout, void** tensor);
   int (*close)(Text channel);
+  int (*share_dict)(const Entries& entries, const int64_t* readers, const double* ttl,
+                    const bool* copy, char* token);
+  int (*open_dict)(Text source, const double* timeout, const Sink& sink);
+  int (*send_dict)(Text channel, const Entries& entries, int64_t* seq);
+  int (*recv_dict)(Text channel, const double* timeout, const Sink& sink, char* source,
+                   int64_t* seq);
+  // The next frame, which must be one tensor of that shape and dtype.
+  int (*recv_exactly)(Text channel, const Dense& dense, void** tensor);
 };
 
 struct Shim {

@@ -67,7 +67,11 @@ impl Libtorch {
         let file = root.join("lib").join(LIBRARY);
         let bytes = fs::read(&file).doing(format_args!("read {file:?}"))?;
         let name = SHOW_CONFIG[1].as_bytes();
-        Self::describe(root, bytes.windows(name.len()).any(|window| window == name))
+        // SAFETY: it reads two slices. Unlike a loop here, it is quick in a debug build too.
+        let found = unsafe {
+            libc::memmem(bytes.as_ptr().cast(), bytes.len(), name.as_ptr().cast(), name.len())
+        };
+        Self::describe(root, !found.is_null())
     }
 
     fn describe(root: &Path, cxx11_abi: bool) -> Result<Self> {

@@ -5,15 +5,15 @@
 
 use std::ffi::c_int;
 
-use super::tables::{Core, Dense, Opaque, TOKEN_CAPACITY, Text, VERSION};
+use super::results::Wanted;
+use super::tables::{Core, Dense, Entries, Opaque, Sink, Text, TextBuffer, VERSION};
 use super::tensor::slice;
-use super::{Shim, accept, channels, parse_device, stream};
+use super::{Shim, channels, parse_device, stream};
 use crate::Result;
 use crate::channel;
-use crate::cuda::{Gpu, Stream};
-use crate::manifest::{Layout, Name, Node, Pattern, Source, Tree};
-use crate::share::{self, Handle, Opened, Options, Receiver, Value};
-use crate::status::{guard, last_error};
+use crate::manifest::{Layout, Name, Node, Pattern, Source};
+use crate::share::{self, Handle, Opened, Options, Value};
+use crate::status::{guard, last_error, write_text};
 
 pub static CORE: Core = Core {
     version: VERSION,
@@ -31,35 +31,17 @@ pub static CORE: Core = Core {
     send,
     recv,
     close,
+    share_dict,
+    open_dict,
+    send_dict,
+    recv_dict,
+    recv_exactly,
 };
-
-fn shim() -> Result<&'static Shim> {
-    // An operator can be called in the moment between its registration and the end of loading.
-    Shim::loaded().map_or_else(Shim::load, Ok)
-}
-
-/// An operator returns one tensor, on torch's current stream.
-impl Receiver for Shim {
-    fn accept(&self, tree: &Tree, _: &dyn Fn(&Layout) -> bool) -> Result<()> {
-        if tree.nodes[..] != [Node::Tensor] {
-            bail!(
-                Unsupported,
-                "this value is not a single tensor, and the operator returns one. Take it in \
-                 Python."
-            );
-        }
-        accept(tree, &self.torch.version, |dtype| self.has(dtype))
-    }
-
-    fn stream(&self, gpu: &'static Gpu) -> Result<Stream> {
-        stream::current(self.prepare(Some(gpu))?)
-    }
-}
 
 unsafe fn layout(raw: &Dense) -> Result<Layout> {
     // SAFETY: the operator's argument outlives the call.
     Ok(Layout::new(
-        shim()?.dtype(raw.scalar_type)?,
+        Shim::get()?.dtype(raw.scalar_type)?,
         unsafe { slice(raw.shape, raw.dimensions) },
         None,
     ))
@@ -67,9 +49,27 @@ unsafe fn layout(raw: &Dense) -> Result<Layout> {
 
 unsafe fn value(tensor: Opaque) -> Result<Value> {
     // SAFETY: the operator's argument outlives the call.
-    let (layout, storage) = unsafe { shim()?.describe(tensor) }?;
+    let (layout, storage) = unsafe { Shim::get()?.describe(tensor) }?;
     let mut value = Value::default();
     value.push_tensor(layout, storage);
+    Ok(value)
+}
+
+unsafe fn dict(entries: &Entries) -> Result<Value> {
+    let (shim, mut value) = (Shim::get()?, Value::default());
+    value.tree.nodes.push(Node::Dict(entries.count.try_into().unwrap_or(u32::MAX)));
+    // SAFETY: as above.
+    unsafe {
+        let tensors = slice(entries.tensors, entries.count);
+        for (key, &tensor) in slice(entries.keys, entries.count).iter().zip(tensors) {
+            let Ok(key) = str::from_utf8(slice(key.data, key.size)) else {
+                bail!(NotShareable, "a key of this dict is not UTF-8 text. Rename it.");
+            };
+            let (layout, storage) = shim.describe(tensor)?;
+            value.tree.nodes.push(Node::Str(key.into()));
+            value.push_tensor(layout, storage);
+        }
+    }
     Ok(value)
 }
 
@@ -84,10 +84,44 @@ unsafe fn pattern(text: Text) -> Result<Pattern> {
 }
 
 unsafe fn give(Opened { tree, mut views }: Opened, result: *mut Opaque) -> Result<()> {
-    let (shim, layout) = (shim()?, &tree.tensors[0]);
+    let (shim, layout) = (Shim::get()?, &tree.tensors[0]);
     let storage = shim.storage(views.swap_remove(layout.storage as usize))?;
     // SAFETY: the shim passes a place for the result.
     shim.tensor(&storage, layout).map(|tensor| unsafe { result.write(tensor) })
+}
+
+unsafe fn give_dict(Opened { tree, views }: Opened, sink: &Sink) -> Result<()> {
+    let shim = Shim::get()?;
+    let storages = views.into_iter().map(|view| shim.storage(view)).collect::<Result<Vec<_>>>()?;
+    let keys = tree.nodes.iter().filter_map(|node| match node {
+        Node::Str(key) => Some(Text { data: key.as_ptr(), size: key.len() }),
+        _ => None,
+    });
+    keys.zip(&tree.tensors).try_for_each(|(key, layout)| {
+        let tensor = shim.tensor(&storages[layout.storage as usize], layout)?;
+        // SAFETY: the sink is the shim's, and takes over the tensor.
+        shim.outcome(unsafe { (sink.put)(sink.dict, key, tensor) })
+            .map_err(|why| error!(Resource, "torch could not make the dict: {why}"))
+    })
+}
+
+unsafe fn share_value(
+    value: Value,
+    (readers, ttl, copy): (Option<&i64>, Option<&f64>, Option<&bool>),
+    token: TextBuffer,
+) -> Result<()> {
+    let (readers, ttl, copy) = (readers.copied(), ttl.copied(), copy.copied());
+    let options = Options { readers, ttl, copy, readonly: false };
+    let text = share::share(value, options, &stream::current)?.text();
+    // SAFETY: the shim passes a buffer, which every token fits.
+    unsafe { write_text(&text, token.cast()) };
+    Ok(())
+}
+
+unsafe fn send_value(channel: Text, value: Value) -> Result<u64> {
+    // SAFETY: the operator's argument outlives the call.
+    let (shim, writer) = (Shim::get()?, channels::writer(unsafe { name(channel) }?, None)?);
+    writer.send(value, None, None, None, &|gpu| shim.current_stream(gpu))
 }
 
 unsafe extern "C" fn release(view: Opaque) {
@@ -101,15 +135,28 @@ unsafe extern "C" fn share(
     readers: Option<&i64>,
     ttl: Option<&f64>,
     copy: Option<&bool>,
-    token: *mut [u8; TOKEN_CAPACITY],
+    token: TextBuffer,
 ) -> c_int {
-    let (readers, ttl, copy) = (readers.copied(), ttl.copied(), copy.copied());
-    // SAFETY: see the top of the file. A token and its terminator fit the buffer.
+    // SAFETY: see the top of the file.
+    guard(|| unsafe { share_value(value(tensor)?, (readers, ttl, copy), token) })
+}
+
+unsafe extern "C" fn share_dict(
+    entries: &Entries,
+    readers: Option<&i64>,
+    ttl: Option<&f64>,
+    copy: Option<&bool>,
+    token: TextBuffer,
+) -> c_int {
+    // SAFETY: see the top of the file.
+    guard(|| unsafe { share_value(dict(entries)?, (readers, ttl, copy), token) })
+}
+
+unsafe extern "C" fn open_dict(source: Text, timeout: Option<&f64>, sink: &Sink) -> c_int {
+    // SAFETY: see the top of the file.
     guard(|| unsafe {
-        let options = Options { readers, ttl, copy, readonly: false };
-        let text = share::share(value(tensor)?, options, &stream::current)?.text() + "\0";
-        token.cast::<u8>().copy_from_nonoverlapping(text.as_ptr(), text.len());
-        Ok(())
+        let source = Source::parse(slice(source.data, source.size))?;
+        give_dict(share::open(&source, timeout.copied(), &Wanted::Dict)?, sink)
     })
 }
 
@@ -117,7 +164,7 @@ unsafe extern "C" fn open(source: Text, timeout: Option<&f64>, result: *mut Opaq
     // SAFETY: see the top of the file.
     guard(|| unsafe {
         let source = Source::parse(slice(source.data, source.size))?;
-        give(share::open(&source, timeout.copied(), shim()?)?, result)
+        give(share::open(&source, timeout.copied(), &Wanted::Tensor)?, result)
     })
 }
 
@@ -142,9 +189,10 @@ unsafe extern "C" fn unpublish(text: Text) -> c_int {
 unsafe extern "C" fn empty(dense: &Dense, device: Text, result: *mut Opaque) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        let (shim, device) = (shim()?, String::from_utf8_lossy(slice(device.data, device.size)));
+        let (shim, device) =
+            (Shim::get()?, String::from_utf8_lossy(slice(device.data, device.size)));
         let place = parse_device(&device, || shim.prepare(None))?;
-        give(share::empty(layout(dense)?, place, shim)?, result)
+        give(share::empty(layout(dense)?, place, &Wanted::Tensor)?, result)
     })
 }
 
@@ -156,7 +204,7 @@ unsafe extern "C" fn from_pointer(
 ) -> c_int {
     // SAFETY: see the top of the file. The operator's caller keeps the memory alive.
     guard(|| unsafe {
-        give(share::from_pointer(address, layout(dense)?, None, copy, shim()?)?, result)
+        give(share::from_pointer(address, layout(dense)?, None, copy, &Wanted::Tensor)?, result)
     })
 }
 
@@ -171,7 +219,10 @@ unsafe extern "C" fn open_ipc_handle(
     guard(|| unsafe {
         let (handle, ordinal) =
             (slice(handle.data, handle.size), device.try_into().unwrap_or(i32::MAX));
-        give(share::open_ipc_handle(handle, offset, layout(dense)?, ordinal, shim()?)?, result)
+        give(
+            share::open_ipc_handle(handle, offset, layout(dense)?, ordinal, &Wanted::Tensor)?,
+            result,
+        )
     })
 }
 
@@ -191,17 +242,42 @@ unsafe extern "C" fn open_reader(channel: Text, mode: Text, reconnect: bool) -> 
 
 unsafe extern "C" fn send(channel: Text, tensor: Opaque) -> c_int {
     // SAFETY: see the top of the file.
-    guard(|| unsafe {
-        let (value, shim) = (value(tensor)?, shim()?);
-        let writer = channels::writer(name(channel)?, None)?;
-        writer.send(value, None, None, None, &|gpu| shim.stream(gpu)).map(drop)
-    })
+    guard(|| unsafe { send_value(channel, value(tensor)?).map(drop) })
+}
+
+unsafe extern "C" fn send_dict(channel: Text, entries: &Entries, seq: *mut i64) -> c_int {
+    // SAFETY: see the top of the file.
+    guard(|| unsafe { send_value(channel, dict(entries)?).map(|sent| seq.write(sent as i64)) })
 }
 
 unsafe extern "C" fn recv(channel: Text, timeout: Option<&f64>, result: *mut Opaque) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        give(channels::recv(pattern(channel)?, timeout.copied(), shim()?)?.data, result)
+        give(channels::recv(pattern(channel)?, timeout.copied(), &Wanted::Tensor)?.data, result)
+    })
+}
+
+unsafe extern "C" fn recv_dict(
+    channel: Text,
+    timeout: Option<&f64>,
+    sink: &Sink,
+    source: TextBuffer,
+    seq: *mut i64,
+) -> c_int {
+    // SAFETY: see the top of the file. Every name fits the buffer.
+    guard(|| unsafe {
+        let frame = channels::recv(pattern(channel)?, timeout.copied(), &Wanted::Dict)?;
+        write_text(frame.completion.source.as_str(), source.cast());
+        seq.write(frame.seq as i64);
+        give_dict(frame.data, sink)
+    })
+}
+
+unsafe extern "C" fn recv_exactly(channel: Text, dense: &Dense, result: *mut Opaque) -> c_int {
+    // SAFETY: see the top of the file.
+    guard(|| unsafe {
+        let wanted = Wanted::Exactly(layout(dense)?);
+        give(channels::recv(pattern(channel)?, None, &wanted)?.data, result)
     })
 }
 

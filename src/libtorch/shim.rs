@@ -16,6 +16,17 @@ use crate::{Kind, Result};
 /// A forked child keeps its parent's shim, as it keeps its operators.
 static SHIM: OnceLock<Shim> = OnceLock::new();
 
+/// A program that links tch has its shim built in, so it needs no compiler where it runs.
+#[cfg(feature = "tch")]
+const LINKED: Option<tables::Start> = {
+    unsafe extern "C" {
+        fn cudashare_shim_start(core: &'static tables::Core) -> Option<&'static tables::Shim>;
+    }
+    Some(cudashare_shim_start)
+};
+#[cfg(not(feature = "tch"))]
+const LINKED: Option<tables::Start> = None;
+
 pub struct Shim {
     pub torch: Libtorch,
     pub path: PathBuf,
@@ -29,6 +40,12 @@ impl Shim {
         SHIM.get()
     }
 
+    /// Like `load`, but it takes no lock once the shim is there. An operator can be called in the
+    /// moment between its registration and the end of loading.
+    pub fn get() -> Result<&'static Self> {
+        Self::loaded().map_or_else(Self::load, Ok)
+    }
+
     /// Loads the shim, which registers the operators, unless that has been done.
     pub fn load() -> Result<&'static Self> {
         static LOADING: PerProcess<Mutex<()>> = PerProcess::new();
@@ -38,13 +55,21 @@ impl Shim {
         }
         singleton::claim()?;
         let torch = Libtorch::loaded()?;
+        let shim = match LINKED {
+            Some(start) => Self::start(&torch, Path::new("this program"), start),
+            None => Self::find(&torch),
+        }?;
+        Ok(SHIM.get_or_init(|| shim))
+    }
+
+    fn find(torch: &Libtorch) -> Result<Self> {
         let ours = file_at(Self::load as *const _).filter(|_| torch.is_release());
         let shipped = ours.map(|ours| ours.with_file_name("shims").join(torch.shim_name()));
-        let shim = match shipped.map(|path| Self::start(&torch, &path)) {
+        let shim = match shipped.map(|path| Self::open(torch, &path)) {
             Some(Ok(shim)) => Ok(shim),
-            _ => compile::cached(&torch).and_then(|path| Self::start(&torch, &path)),
+            _ => compile::cached(torch).and_then(|path| Self::open(torch, &path)),
         };
-        let shim = shim.map_err(|cause| match cause.kind {
+        shim.map_err(|cause| match cause.kind {
             Kind::Interrupted => cause,
             _ => error!(
                 Unsupported,
@@ -52,23 +77,33 @@ impl Shim {
                  and {cause}",
                 torch.version
             ),
-        })?;
-        Ok(SHIM.get_or_init(|| shim))
+        })
     }
 
-    fn start(torch: &Libtorch, path: &Path) -> Result<Self> {
+    fn open(torch: &Libtorch, path: &Path) -> Result<Self> {
         let unusable = |why: &dyn std::fmt::Debug| {
             error!(Unsupported, "{path:?} does not load ({why:?}). Delete it to have it rebuilt.")
         };
         // SAFETY: the file is a shim, which has this entry point and is never unloaded.
-        let calls = unsafe {
+        let start = unsafe {
             let library =
                 Library::open(Some(path), RTLD_NOW | RTLD_LOCAL).map_err(|e| unusable(&e))?;
             let start =
                 *library.get::<tables::Start>("cudashare_shim_start").map_err(|e| unusable(&e))?;
             library.into_raw();
-            start(&operators::CORE)
-                .ok_or_else(|| unusable(&"it could not register the operators"))?
+            start
+        };
+        Self::start(torch, path, start)
+    }
+
+    fn start(torch: &Libtorch, path: &Path, start: tables::Start) -> Result<Self> {
+        // SAFETY: the table lives for ever, and the shim checks its version first.
+        let Some(calls) = (unsafe { start(&operators::CORE) }) else {
+            bail!(
+                Unsupported,
+                "the shim in {path:?} could not register the operators. It is of another release \
+                 of cudashare, or another library has defined them."
+            );
         };
         let scalar_type = |number| {
             // SAFETY: it gives null or a static string.

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
+use std::marker::PhantomData;
 
 use super::loaded_symbol;
 use crate::Result;
@@ -11,12 +12,15 @@ use crate::os::PerProcess;
 use crate::share::Handle;
 
 /// `c10::cuda::CUDAStream`: a device and an id, returned in two registers.
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct TorchStream([u64; 2]);
 
 struct Calls {
     current: unsafe extern "C" fn(i8) -> TorchStream,
     handle: unsafe extern "C" fn(&TorchStream) -> usize,
+    external: unsafe extern "C" fn(usize, i8) -> TorchStream,
+    set_current: unsafe extern "C" fn(TorchStream),
 }
 
 static CALLS: PerProcess<Calls> = PerProcess::new();
@@ -33,8 +37,11 @@ fn find() -> Result<Calls> {
     };
     let current = symbol("_ZN3c104cuda20getCurrentCUDAStreamEa")?;
     let handle = symbol("_ZNK3c104cuda10CUDAStream6streamEv")?;
-    // SAFETY: the mangled names fix the signatures, and `Calls` is two function pointers.
-    Ok(unsafe { std::mem::transmute::<[*mut c_void; 2], Calls>([current, handle]) })
+    let external = symbol("_ZN3c104cuda21getStreamFromExternalEP11CUstream_sta")?;
+    let set_current = symbol("_ZN3c104cuda20setCurrentCUDAStreamENS0_10CUDAStreamE")?;
+    let all = [current, handle, external, set_current];
+    // SAFETY: the mangled names fix the signatures, and `Calls` is four function pointers.
+    Ok(unsafe { std::mem::transmute::<[*mut c_void; 4], Calls>(all) })
 }
 
 /// Call it only once torch has initialised its CUDA. After that it cannot throw.
@@ -42,6 +49,33 @@ pub fn current(gpu: &'static Gpu) -> Result<Stream> {
     let calls = CALLS.get_or_try(find)?;
     // SAFETY: the ordinal is one of the driver's, and torch never destroys its streams.
     Ok(unsafe { Stream::new(gpu, (calls.handle)(&(calls.current)(gpu.ordinal as i8))) })
+}
+
+/// Has made a stream torch's current one on this thread. Dropping it restores the one before.
+pub struct Switch {
+    calls: &'static Calls,
+    before: TorchStream,
+    thread: PhantomData<*const ()>,
+}
+
+impl Switch {
+    /// As for [`current`], torch has initialised its CUDA.
+    pub fn to(stream: Stream) -> Result<Self> {
+        let (calls, ordinal) = (CALLS.get_or_try(find)?, stream.gpu.ordinal as i8);
+        // SAFETY: the ordinal is one of the driver's, and a `Stream` outlives its uses.
+        unsafe {
+            let before = (calls.current)(ordinal);
+            (calls.set_current)((calls.external)(stream.handle(), ordinal));
+            Ok(Self { calls, before, thread: PhantomData })
+        }
+    }
+}
+
+impl Drop for Switch {
+    fn drop(&mut self) {
+        // SAFETY: torch gave us this stream, on this thread.
+        unsafe { (self.calls.set_current)(self.before) }
+    }
 }
 
 /// What a deleter does before it drops its handle: the lease must outlast this stream's work too.

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 pub const TOKEN_CAPACITY: usize = 513;
 
 /// A `c10::TensorImpl`, a `c10::Storage`, a Python object or a boxed `Handle`.
@@ -42,6 +42,21 @@ pub struct Text {
 }
 
 #[repr(C)]
+pub struct Entries {
+    pub count: usize,
+    pub keys: *const Text,
+    pub tensors: *const Opaque,
+}
+
+#[repr(C)]
+pub struct Sink {
+    pub dict: Opaque,
+    pub put: unsafe extern "C" fn(Opaque, Text, Opaque) -> c_int,
+}
+
+pub type TextBuffer = *mut [u8; TOKEN_CAPACITY];
+
+#[repr(C)]
 pub struct Core {
     pub version: u32,
     pub last_error: extern "C" fn() -> *const c_char,
@@ -51,7 +66,7 @@ pub struct Core {
         Option<&i64>,
         Option<&f64>,
         Option<&bool>,
-        *mut [u8; TOKEN_CAPACITY],
+        TextBuffer,
     ) -> c_int,
     pub open: unsafe extern "C" fn(Text, Option<&f64>, *mut Opaque) -> c_int,
     pub publish: unsafe extern "C" fn(Text, Opaque, Option<&bool>, *mut i64) -> c_int,
@@ -64,6 +79,17 @@ pub struct Core {
     pub send: unsafe extern "C" fn(Text, Opaque) -> c_int,
     pub recv: unsafe extern "C" fn(Text, Option<&f64>, *mut Opaque) -> c_int,
     pub close: unsafe extern "C" fn(Text) -> c_int,
+    pub share_dict: unsafe extern "C" fn(
+        &Entries,
+        Option<&i64>,
+        Option<&f64>,
+        Option<&bool>,
+        TextBuffer,
+    ) -> c_int,
+    pub open_dict: unsafe extern "C" fn(Text, Option<&f64>, &Sink) -> c_int,
+    pub send_dict: unsafe extern "C" fn(Text, &Entries, *mut i64) -> c_int,
+    pub recv_dict: unsafe extern "C" fn(Text, Option<&f64>, &Sink, TextBuffer, *mut i64) -> c_int,
+    pub recv_exactly: unsafe extern "C" fn(Text, &Dense, *mut Opaque) -> c_int,
 }
 
 #[repr(C)]

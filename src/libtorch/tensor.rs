@@ -3,13 +3,14 @@
 
 use std::fmt::Display;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::Shim;
 use super::tables::{self, Opaque};
-use crate::cuda::{Gpu, Place};
+use super::{Shim, loaded_symbol, stream};
+use crate::cuda::{Gpu, Place, Stream};
 use crate::manifest::{Dims, Dtype, Layout, Tree};
 use crate::share::{Handle, Storage};
 use crate::{Error, Result};
@@ -59,6 +60,18 @@ pub struct TorchStorage(&'static Shim, Opaque);
 
 // SAFETY: its count is atomic, and torch takes the GIL itself where dropping needs it.
 unsafe impl Send for TorchStorage {}
+// SAFETY: a shared reference only makes more references.
+unsafe impl Sync for TorchStorage {}
+
+/// A torch tensor, and the storage that keeps its bytes.
+pub struct Described {
+    pub layout: Layout,
+    pub place: Place,
+    pub range: Range<usize>,
+    pub storage: TorchStorage,
+    /// Set where we made the storage.
+    pub view: Option<Handle>,
+}
 
 impl Drop for TorchStorage {
     fn drop(&mut self) {
@@ -79,8 +92,10 @@ fn failed(why: String) -> Error {
 }
 
 impl Shim {
-    pub(super) fn dtype(&self, scalar_type: i32) -> Result<Dtype> {
-        let (name, dtype) = &self.scalar_types[scalar_type as usize];
+    pub fn dtype(&self, scalar_type: i32) -> Result<Dtype> {
+        let Some((name, dtype)) = self.scalar_types.get(scalar_type as usize) else {
+            bail!(InvalidArgument, "{scalar_type} is no dtype of torch {}", self.torch.version);
+        };
         dtype.clone().ok_or_else(|| refusal(format_args!("a tensor of dtype {name}")))
     }
 
@@ -94,7 +109,7 @@ impl Shim {
     }
 
     /// Initialises torch's CUDA for a GPU, or for its current one.
-    pub(super) fn prepare(&self, gpu: Option<&'static Gpu>) -> Result<&'static Gpu> {
+    pub fn prepare(&self, gpu: Option<&'static Gpu>) -> Result<&'static Gpu> {
         // One bit for each ordinal. Relaxed: torch's own initialisation is synchronised.
         static READY: AtomicU64 = AtomicU64::new(0);
         let bit = |ordinal: i32| 1u64.checked_shl(ordinal as u32).unwrap_or(0);
@@ -106,15 +121,40 @@ impl Shim {
         let mut ordinal = gpu.map_or(-1, |gpu| gpu.ordinal);
         // SAFETY: it reads and writes one integer.
         self.outcome(unsafe { (self.calls.prepare_gpu)(&mut ordinal) }).map_err(|why| {
-            error!(Cuda, "torch {} cannot use the GPU: {why}", self.torch.version)
+            let remedy = match loaded_symbol("libtorch_cuda.so", "_ZN2at4cuda9warp_sizeEv") {
+                Some(_) => "",
+                None => {
+                    " libtorch_cuda.so is not loaded. Use a CUDA build of torch, and link a native \
+                     program with -Wl,--no-as-needed -ltorch."
+                }
+            };
+            error!(Cuda, "torch {} cannot use the GPU: {why}{remedy}", self.torch.version)
         })?;
         READY.fetch_or(bit(ordinal), Ordering::Relaxed);
         Gpu::by_ordinal(ordinal)
     }
 
+    /// Torch's current stream on a GPU, which torch need not have used yet.
+    pub fn current_stream(&self, gpu: &'static Gpu) -> Result<Stream> {
+        stream::current(self.prepare(Some(gpu))?)
+    }
+
     /// # Safety
     /// `tensor` is a live `c10::TensorImpl`.
     pub unsafe fn describe(&'static self, tensor: Opaque) -> Result<(Layout, Storage)> {
+        // SAFETY: the caller's promise.
+        let Described { layout, place, range, storage, view } = unsafe { self.inspect(tensor) }?;
+        let storage = match view.as_ref().and_then(Handle::live) {
+            Some(view) => Storage::of(Arc::clone(view)),
+            // SAFETY: the storage keeps its bytes.
+            None => unsafe { Storage::new(place, range, Box::new(storage)) },
+        };
+        Ok((layout, storage))
+    }
+
+    /// # Safety
+    /// `tensor` is a live `c10::TensorImpl`.
+    pub unsafe fn inspect(&'static self, tensor: Opaque) -> Result<Described> {
         let (mut raw, mut bytes, mut held) =
             (MaybeUninit::uninit(), MaybeUninit::uninit(), null_mut());
         // SAFETY: on success the shim has filled all three. The storage keeps the bytes, and the
@@ -136,11 +176,8 @@ impl Shim {
             };
             let (place, range) =
                 (Place::from_ordinal(bytes.device)?, bytes.data..bytes.data + bytes.size);
-            let storage = match bytes.view.cast::<Handle>().as_ref().and_then(Handle::live) {
-                Some(view) => Storage::of(Arc::clone(view)),
-                None => Storage::new(place, range, Box::new(held)),
-            };
-            Ok((layout, storage))
+            let view = bytes.view.cast::<Handle>().as_ref().filter(|view| view.live().is_some());
+            Ok(Described { layout, place, range, view: view.cloned(), storage: held })
         }
     }
 
@@ -156,7 +193,7 @@ impl Shim {
     }
 
     /// A new `c10::TensorImpl`, which the caller owns. The layout has passed `accept`.
-    pub(super) fn tensor(&self, storage: &TorchStorage, layout: &Layout) -> Result<Opaque> {
+    pub fn tensor(&self, storage: &TorchStorage, layout: &Layout) -> Result<Opaque> {
         let strides: Dims = layout.strides.iter().map(|&stride| stride.max(0)).collect();
         let raw = tables::Layout {
             scalar_type: self.scalar_type(&layout.dtype).expect("`accept` has checked it"),

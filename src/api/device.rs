@@ -1,0 +1,39 @@
+//! Where memory lies.
+
+use std::fmt;
+
+use crate::Result;
+use crate::cuda::{Gpu, Place};
+
+/// Where a tensor's memory lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Device {
+    /// Needs no GPU and no driver.
+    Cpu,
+    /// A GPU, by its ordinal in this process. Another process may know it by another.
+    Cuda(u32),
+}
+
+impl Device {
+    pub(super) fn place(self) -> Result<Place> {
+        match self {
+            Self::Cpu => Ok(Place::Host),
+            Self::Cuda(ordinal) => {
+                Gpu::by_ordinal(ordinal.try_into().unwrap_or(i32::MAX)).map(Place::Gpu)
+            }
+        }
+    }
+
+    pub(super) fn of(place: Place) -> Self {
+        place.gpu().map_or(Self::Cpu, |gpu| Self::Cuda(gpu.ordinal as u32))
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Cpu => write!(out, "cpu"),
+            Self::Cuda(ordinal) => write!(out, "cuda:{ordinal}"),
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Copies between a tensor and Rust's own memory.
+#![allow(unsafe_code)]
+
+use super::{Dtype, Element, Tensor};
+use crate::Result;
+use crate::cuda::{Gpu, Place};
+use crate::os::Patience;
+
+/// An address, and where it lies.
+type Address = (Place, usize);
+
+impl Tensor {
+    /// The elements in row-major order. It waits for the tensor's stream.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.check_elements::<T>()?;
+        let reach = self.layout.reach().map_err(|why| error!(InvalidArgument, "{why}"))?;
+        let ((place, range), size) = (self.extent(), (reach.end - reach.start) as usize);
+        let mut reached = allocate(size / size_of::<T>())?;
+        reached.resize(size / size_of::<T>(), T::default());
+        let from = (place, range.start + reach.start as usize);
+        // SAFETY: a tensor's reach lies in its memory, and the vector has that many bytes.
+        unsafe { self.transfer((Place::Host, reached.as_mut_ptr() as usize), from, size) }?;
+        self.wait(None)?;
+        if self.is_contiguous() {
+            return Ok(reached);
+        }
+        let first = self.layout.offset - reach.start / size_of::<T>() as i64;
+        let element = |number: usize| {
+            let step = |(rest, at): (i64, i64), (size, stride): (&i64, &i64)| {
+                (rest / size, at + rest % size * stride)
+            };
+            let dimensions = self.shape().iter().zip(self.strides()).rev();
+            reached[dimensions.fold((number as i64, first), step).1 as usize]
+        };
+        let mut elements = allocate(self.len())?;
+        elements.extend((0..self.len()).map(element));
+        Ok(elements)
+    }
+
+    /// Overwrites a contiguous tensor, in the order of its stream, and waits for that.
+    pub fn copy_from_slice<T: Element>(&self, elements: &[T]) -> Result<()> {
+        self.check_writable::<T>()?;
+        if elements.len() != self.len() {
+            let (count, room) = (elements.len(), self.len());
+            bail!(InvalidArgument, "there are {count} elements, and {self:?} has {room}");
+        }
+        let to = (self.extent().0, self.data_ptr() as usize);
+        // SAFETY: the tensor is contiguous, writable and of that size.
+        unsafe {
+            self.transfer(to, (Place::Host, elements.as_ptr() as usize), size_of_val(elements))
+        }
+    }
+
+    fn check_elements<T: Element>(&self) -> Result<()> {
+        self.lent()?;
+        if self.layout.dtype.name() != T::NAME {
+            let wanted = Dtype::of::<T>();
+            bail!(InvalidArgument, "{self:?} has no elements of {wanted}. Take a view of it.");
+        }
+        if self.is_conjugate() || self.is_negative() {
+            bail!(
+                Unsupported,
+                "the values of {self:?} are the conjugates or negatives of what memory holds. \
+                 Call resolve_conj() and resolve_neg() before sharing it."
+            );
+        }
+        Ok(())
+    }
+
+    /// Whether it is a plain row of `T` that may be written.
+    pub(super) fn check_writable<T: Element>(&self) -> Result<()> {
+        self.check_elements::<T>()?;
+        if self.is_readonly() {
+            bail!(InvalidArgument, "{self:?} was shared read-only. Write to a copy of it.");
+        }
+        if !self.is_contiguous() {
+            bail!(InvalidArgument, "{self:?} is not contiguous. Use a contiguous view of it.");
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// Each end has `size` bytes. One is in this tensor, and the other is ours alone.
+    unsafe fn transfer(&self, to: Address, from: Address, size: usize) -> Result<()> {
+        let on_gpu = |gpu: &'static Gpu| {
+            let stream = self.stream.pick(gpu)?;
+            let scope = stream.enter()?;
+            // SAFETY: the caller's promise, and the copy has run before this returns.
+            unsafe { stream.transfer(&scope, to, from, size) }?;
+            stream.finish(&scope, Patience::FOREVER).map(drop)
+        };
+        match self.extent().0 {
+            _ if size == 0 => {}
+            Place::Gpu(gpu) => on_gpu(gpu)?,
+            // SAFETY: the caller's promise. No reference to shared memory is formed, and whatever
+            // bytes a concurrent writer leaves are a valid `Element`.
+            Place::Host => unsafe { std::ptr::copy(from.1 as *const u8, to.1 as *mut u8, size) },
+        }
+        Ok(())
+    }
+}
+
+/// A peer chooses the count, and an expanded tensor may claim any.
+fn allocate<T>(count: usize) -> Result<Vec<T>> {
+    let mut elements = Vec::new();
+    elements.try_reserve_exact(count).map(|()| elements).map_err(|_| {
+        error!(Resource, "there is no memory for {count} elements. Copy a smaller view.")
+    })
+}

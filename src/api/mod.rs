@@ -1,0 +1,43 @@
+//! The safe Rust interface. The C ABI is built on it. It translates types, and decides nothing.
+
+#[cfg(feature = "cudarc")]
+mod cudarc;
+mod device;
+mod dtype;
+mod elements;
+mod packing;
+mod reader;
+mod shared_stream;
+mod sharing;
+mod stream;
+#[cfg(feature = "tch")]
+mod tch;
+mod tensor;
+mod torch;
+mod value;
+mod writer;
+
+use std::time::Duration;
+
+#[cfg(feature = "cudarc")]
+pub use self::cudarc::CudarcSlice;
+pub use crate::channel::Mode;
+pub use device::Device;
+pub use dtype::{Dtype, Element};
+pub use packing::Shareable;
+pub use reader::{Frame, Reader, ReaderOptions};
+pub use shared_stream::{Block, SharedStream};
+pub use sharing::{
+    OpenOptions, ShareOptions, open, publish, revoke, share, stats, unpublish, wait_opened,
+    wait_published, wait_released,
+};
+pub use stream::Stream;
+pub use tensor::{Layout, Tensor};
+pub use torch::load_ops;
+pub use value::Value;
+pub use writer::{Loan, SendOptions, Writer, WriterOptions};
+
+/// A timeout as the core takes it.
+fn seconds(timeout: impl Into<Option<Duration>>) -> Option<f64> {
+    timeout.into().map(|timeout| timeout.as_secs_f64())
+}

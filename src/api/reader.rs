@@ -1,0 +1,203 @@
+//! The receiving end of one or more channels.
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use super::packing::{unpack, unpack_meta};
+use super::stream::On;
+use super::{Device, Mode, Stream, Value, seconds};
+use crate::channel::{self, Completion};
+use crate::manifest::{Name, Pattern};
+use crate::os::Local;
+use crate::{Kind, Result};
+
+/// How a [`Reader`] is opened.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ReaderOptions {
+    core: channel::Options,
+    device: Option<Device>,
+    timeout: Option<f64>,
+    stream: Stream,
+}
+
+impl Default for ReaderOptions {
+    fn default() -> Self {
+        let (core, device, stream) = Default::default();
+        Self { core, device, timeout: Some(10.0), stream }
+    }
+}
+
+impl ReaderOptions {
+    /// Every frame, on the default stream, from writers that appear within 10 s.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// `All` gets every frame and holds the writer back, `Queue` drops the oldest, and `Latest`
+    /// gets only the newest.
+    pub fn mode(mut self, mode: Mode) -> Self {
+        self.core.mode = mode;
+        self
+    }
+
+    /// Returns only finished frames. Otherwise a frame comes at once, and its stream waits.
+    pub fn host_wait(mut self, host_wait: bool) -> Self {
+        self.core.host_wait = host_wait;
+        self
+    }
+
+    /// Skips an absent, closed or dead writer, and follows the next one of its name.
+    pub fn reconnect(mut self, reconnect: bool) -> Self {
+        self.core.reconnect = reconnect;
+        self
+    }
+
+    /// How long a call spins before it sleeps. The default is 50 µs.
+    pub fn spin(mut self, spin: Duration) -> Self {
+        self.core.spin = spin;
+        self
+    }
+
+    /// Copies frames there if they are elsewhere.
+    pub fn device(self, device: impl Into<Option<Device>>) -> Self {
+        Self { device: device.into(), ..self }
+    }
+
+    /// The wait for writers to appear. `None` is for ever.
+    pub fn timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
+        Self { timeout: seconds(timeout), ..self }
+    }
+
+    /// The stream that frames are used on.
+    pub fn stream(self, stream: &Stream) -> Self {
+        Self { stream: stream.clone(), ..self }
+    }
+
+    /// Joins the writers of those names. A pattern such as `"camera/*"` follows future ones too.
+    pub fn open(&self, names: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Reader> {
+        let names = names.into_iter().map(|name| Pattern::parse(name.as_ref()));
+        let device = self.device.map(Device::place).transpose()?;
+        let options = channel::Options { device, ..self.core };
+        let core = channel::Reader::open(names.collect::<Result<_>>()?, options, self.timeout)?;
+        Ok(Reader { core: Local::new(core), stream: self.stream.clone() })
+    }
+}
+
+/// Receives the frames of one or more [`Writer`](super::Writer)s, which has an example.
+///
+/// Iterating over a reference to it ends once every writer has closed.
+pub struct Reader {
+    core: Local<channel::Reader>,
+    stream: Stream,
+}
+
+impl Reader {
+    /// One name or pattern, with the default [`ReaderOptions`].
+    pub fn open(name: &str) -> Result<Self> {
+        ReaderOptions::new().open([name])
+    }
+
+    fn core(&self) -> Result<&channel::Reader> {
+        self.core.get("reader")
+    }
+
+    /// The next frame of any source, in fair turn.
+    pub fn recv(&self, timeout: impl Into<Option<Duration>>) -> Result<Frame> {
+        self.recv_on(timeout, &self.stream)
+    }
+
+    /// Like [`recv`](Self::recv), for use on another stream than the reader's.
+    pub fn recv_on(&self, timeout: impl Into<Option<Duration>>, stream: &Stream) -> Result<Frame> {
+        let mut frame = stream.outlast(self.core()?.recv_boxed(seconds(timeout), &On(stream)))?;
+        Frame::take(&mut frame, stream)
+    }
+
+    /// The next frame of every source, or of those that have one within `window` of the first.
+    /// An error consumes no frame.
+    pub fn gather(
+        &self,
+        timeout: impl Into<Option<Duration>>,
+        window: impl Into<Option<Duration>>,
+    ) -> Result<Vec<Frame>> {
+        self.gather_on(timeout, window, &self.stream)
+    }
+
+    /// Like [`gather`](Self::gather), for use on another stream than the reader's.
+    pub fn gather_on(
+        &self,
+        timeout: impl Into<Option<Duration>>,
+        window: impl Into<Option<Duration>>,
+        stream: &Stream,
+    ) -> Result<Vec<Frame>> {
+        let frames = self.core()?.gather(seconds(timeout), seconds(window), &On(stream));
+        let frames =
+            stream.outlast(frames)?.into_iter().map(|mut one| Frame::take(&mut one, stream));
+        stream.outlast(frames.collect())
+    }
+
+    /// A descriptor for `poll`, which is readable while `recv` has something to return. It lasts
+    /// until the reader is closed.
+    pub fn fileno(&self) -> Result<RawFd> {
+        self.core()?.fileno()
+    }
+
+    /// Leaves the writers, as dropping it does. Calls in progress fail, and frames stay valid.
+    pub fn close(&self) {
+        let _ = self.core().map(channel::Reader::close);
+    }
+}
+
+impl Iterator for &Reader {
+    type Item = Result<Frame>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        Some(self.recv(None)).filter(|frame| !matches!(frame, Err(e) if e.kind == Kind::Closed))
+    }
+}
+
+/// One frame. Its memory is not overwritten while any view of `data` is left.
+pub struct Frame {
+    /// What was sent. Readers share its memory, so copy it before writing.
+    pub data: Value,
+    /// What was sent with it, or [`Value::None`].
+    pub meta: Value,
+    /// Its number among its writer's frames, counted from 0.
+    pub seq: u64,
+    /// The writer's, or else `CLOCK_MONOTONIC` when it was sent.
+    pub timestamp_ns: i64,
+    /// The frames of its writer that this reader skipped since its last.
+    pub dropped: u64,
+    /// It rises when a new writer takes the name.
+    pub epoch: u64,
+    source: std::sync::Arc<Name>,
+    completion: Local<Completion>,
+}
+
+impl Frame {
+    /// It empties the core's frame where that lies, which is quicker than moving it here.
+    #[inline]
+    fn take(frame: &mut channel::Frame, stream: &Stream) -> Result<Self> {
+        let channel::Frame { seq, timestamp_ns, dropped, epoch, .. } = *frame;
+        let (data, meta) = (unpack(&mut frame.data, stream)?, unpack_meta(&mut frame.meta));
+        let source = frame.completion.source.clone();
+        let completion = Local::new(frame.completion.clone());
+        Ok(Self { data, meta, seq, timestamp_ns, dropped, epoch, source, completion })
+    }
+
+    /// The name of its channel.
+    pub fn source(&self) -> &str {
+        self.source.as_str()
+    }
+
+    /// Waits until the frame is finished. Fails if its writer died in the middle of it.
+    pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
+        self.completion.get("frame")?.wait(seconds(timeout))
+    }
+}
+
+impl std::fmt::Debug for Frame {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "Frame({}, seq {}, {:?})", self.source, self.seq, self.data)
+    }
+}

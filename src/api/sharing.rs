@@ -1,0 +1,190 @@
+//! Tokens and names.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::packing::{Packer, unpack};
+use super::stream::On;
+use super::{Shareable, Stream, Value, seconds};
+use crate::manifest::{Name, Source};
+use crate::{Result, share as core};
+
+/// How a value is shared or published.
+///
+/// ```
+/// use cudashare::{Device, Kind, ShareOptions, Tensor};
+///
+/// let x = Tensor::from_slice(&[1.0f32, 2.0], &[2], Device::Cpu)?;
+/// let token = ShareOptions::new().readers(2).copy(true).share(&x)?;
+/// x.copy_from_slice(&[0.0f32, 0.0])?;
+/// for _ in 0..2 {
+///     assert_eq!(cudashare::open(&token)?.into_tensor()?.to_vec::<f32>()?, [1.0, 2.0]);
+/// }
+/// assert_eq!(cudashare::open(&token).unwrap_err().kind, Kind::NotFound);
+/// # Ok::<(), cudashare::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ShareOptions {
+    core: core::Options,
+    stream: Option<Stream>,
+}
+
+impl Default for ShareOptions {
+    fn default() -> Self {
+        let core =
+            core::Options { readers: Some(1), ttl: Some(300.0), copy: None, readonly: false };
+        Self { core, stream: None }
+    }
+}
+
+impl ShareOptions {
+    /// One open within 300 s, and no copy but of ordinary CPU memory.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// How often a token opens. `None` is any number of times.
+    pub fn readers(mut self, readers: impl Into<Option<i64>>) -> Self {
+        self.core.readers = readers.into();
+        self
+    }
+
+    /// How long a token lasts. `None` is until it is revoked.
+    pub fn ttl(mut self, ttl: impl Into<Option<Duration>>) -> Self {
+        self.core.ttl = seconds(ttl);
+        self
+    }
+
+    /// `true` shares a snapshot, and `false` refuses ordinary CPU memory. `None` copies only that.
+    pub fn copy(mut self, copy: impl Into<Option<bool>>) -> Self {
+        self.core.copy = copy.into();
+        self
+    }
+
+    /// Readers map the memory read-only. It guards against accidents only.
+    pub fn readonly(mut self, readonly: bool) -> Self {
+        self.core.readonly = readonly;
+        self
+    }
+
+    /// The stream whose work so far the readers will see, in place of the tensors' own.
+    pub fn stream(self, stream: &Stream) -> Self {
+        Self { stream: Some(stream.clone()), ..self }
+    }
+
+    /// Makes a token, which keeps the memory alive until it is used up or has expired.
+    pub fn share(&self, value: &impl Shareable) -> Result<String> {
+        Packer::hand_over(value, self.stream.as_ref(), |value, streams| {
+            core::share(value, self.core, streams).map(|token| token.text())
+        })
+    }
+
+    /// Allows any number of opens by name, and returns a version that rises with each call.
+    pub fn publish(&self, name: &str, value: &impl Shareable) -> Result<u64> {
+        let name = Name::parse(name.as_bytes())?;
+        Packer::hand_over(value, self.stream.as_ref(), |value, streams| {
+            core::publish(&name, value, self.core.copy, self.core.readonly, streams)
+        })
+    }
+}
+
+/// How a token or a name is opened.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct OpenOptions {
+    timeout: Option<f64>,
+    stream: Stream,
+}
+
+impl Default for OpenOptions {
+    fn default() -> Self {
+        Self { timeout: Some(10.0), stream: Stream::default() }
+    }
+}
+
+impl OpenOptions {
+    /// A timeout of 10 s, and the default stream.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The wait for a name to appear, and for the owner to answer. `None` is for ever.
+    pub fn timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
+        Self { timeout: seconds(timeout), ..self }
+    }
+
+    /// The stream that is put behind the owner's work, and that the tensors are then used on.
+    pub fn stream(self, stream: &Stream) -> Self {
+        Self { stream: stream.clone(), ..self }
+    }
+
+    /// The value behind a token or a published name. A refusal spends no open.
+    pub fn open(&self, source: impl AsRef<[u8]>) -> Result<Value> {
+        let opened = core::open(&Source::parse(source.as_ref())?, self.timeout, &On(&self.stream));
+        unpack(&mut self.stream.outlast(opened)?, &self.stream)
+    }
+}
+
+/// Makes a token that opens once within 300 s. [`ShareOptions`] has the other ways.
+pub fn share(value: &impl Shareable) -> Result<String> {
+    ShareOptions::new().share(value)
+}
+
+/// The value behind a token or a published name. [`OpenOptions`] has the other ways.
+pub fn open(source: impl AsRef<[u8]>) -> Result<Value> {
+    OpenOptions::new().open(source)
+}
+
+/// Allows any number of opens by name. Publishing again replaces the value in one step, and
+/// returns a higher version.
+///
+/// ```
+/// use cudashare::{Device, Tensor};
+///
+/// # let name = &format!("weights-{}", std::process::id());
+/// let first = cudashare::publish(name, &Tensor::from_slice(&[1u8], &[], Device::Cpu)?)?;
+/// let second = cudashare::publish(name, &Tensor::from_slice(&[2u8], &[], Device::Cpu)?)?;
+/// assert!(second > first);
+/// assert_eq!(cudashare::open(name)?.into_tensor()?.to_vec::<u8>()?, [2]);
+/// assert_eq!(cudashare::wait_published(name, first, None)?, second);
+/// cudashare::unpublish(name)?;
+/// # Ok::<(), cudashare::Error>(())
+/// ```
+pub fn publish(name: &str, value: &impl Shareable) -> Result<u64> {
+    ShareOptions::new().publish(name, value)
+}
+
+/// Withdraws a name of this process. Holders keep what they opened.
+pub fn unpublish(name: &str) -> Result<()> {
+    core::unpublish(&Name::parse(name.as_bytes())?)
+}
+
+/// Waits until a live process has published a version above `after`, and returns that version.
+pub fn wait_published(name: &str, after: u64, timeout: impl Into<Option<Duration>>) -> Result<u64> {
+    let after = after.try_into().unwrap_or(i64::MAX);
+    core::wait_published(&Name::parse(name.as_bytes())?, after, seconds(timeout))
+}
+
+/// Ends a token of this process early. Holders keep what they opened.
+pub fn revoke(token: &str) -> Result<()> {
+    core::revoke(Source::token(token.as_bytes())?)
+}
+
+/// Waits until that token, or every counted token of this process, is opened and its data is
+/// finished. The process may then exit. False at the timeout, or if one ended unopened.
+pub fn wait_opened(token: Option<&str>, timeout: impl Into<Option<Duration>>) -> Result<bool> {
+    let token = token.map(|token| Source::token(token.as_bytes())).transpose()?;
+    core::wait_opened(token, seconds(timeout))
+}
+
+/// Waits until no open is left and every reader is done, GPU work included. The memory may then be
+/// overwritten. False at the timeout.
+pub fn wait_released(token: &str, timeout: impl Into<Option<Duration>>) -> Result<bool> {
+    core::wait_released(Source::token(token.as_bytes())?, seconds(timeout))
+}
+
+/// What this process shares and holds: `exports`, `leases`, `mappings`, `mapped_bytes` and more.
+pub fn stats() -> BTreeMap<&'static str, usize> {
+    core::stats().into_iter().collect()
+}

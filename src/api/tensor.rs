@@ -1,0 +1,308 @@
+//! A tensor: a layout over memory that it keeps alive, and the stream that it is used on.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::stream::On;
+use super::{Device, Dtype, Element, Stream, seconds};
+use crate::cuda::Place;
+use crate::share::{self, Handle, Opened, Storage, View};
+use crate::{Result, manifest};
+
+/// A dtype, a shape and strides. Strides count elements.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Layout(pub(crate) manifest::Layout);
+
+impl Layout {
+    /// Row-major.
+    pub fn new(shape: &[i64], dtype: Dtype) -> Self {
+        Self(manifest::Layout::new(dtype.0, shape, None))
+    }
+
+    /// Row-major, with the dtype of a Rust type.
+    pub fn of<T: Element>(shape: &[i64]) -> Self {
+        Self::new(shape, Dtype::of::<T>())
+    }
+
+    /// With these strides in place of the row-major ones.
+    #[must_use]
+    pub fn strided(mut self, strides: &[i64]) -> Self {
+        self.0.strides = strides.into();
+        self
+    }
+
+    /// For a tensor that starts at its memory's start.
+    pub(super) fn for_new_memory(self) -> Result<manifest::Layout> {
+        let reach = self.0.reach().map_err(|why| error!(InvalidArgument, "{why}"))?;
+        if reach.start < 0 {
+            bail!(InvalidArgument, "a new tensor cannot have negative strides. Take a view of it.");
+        }
+        Ok(self.0)
+    }
+}
+
+/// Memory that cudashare neither allocated nor opened.
+pub(super) struct Foreign {
+    pub place: Place,
+    pub range: Range<usize>,
+    pub owner: Box<dyn Any + Send + Sync>,
+}
+
+#[derive(Clone)]
+pub(super) enum Memory {
+    View(Handle),
+    Foreign(Arc<Foreign>),
+}
+
+/// A strided array on the CPU or a GPU. A clone is another view of the same memory.
+///
+/// The memory stays valid until the last view is gone and its streams have passed, even if the
+/// process that shared it drops it or dies. Since other processes may write to it, it is reached by
+/// copies and by [`data_ptr`](Self::data_ptr), and never through a safe reference.
+///
+/// ```
+/// use cudashare::{Device, Layout, Tensor};
+///
+/// let x = Tensor::from_slice(&[1, 2, 3, 4, 5, 6], &[2, 3], Device::Cpu)?;
+/// let transposed = x.view(Layout::of::<i32>(&[3, 2]).strided(&[1, 3]), 0)?;
+/// assert_eq!(transposed.to_vec::<i32>()?, [1, 4, 2, 5, 3, 6]);
+/// # Ok::<(), cudashare::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Tensor {
+    pub(super) layout: manifest::Layout,
+    pub(super) memory: Memory,
+    pub(super) stream: Stream,
+}
+
+impl Tensor {
+    /// An uninitialised tensor on the default stream, which can be shared across any boundary.
+    pub fn empty(layout: Layout, device: Device) -> Result<Self> {
+        Self::empty_on(layout, device, &Stream::default())
+    }
+
+    /// Like [`empty`](Self::empty), for use on that stream.
+    pub fn empty_on(layout: Layout, device: Device, stream: &Stream) -> Result<Self> {
+        Self::single(share::empty(layout.for_new_memory()?, device.place()?, &On(stream)), stream)
+    }
+
+    /// A row-major copy of the elements, in memory like that of [`empty`](Self::empty).
+    pub fn from_slice<T: Element>(elements: &[T], shape: &[i64], device: Device) -> Result<Self> {
+        let tensor = Self::empty(Layout::of::<T>(shape), device)?;
+        tensor.copy_from_slice(elements).map(|()| tensor)
+    }
+
+    /// A tensor over ordinary CPU memory whose first element is at `data`. No other process can
+    /// map that, so sharing it makes a copy.
+    ///
+    /// # Safety
+    /// All that the layout reaches can be read and written for as long as `owner` lives.
+    pub unsafe fn from_host_pointer(
+        data: *mut c_void,
+        Layout(mut layout): Layout,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Self> {
+        let range = layout.fit_storage(data as usize);
+        let range = range.map_err(|why| error!(InvalidArgument, "{why}"))?;
+        if data.is_null() && !range.is_empty() {
+            bail!(InvalidArgument, "this tensor has elements, and its data is a null pointer");
+        }
+        let foreign = Foreign { place: Place::Host, range, owner: Box::new(owner) };
+        Ok(Self { layout, memory: Memory::Foreign(Arc::new(foreign)), stream: Stream::default() })
+    }
+
+    /// A tensor over GPU memory of any context, whose first element is at `data`. The range is
+    /// checked. `owner` is dropped, on any thread, once no stream and no other process uses it.
+    ///
+    /// # Safety
+    /// The memory stays allocated for as long as `owner` lives.
+    pub unsafe fn from_device_pointer(
+        data: *mut c_void,
+        layout: Layout,
+        owner: impl Send + 'static,
+        stream: &Stream,
+    ) -> Result<Self> {
+        let (address, owner) = (data as usize, Some(Box::new(owner) as _));
+        // SAFETY: the caller's promise.
+        let opened = unsafe { share::from_pointer(address, layout.0, owner, false, &On(stream)) };
+        Self::single(opened, stream)
+    }
+
+    /// A finished, independent copy of GPU memory of any context. It waits for that context.
+    ///
+    /// # Safety
+    /// The memory stays allocated until this returns.
+    pub unsafe fn copy_of_device_pointer(
+        data: *const c_void,
+        layout: Layout,
+        stream: &Stream,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let copy = unsafe { share::from_pointer(data as usize, layout.0, None, true, &On(stream)) };
+        Self::single(copy, stream)
+    }
+
+    /// A tensor over the allocation that another program's `cudaIpcMemHandle_t` names, from
+    /// `offset` bytes on. It has no fence and no lease.
+    pub fn open_ipc_handle(
+        handle: &[u8; 64],
+        offset: usize,
+        layout: Layout,
+        ordinal: u32,
+        stream: &Stream,
+    ) -> Result<Self> {
+        let offset = offset.try_into().unwrap_or(i64::MAX);
+        let ordinal = ordinal.try_into().unwrap_or(i32::MAX);
+        Self::single(share::open_ipc_handle(handle, offset, layout.0, ordinal, &On(stream)), stream)
+    }
+
+    pub(super) fn single(opened: Result<Opened>, stream: &Stream) -> Result<Self> {
+        let mut opened = stream.outlast(opened)?;
+        stream.keep_for(&opened)?;
+        Ok(Self::take_only(&mut opened, stream))
+    }
+
+    #[inline]
+    pub(super) fn take_only(opened: &mut Opened, stream: &Stream) -> Self {
+        let only = opened.tree.tensors.pop().zip(opened.views.pop());
+        let (layout, view) = only.expect("it is a single tensor");
+        Self { layout, memory: Memory::View(view), stream: stream.clone() }
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> Dtype {
+        Dtype(self.layout.dtype.clone())
+    }
+
+    /// The size of each dimension.
+    pub fn shape(&self) -> &[i64] {
+        &self.layout.shape
+    }
+
+    /// The step of each dimension, in elements.
+    pub fn strides(&self) -> &[i64] {
+        &self.layout.strides
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.shape().iter().product::<i64>() as usize
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.shape().contains(&0)
+    }
+
+    /// Where its memory lies.
+    pub fn device(&self) -> Device {
+        Device::of(self.extent().0)
+    }
+
+    /// The stream that it is ready on, and that it is shared, sent and copied on by default.
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// The address of the first element, on its device.
+    pub fn data_ptr(&self) -> *mut c_void {
+        let offset = (self.layout.offset as usize).wrapping_mul(self.layout.dtype.size());
+        self.extent().1.start.wrapping_add(offset) as _
+    }
+
+    /// Whether it is row-major with no gaps.
+    pub fn is_contiguous(&self) -> bool {
+        let mut dimensions = self.shape().iter().zip(self.strides()).rev();
+        let dense =
+            |step: i64, (&size, &stride)| (size == 1 || stride == step).then(|| step * size);
+        self.is_empty() || dimensions.try_fold(1, dense).is_some()
+    }
+
+    /// Whether its owner shared it read-only. A write through the pointer then faults.
+    pub fn is_readonly(&self) -> bool {
+        matches!(&self.memory, Memory::View(view) if view.is_readonly())
+    }
+
+    /// Whether the values are the complex conjugates of what memory holds, as in torch's `conj()`.
+    pub fn is_conjugate(&self) -> bool {
+        self.layout.conjugate
+    }
+
+    /// Whether the values are the negatives of what memory holds, as in torch's `conj().imag`.
+    pub fn is_negative(&self) -> bool {
+        self.layout.negative
+    }
+
+    /// Another view of what memory holds, which starts `offset` bytes from this one's first element.
+    pub fn view(&self, Layout(mut layout): Layout, offset: i64) -> Result<Self> {
+        let (range, size) = (self.extent().1, layout.dtype.size() as i64);
+        let start = (self.data_ptr() as usize).wrapping_sub(range.start) as i64;
+        let start = start.saturating_add(offset);
+        if start % size != 0 || !range.start.is_multiple_of(size as usize) {
+            bail!(InvalidArgument, "this view's start is not aligned for {}", layout.dtype);
+        }
+        layout.offset = start / size;
+        layout.check(range.len() as u64).map_err(|why| error!(InvalidArgument, "{why}"))?;
+        Ok(Self { layout, memory: self.memory.clone(), stream: self.stream.clone() })
+    }
+
+    /// The same tensor for use on another stream, which is put behind this one's work so far.
+    pub fn on(&self, stream: &Stream) -> Result<Self> {
+        self.record_stream(stream)?;
+        if let Some(gpu) = self.extent().0.gpu() {
+            let next = stream.pick(gpu)?;
+            next.follow(self.stream.pick(gpu)?)?;
+            // Torch's current stream may have changed since the value was opened.
+            self.lent()?.map_or(Ok(()), |view| view.order(next))?;
+        }
+        Ok(Self { stream: stream.clone(), ..self.clone() })
+    }
+
+    /// Says that it is also used on that stream, so that its memory is not reused too early.
+    pub fn record_stream(&self, stream: &Stream) -> Result<()> {
+        let (Some(view), Some(gpu)) = (self.lent()?, self.extent().0.gpu()) else { return Ok(()) };
+        let picked = stream.pick(gpu)?;
+        stream.keep(&view.lease).map(|()| view.lease.use_on(picked))
+    }
+
+    /// Waits until its owner's work on it has finished. Fails if that owner died first.
+    pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
+        share::wait(&[self.storage()?], seconds(timeout))
+    }
+
+    pub(super) fn extent(&self) -> (Place, &Range<usize>) {
+        match &self.memory {
+            Memory::View(view) => (view.place, &view.range),
+            Memory::Foreign(foreign) => (foreign.place, &foreign.range),
+        }
+    }
+
+    /// Our view of its memory, unless that is foreign.
+    pub(super) fn lent(&self) -> Result<Option<&Arc<View>>> {
+        let Memory::View(view) = &self.memory else { return Ok(None) };
+        view.live().map(Some).ok_or_else(|| {
+            error!(Unsupported, "this tensor was inherited through fork. Open it in this process.")
+        })
+    }
+
+    pub(super) fn storage(&self) -> Result<Storage> {
+        Ok(match &self.memory {
+            // SAFETY: its owner keeps the range, as the function that made it was promised.
+            Memory::Foreign(foreign) => unsafe {
+                Storage::new(foreign.place, foreign.range.clone(), Box::new(Arc::clone(foreign)))
+            },
+            Memory::View(_) => Storage::of(Arc::clone(self.lent()?.expect("it is a view"))),
+        })
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "Tensor({}, {:?}, {})", self.layout.dtype, self.shape(), self.device())
+    }
+}

@@ -1,0 +1,95 @@
+//! Tensors to and from a `c10::TensorImpl`, for the C++ header and for tch.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use super::tensor::{Foreign, Memory};
+use super::{Dtype, Stream, Tensor};
+use crate::Result;
+use crate::libtorch::{self, Described, Shim, TorchStorage};
+use crate::manifest::{Few, Tree};
+
+/// Registers the `cudashare::` operators with the libtorch that this process has loaded. Call it
+/// before loading a TorchScript model that uses them.
+pub fn load_ops() -> Result<()> {
+    Shim::get().map(drop)
+}
+
+impl Dtype {
+    /// From the loaded libtorch's number for it.
+    pub(crate) fn from_torch(scalar_type: i32) -> Result<Self> {
+        Shim::get()?.dtype(scalar_type).map(Self)
+    }
+}
+
+impl Tensor {
+    /// The same memory, on torch's current stream.
+    ///
+    /// # Safety
+    /// `tensor` is a live `c10::TensorImpl`.
+    pub(crate) unsafe fn from_torch(tensor: *mut c_void) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let described = unsafe { Shim::get()?.inspect(tensor) }?;
+        let Described { layout, place, range, storage, view } = described;
+        let foreign =
+            || Memory::Foreign(Arc::new(Foreign { place, range, owner: Box::new(storage) }));
+        Ok(Self {
+            layout,
+            memory: view.map_or_else(foreign, Memory::View),
+            stream: Stream::torch(),
+        })
+    }
+
+    /// Gives up a `c10::TensorImpl` for each, ready on torch's current stream. Those that share
+    /// memory share a storage.
+    pub(crate) fn to_torch<'a>(
+        tensors: impl Iterator<Item = &'a Self>,
+        mut take: impl FnMut(*mut c_void),
+    ) -> Result<()> {
+        let shim = Shim::get()?;
+        let (mut made, mut numbers) = (Few::<TorchStorage>::new(), BTreeMap::new());
+        let mut tensors = tensors.peekable();
+        while let Some(tensor) = tensors.next() {
+            if !tensor.stream.is_torch() {
+                let tree = Tree::of(tensor.layout.clone());
+                libtorch::accept(&tree, &shim.torch.version, |dtype| shim.has(dtype))?;
+            }
+            let storage = match &tensor.memory {
+                Memory::Foreign(foreign) => foreign.owner.downcast_ref().ok_or_else(|| {
+                    error!(
+                        Unsupported,
+                        "this tensor wraps a CPU pointer, which torch cannot keep alive through \
+                         cudashare. Use torch's from_blob, or allocate it with empty."
+                    )
+                })?,
+                Memory::View(view) if made.is_empty() && tensors.peek().is_none() => {
+                    tensor.ready_for_torch()?;
+                    &shim.storage(view.clone())?
+                }
+                Memory::View(view) => match numbers.entry(std::ptr::from_ref(&**view)) {
+                    Entry::Occupied(number) => &made[*number.get()],
+                    Entry::Vacant(number) => {
+                        tensor.ready_for_torch()?;
+                        made.push(shim.storage(view.clone())?);
+                        &made[*number.insert(made.len() - 1)]
+                    }
+                },
+            };
+            take(shim.tensor(storage, &tensor.layout)?);
+        }
+        Ok(())
+    }
+
+    /// Orders torch's current stream, unless the value was opened on it and used on no other.
+    fn ready_for_torch(&self) -> Result<()> {
+        let (Some(view), Some(gpu)) = (self.lent()?, self.extent().0.gpu()) else { return Ok(()) };
+        let torch = Stream::torch();
+        if view.lease.streams()[..] == [torch.pick(gpu)?] {
+            return Ok(());
+        }
+        self.on(&torch).map(drop)
+    }
+}

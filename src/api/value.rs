@@ -1,0 +1,133 @@
+//! A tensor, a scalar, or a tree of them.
+
+use std::time::Duration;
+
+use super::{Tensor, seconds};
+use crate::manifest::Few;
+use crate::{Result, share};
+
+/// What is shared or sent. Each variant is the Python type of the same name.
+///
+/// ```
+/// use cudashare::{Device, Tensor, Value};
+///
+/// let image = Tensor::from_slice(&[7u8; 12], &[2, 2, 3], Device::Cpu)?;
+/// let sample = Value::dict([("image", image.into()), ("label", 3.into())]);
+///
+/// let opened = cudashare::open(&cudashare::share(&sample)?)?;
+/// assert_eq!(opened.get("label").and_then(Value::as_int), Some(3));
+/// assert_eq!(opened.get("image").and_then(Value::as_tensor).unwrap().shape(), [2, 2, 3]);
+/// # Ok::<(), cudashare::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Value {
+    #[default]
+    None,
+    Tensor(Tensor),
+    Bool(bool),
+    Int(i64),
+    /// An integer beyond 64 bits, in little-endian two's complement.
+    BigInt(Vec<u8>),
+    Float(f64),
+    Str(String),
+    Bytes(Vec<u8>),
+    List(Vec<Value>),
+    Tuple(Vec<Value>),
+    /// Keys and values, in order. A key is a scalar, or a tuple of scalars.
+    Dict(Vec<(Value, Value)>),
+}
+
+impl Value {
+    /// A dict with text keys.
+    pub fn dict<K: Into<String>>(entries: impl IntoIterator<Item = (K, Self)>) -> Self {
+        Self::Dict(entries.into_iter().map(|(key, value)| (Self::Str(key.into()), value)).collect())
+    }
+
+    /// A dict's value for a text key.
+    pub fn get(&self, key: &str) -> Option<&Self> {
+        let Self::Dict(entries) = self else { return None };
+        entries.iter().rfind(|(known, _)| known.as_str() == Some(key)).map(|(_, value)| value)
+    }
+
+    /// The tensor, if it is one.
+    pub fn as_tensor(&self) -> Option<&Tensor> {
+        if let Self::Tensor(tensor) = self { Some(tensor) } else { None }
+    }
+
+    /// The integer, if it is one of 64 bits.
+    pub fn as_int(&self) -> Option<i64> {
+        if let Self::Int(number) = self { Some(*number) } else { None }
+    }
+
+    /// The number, if it is a float or an integer of 64 bits.
+    pub fn as_float(&self) -> Option<f64> {
+        if let Self::Float(number) = self { Some(*number) } else { self.as_int().map(|n| n as f64) }
+    }
+
+    /// The text, if it is a str.
+    pub fn as_str(&self) -> Option<&str> {
+        if let Self::Str(text) = self { Some(text) } else { None }
+    }
+
+    /// The tensor, or an error that says what it is in its place.
+    #[inline]
+    pub fn into_tensor(self) -> Result<Tensor> {
+        match self {
+            Self::Tensor(tensor) => Ok(tensor),
+            other => Err(other.is_not("a tensor")),
+        }
+    }
+
+    /// Its tensors, in order.
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        let mut pending = Few::from([self]);
+        std::iter::from_fn(move || {
+            loop {
+                match pending.pop()? {
+                    Self::Tensor(tensor) => return Some(tensor),
+                    Self::List(items) | Self::Tuple(items) => pending.extend(items.iter().rev()),
+                    Self::Dict(entries) => pending.extend(entries.iter().rev().map(|e| &e.1)),
+                    _ => {}
+                }
+            }
+        })
+    }
+
+    /// Waits until its owner's work on it has finished. Fails if that owner died first.
+    pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
+        let storages = self.tensors().map(Tensor::storage).collect::<Result<Few<_>>>()?;
+        share::wait(&storages, seconds(timeout))
+    }
+
+    pub(crate) fn is_not(&self, wanted: &str) -> crate::Error {
+        let kind = match self {
+            Self::None => "None",
+            Self::Tensor(_) => "a tensor",
+            Self::Bool(_) => "a bool",
+            Self::Int(_) => "an int",
+            Self::BigInt(_) => "an int beyond 64 bits",
+            Self::Float(_) => "a float",
+            Self::Str(_) => "a str",
+            Self::Bytes(_) => "bytes",
+            Self::List(_) => "a list",
+            Self::Tuple(_) => "a tuple",
+            Self::Dict(_) => "a dict",
+        };
+        error!(InvalidArgument, "this value is {kind}, and not {wanted}")
+    }
+}
+
+macro_rules! conversions {
+    ($($type:ty => $variant:ident),+) => {$(
+        impl From<$type> for Value {
+            fn from(value: $type) -> Self {
+                Self::$variant(value.into())
+            }
+        }
+    )+};
+}
+
+conversions!(Tensor => Tensor, bool => Bool, i64 => Int, i32 => Int, f64 => Float);
+conversions!(String => Str, &str => Str, &[u8] => Bytes, Vec<Value> => List);

@@ -1,0 +1,205 @@
+//! The sending end of a channel.
+
+use std::ops::Deref;
+use std::time::Duration;
+
+use super::packing::Packer;
+use super::stream::On;
+use super::{Device, Layout, Shareable, Stream, Tensor, Value, seconds};
+use crate::manifest::Name;
+use crate::os::{Local, Patience, exit};
+use crate::{Result, channel};
+
+/// How a [`Writer`] is opened.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct WriterOptions {
+    depth: i64,
+    device: Option<Device>,
+}
+
+impl Default for WriterOptions {
+    fn default() -> Self {
+        Self { depth: 4, device: None }
+    }
+}
+
+impl WriterOptions {
+    /// A depth of 4, with frames staying on their devices.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The frames that the ring keeps, and that each reader may hold. At least 2.
+    pub fn depth(self, depth: i64) -> Self {
+        Self { depth, ..self }
+    }
+
+    /// Puts frames there, so that a CPU image can be sent into GPU slots.
+    pub fn device(self, device: impl Into<Option<Device>>) -> Self {
+        Self { device: device.into(), ..self }
+    }
+
+    /// Takes the name, which has one live writer.
+    pub fn open(&self, name: &str) -> Result<Writer> {
+        let place = self.device.map(Device::place).transpose()?;
+        let writer = channel::Writer::open(Name::parse(name.as_bytes())?, self.depth, place)?;
+        Ok(Writer(Local::new(writer)))
+    }
+}
+
+/// How one frame is sent.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct SendOptions {
+    meta: Value,
+    timestamp_ns: Option<i64>,
+    timeout: Option<f64>,
+    stream: Option<Stream>,
+}
+
+impl SendOptions {
+    /// No meta, the time of sending, no timeout, and the tensors' own streams.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A value of up to 64 KiB, with no tensors, that travels with the frame.
+    pub fn meta(self, meta: impl Into<Value>) -> Self {
+        Self { meta: meta.into(), ..self }
+    }
+
+    /// In place of `CLOCK_MONOTONIC` now.
+    pub fn timestamp_ns(self, timestamp_ns: impl Into<Option<i64>>) -> Self {
+        Self { timestamp_ns: timestamp_ns.into(), ..self }
+    }
+
+    /// The wait for room, where a reader in [`Mode::All`](super::Mode::All) is `depth` behind.
+    pub fn timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
+        Self { timeout: seconds(timeout), ..self }
+    }
+
+    /// The stream that copies the frame, or that fills a loan.
+    pub fn stream(self, stream: &Stream) -> Self {
+        Self { stream: Some(stream.clone()), ..self }
+    }
+}
+
+/// Sends frames to any number of readers. Dropping it closes the channel.
+///
+/// ```
+/// use cudashare::{Device, Layout, Reader, SendOptions, Tensor, Writer};
+///
+/// # let name = &format!("camera-{}", std::process::id());
+/// let writer = Writer::open(name)?;
+/// let reader = Reader::open(name)?;
+///
+/// let image = Tensor::from_slice(&[1u8, 2], &[2], Device::Cpu)?;
+/// writer.send_with(&image, &SendOptions::new().meta("first"))?;
+/// let slot = writer.loan(Layout::of::<u8>(&[2]), Device::Cpu)?;
+/// slot.copy_from_slice(&[3u8, 4])?;
+/// slot.send()?;
+/// writer.close()?;
+///
+/// let mut seen = Vec::new();
+/// for frame in &reader {
+///     seen.push(frame?.data.into_tensor()?.to_vec::<u8>()?);
+/// }
+/// assert_eq!(seen, [[1, 2], [3, 4]]);
+/// # Ok::<(), cudashare::Error>(())
+/// ```
+pub struct Writer(Local<channel::Writer>);
+
+impl Writer {
+    /// With the default [`WriterOptions`].
+    pub fn open(name: &str) -> Result<Self> {
+        WriterOptions::new().open(name)
+    }
+
+    fn core(&self) -> Result<&channel::Writer> {
+        self.0.get("writer")
+    }
+
+    /// Copies the value into a slot, and returns the frame's number, counted from 0.
+    pub fn send(&self, value: &impl Shareable) -> Result<u64> {
+        self.send_with(value, &SendOptions::new())
+    }
+
+    /// Like [`send`](Self::send).
+    pub fn send_with(&self, value: &impl Shareable, options: &SendOptions) -> Result<u64> {
+        let (writer, meta) = (self.core()?, Packer::meta(&options.meta)?);
+        Packer::hand_over(value, options.stream.as_ref(), |value, streams| {
+            writer.send(value, meta, options.timestamp_ns, options.timeout, streams)
+        })
+    }
+
+    /// A slot to fill, which is then sent with no copy. `None` is the writer's device, or the CPU.
+    pub fn loan(&self, layout: Layout, device: impl Into<Option<Device>>) -> Result<Loan> {
+        self.loan_with(layout, device, &SendOptions::new())
+    }
+
+    /// Like [`loan`](Self::loan), with the timeout and the stream of the options.
+    pub fn loan_with(
+        &self,
+        layout: Layout,
+        device: impl Into<Option<Device>>,
+        options: &SendOptions,
+    ) -> Result<Loan> {
+        let (layout, place) = (layout.for_new_memory()?, device.into().map(Device::place));
+        let stream = options.stream.clone().unwrap_or_default();
+        let lent = self.core()?.loan(layout, place.transpose()?, options.timeout, &On(&stream));
+        let (loan, opened) = stream.outlast(lent)?;
+        Ok(Loan { slot: Tensor::single(Ok(opened), &stream)?, loan: Local::new(loan) })
+    }
+
+    /// Waits until there are that many readers, and returns how many there are.
+    pub fn wait_for_readers(
+        &self,
+        count: usize,
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<usize> {
+        self.core()?.wait_for_readers(count.try_into().unwrap_or(i64::MAX), seconds(timeout))
+    }
+
+    /// Frees the name, and waits until the last frames are finished. Readers drain, and then end.
+    pub fn close(&self) -> Result<()> {
+        self.core().map_or(Ok(()), |writer| writer.close(Patience::FOREVER))
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        let _ = self.core().and_then(|writer| writer.close(exit::patience()));
+    }
+}
+
+/// A slot that is being filled, as a [`Tensor`]. Dropping it sends nothing.
+#[must_use = "a loan is sent only by `send`"]
+pub struct Loan {
+    slot: Tensor,
+    loan: Local<channel::Loan>,
+}
+
+impl Loan {
+    /// Sends the slot, behind the work of every stream that it was used on, and returns its number.
+    #[inline]
+    pub fn send(self) -> Result<u64> {
+        self.send_with(&SendOptions::new())
+    }
+
+    /// Like [`send`](Self::send), with the meta and the timestamp of the options.
+    #[inline]
+    pub fn send_with(self, options: &SendOptions) -> Result<u64> {
+        let (loan, stream) = (self.loan.into_inner("loan")?, &self.slot.stream);
+        let (meta, time) = (Packer::meta(&options.meta)?, options.timestamp_ns);
+        stream.outlast(loan.commit(meta, time, &|gpu| stream.pick(gpu)))
+    }
+}
+
+impl Deref for Loan {
+    type Target = Tensor;
+
+    fn deref(&self) -> &Tensor {
+        &self.slot
+    }
+}
