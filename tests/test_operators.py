@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.machine import VERSIONS, on_host
+from harness.machine import VERSIONS, on_cuda, on_host
 
 every_version = pytest.mark.parametrize("version", VERSIONS)
 # Torch 2.16 has no torch.jit.script, but every version compiles source text.
@@ -61,7 +61,14 @@ def test_the_schemas_are_the_documented_ones(borrow, version):
         "cudashare::send(str channel, Tensor x) -> ()",
         "cudashare::recv(str channel, float? timeout=None) -> Tensor",
         "cudashare::close(str channel) -> ()",
-    } <= set(schemas)
+        "cudashare::share_dict(Dict(str, Tensor) x, int? readers=1, float? ttl=300., "
+        "bool? copy=None) -> str",
+        "cudashare::open_dict(str source, float? timeout=10.) -> Dict(str, Tensor)",
+        "cudashare::send_dict(str channel, Dict(str, Tensor) x) -> int",
+        "cudashare::recv_dict(str channel, float? timeout=None) -> (Dict(str, Tensor) data, "
+        "str source, int seq)",
+        "cudashare::recv_copy(str channel, int[] size, ScalarType dtype, Device device) -> Tensor",
+    } == set(schemas)
 
 
 @every_version
@@ -91,6 +98,123 @@ def test_torchscript_neither_merges_nor_drops_nor_pre_runs_an_operator(borrow, v
     owner("script.hang_up()")
     assert "ClosedError: " in reader.error("script.skip_one()").message
     reader("script.hang_up()")
+
+
+MODEL = """
+def forward(self, x: Tensor) -> List[Tensor]:
+    torch.ops.NAMESPACE.recv_copy("in", [1], torch.float32, x.device)
+    a = torch.ops.NAMESPACE.recv_copy("in", [1], torch.float32, x.device)
+    b = torch.ops.NAMESPACE.recv_copy("in", [1], torch.float32, x.device)
+    torch.ops.NAMESPACE.send("out", self.weight)
+    torch.ops.NAMESPACE.send("out", a)
+    torch.ops.NAMESPACE.send("out", a)
+    torch.ops.cudashare.recv_dict("dicts")
+    c, _, _ = torch.ops.cudashare.recv_dict("dicts")
+    torch.ops.cudashare.send_dict("dicts", {"x": self.weight})
+    torch.ops.cudashare.send_dict("dicts", {"x": b})
+    token = torch.ops.cudashare.share_dict({"x": self.weight}, 2)
+    torch.ops.cudashare.open_dict(token)
+    self.token = token
+    return [a, b, c["x"].clone(), torch.ops.cudashare.open_dict(token)["x"]]
+""".replace("torch.float32", "6")
+FROZEN = """
+    from harness import twins
+
+    model = type(name, (torch.jit.ScriptModule,), {})()
+    model._c._register_attribute("weight", torch._C.TensorType.get(), torch.tensor([0.5]))
+    model._c._register_attribute("token", torch._C.StringType.get(), "")
+    model.define(source)
+    feed, out, dicts = (cudashare.Writer(name, depth=16) for name in ["in", "out", "dicts"])
+    answers = cudashare.Reader("out")
+    for _ in "ab":
+        dicts.send({"x": torch.tensor([-1.0])})
+    frozen = torch.jit.optimize_for_inference(torch.jit.freeze(model.eval()))
+
+    def run(start):
+        for value in range(start, start + 3):
+            feed.send(torch.tensor([float(value)]))
+        results, sent = [x.item() for x in frozen(torch.ones(1))], []
+        with contextlib.suppress(cudashare.TimeoutError):
+            while True:
+                sent.append(answers.recv(0).data.item())
+        return results, sent
+"""
+
+
+# Torch 2.16 freezes only from C++, as tests/test_service.py does.
+@pytest.mark.parametrize("version", VERSIONS[:-1])
+@on_host
+def test_freezing_and_repeated_runs_leave_every_call_in_place(spawn, version):
+    process = spawn(version)
+    expected = [
+        ([s + 1, s + 2, s - 8 if s else -1, 0.5], [0.5, s + 1, s + 1]) for s in range(0, 50, 10)
+    ]
+    process(FROZEN, name="Model", source=MODEL.replace("NAMESPACE", "cudashare"))
+    assert process("[run(start) for start in range(0, 50, 10)]") == expected
+    assert "NotFoundError" in process.error("cudashare.open(frozen.token)").kinds
+    # The control: operators that are defined the default way lose calls.
+    process("[torch.ops.cudashare.close(name) for name in ['in', 'out', 'dicts']]")
+    control = "".join(line for line in MODEL.splitlines(True) if "recv_copy" not in line)
+    control = control.replace("NAMESPACE", "twin").replace(":\n", ":\n    a, b = x, x\n", 1)
+    process(FROZEN, name="Control", source=control)
+    assert process("[run(start) for start in range(0, 50, 10)][-1][1]") != [0.5, 1, 1]
+
+
+@every_version
+def test_a_dict_keeps_its_order_and_its_shared_storage(borrow, version):
+    owner, reader = borrow("owner", version), borrow("reader")
+    owner("x = place(torch.arange(6.0)); d = {'z': x, 'é': x.view(2, 3).t(), 'a': x[:0]}")
+    describe = """
+        storages = {v.untyped_storage()._cdata for v in d.values()}
+        [(key, read(value), value.stride()) for key, value in d.items()], len(storages)
+    """
+    expected = owner(describe)
+    reader("ops = torch.ops.cudashare")
+    reader("d = ops.open_dict(t)", t=owner("ops = torch.ops.cudashare; ops.share_dict(d)"))
+    assert reader(describe) == expected
+    assert owner("[ops.send_dict('dict/a', value) for value in ({}, d)]") == [0, 1]
+    assert reader("ops.recv_dict('dict/*', 10.0)") == ({}, "dict/a", 0)
+    assert reader("d, *rest = ops.recv_dict('dict/*', 10.0); rest") == ["dict/a", 1]
+    assert reader(describe) == expected
+    owner(
+        "d = ops.open_dict(t); ops.close('dict/a')",
+        t=reader("ops.close('dict/*'); cudashare.share(d)"),
+    )
+    assert owner(describe) == expected
+
+
+@on_host
+@pytest.mark.parametrize("value", ["x", "[x]", "{1: x}", "{'a': 1}", "{'a': {'b': x}}"])
+def test_open_dict_refuses_any_other_value_without_spending_the_token(owner, value):
+    owner(f"x = filled(1); token = cudashare.share({value})")
+    message = owner.error("torch.ops.cudashare.open_dict(token)").message
+    assert message.startswith("UnsupportedError: ") and "not a dict from str to tensors" in message
+    owner("cudashare.open(token); None")
+
+
+def test_recv_copy_gives_memory_of_its_own_and_holds_no_frame(owner, reader):
+    owner("w = cudashare.Writer('copies', depth=2)")
+    reader("ops = torch.ops.cudashare; ops.open_reader('copies'); kept = []")
+    for value, device in enumerate(["DEVICE", "'cpu'", "DEVICE", "'cpu'", "DEVICE"]):
+        owner("x = torch.full([2], value); w.send(x.to(DEVICE) if value < 3 else x)", value=value)
+        reader(f"kept.append(ops.recv_copy('copies', [2], torch.int64, {device}))")
+        assert reader(f"kept[-1].device.type == {device}")
+    assert reader("[read(x) for x in kept]") == [[value] * 2 for value in range(5)]
+    for wanted in "[3], torch.int64", "[2], torch.float64":
+        owner("w.send(x)")
+        message = reader.error(f"ops.recv_copy('copies', {wanted}, 'cpu')").message
+        assert message.startswith("InvalidArgumentError: ") and "int64 of shape [2]" in message
+    reader("ops.close('copies')")
+
+
+@on_cuda
+def test_recv_copy_follows_the_writers_work(owner, reader):
+    owner("w = cudashare.Writer('late'); x = filled(1); w.send(x)")
+    copy = "peek(torch.ops.cudashare.recv_copy('late', [4096], torch.uint8, 'cuda'))"
+    assert reader(f"x = cudashare.open(t); {copy}", t=owner("cudashare.share(x)")) == {1}
+    owner("busy(400); w.send(fill(x, 2))")
+    assert reader(f"peek(x), {copy}") == ({1}, {2})
+    reader("torch.ops.cudashare.close('late')")
 
 
 def test_operators_and_python_calls_act_on_one_state(owner, reader):
@@ -141,6 +265,8 @@ def test_the_operator_refuses_a_tree_without_spending_the_token(owner, reader):
         ("share(torch.ones(1), 0)", "InvalidArgumentError: readers"),
         ("share(torch.ones(1), copy=False)", "NotShareableError: "),
         ("share(torch.eye(2).to_sparse())", "NotShareableError: a sparse"),
+        ("share(torch.ones(1, device='meta'))", "NotShareableError: a tensor on device meta"),
+        ("share_dict({'a': torch.eye(2).to_sparse()})", "NotShareableError: a sparse"),
         ("publish('*', torch.ones(1))", "InvalidArgumentError: "),
         ("unpublish('nobody')", "NotFoundError: "),
         ("open_writer('a', 1)", "InvalidArgumentError: depth"),

@@ -6,13 +6,14 @@ from typing import NoReturn
 
 import torch
 
-from . import _core
+from . import _compile, _core
 from ._adapters import Memory
 from .errors import UnsupportedError
 
 OPERATORS = (
     *("share", "open", "publish", "unpublish", "empty", "from_pointer", "open_ipc_handle"),
     *("open_writer", "open_reader", "send", "recv", "close"),
+    *("share_dict", "open_dict", "send_dict", "recv_dict", "recv_copy"),
 )
 
 
@@ -29,6 +30,8 @@ def register() -> None:
 
     for operator in OPERATORS if problem else ():
         setattr(torch.ops.cudashare, operator, unavailable)
+    if not problem:
+        _compile.guard(OPERATORS)
 
 
 def describe(x: torch.Tensor) -> Memory | str:
