@@ -5,21 +5,33 @@ PYTHON ?= python3
 # Torch 2.1 has no wheels after Python 3.11, and the later ones need it. uv finds or fetches it.
 TORCH_PYTHON ?= 3.11
 
-packages-2.1 := torch==2.1.2 "numpy<2"
-packages-2.3 := torch==2.3.1 "numpy<2"
-packages-2.5 := torch==2.5.1 numpy
+# The torch.compile of the first three needs setuptools, and does not say so.
+packages-2.1 := torch==2.1.2 "numpy<2" "setuptools<70"
+packages-2.3 := torch==2.3.1 "numpy<2" setuptools
+packages-2.5 := torch==2.5.1 numpy setuptools
 packages-2.11 := torch==2.11.0 torchvision==0.26.0 numpy timm transformers
 packages-2.16 := torch==2.16.0 numpy
+# A version with no shipped shim, and a patch release of one that has one.
+packages-2.8 := torch==2.8.0 numpy
+packages-2.5.0 := torch==2.5.0 numpy
 
 UV := .venvs/uv/bin/uv
+INSTALL := $(UV) pip install --quiet --reinstall --no-cache --no-index
 TOOLS := .venvs/tools/bin
 RUST_SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src -name '*.rs')
 SHIM_SOURCES := $(wildcard cpp/shim/*)
-PACKAGE := pyproject.toml setup.py $(wildcard python/cudashare/*.* cpp/include/*)
-CPP_SOURCES := $(shell find cpp tests examples -name '*.cpp' -o -name '*.cc' -o -name '*.c' -o -name '*.h' -o -name '*.hpp')
-WHEEL := build/wheel/.built
+PACKAGE := pyproject.toml setup.py $(shell find python/cudashare cpp/include cpp/cmake -type f ! -name '*.pyc')
+CPP_SOURCES := $(shell find cpp tests examples benches -name target -prune -o -type f \( -name '*.cpp' -o -name '*.cc' -o -name '*.c' -o -name '*.h' -o -name '*.hpp' \) -print)
+# Where the shims and the wheel go. `make dist` has a directory of its own.
+OUT := build
+WHEEL := $(OUT)/wheel/.built
 
-.PHONY: demo test rust-test lint venvs dist clean
+# tch needs exactly the libtorch of torch 2.11, so its feature is left out where TORCH lacks that.
+TCH := $(if $(filter 2.11,$(TORCH)),.venvs/torch-2.11/.made)
+FEATURES := --features cudarc $(if $(TCH),--features tch)
+WITH_LIBTORCH := LIBTORCH="$$(echo $(CURDIR)/.venvs/torch-2.11/lib/python*/site-packages/torch)"
+
+.PHONY: demo test test-dist rust-test lint venvs dist bench-native clean
 .SECONDARY:
 
 demo:
@@ -28,17 +40,29 @@ demo:
 
 # Downloads and builds overlap. Tests marked `alone` count free GPU memory, so they run by themselves.
 test:
-	@$(MAKE) --no-print-directory --jobs 3 --output-sync lint rust-test venvs .venvs/tools/.installed
+	@$(MAKE) --no-print-directory --jobs 3 --output-sync lint rust-test venvs environments \
+		.venvs/tools/.installed
 	TORCH="$(TORCH)" $(TOOLS)/pytest -m "not alone" --numprocesses 3 --dist loadfile
 	TORCH="$(TORCH)" $(TOOLS)/pytest -m alone
 
-rust-test:
-	cargo test --locked
+# What takes too long for every run: the packages as users install them, and more torch versions.
+test-dist: dist build/shim-2.11.built .venvs/torch-2.8/.made .venvs/torch-2.5.0/.made
+	for name in tools $(ALL_TORCH:%=torch-%); do \
+		rm -f .venvs/$$name/.installed; $(INSTALL) --python .venvs/$$name dist/*.whl || exit; done
+	TEST_DIST=1 $(TOOLS)/pytest tests/test_packages.py tests/test_compile.py
+	cargo package --locked --allow-dirty
+	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --features cudarc
+	cargo clippy --locked --release --manifest-path benches/native/Cargo.toml -- -D warnings
 
-lint: .venvs/tools/.made
+# This also builds the Rust programs that the Python tests run.
+rust-test: $(TCH)
+	$(WITH_LIBTORCH) cargo test --locked $(FEATURES)
+
+lint: .venvs/tools/.made $(TCH)
 	@(cargo fmt --version && cargo clippy --version) >/dev/null || rustup component add rustfmt clippy
 	cargo fmt --check
-	cargo clippy --locked --all-targets -- -D warnings
+	cargo fmt --check --manifest-path benches/native/Cargo.toml
+	$(WITH_LIBTORCH) cargo clippy --locked $(FEATURES) --all-targets -- -D warnings
 	cargo clippy --locked --features python -- -D warnings
 	$(TOOLS)/ruff check
 	$(TOOLS)/ruff format --check
@@ -47,14 +71,22 @@ lint: .venvs/tools/.made
 
 venvs: $(TORCH:%=.venvs/torch-%/.installed)
 
-dist: $(ALL_TORCH:%=build/shim-%.built)
-	@$(MAKE) --no-print-directory $(WHEEL) TORCH="$(ALL_TORCH)"
+include cpp/manylinux.mk
+include tests/environments.mk
+
+dist: $(TOOLCHAIN)/.made target/debug/build-shim .venvs/tools/.made
+	$(WITH_TOOLCHAIN) $(MAKE) --no-print-directory OUT=build/manylinux TORCH="$(ALL_TORCH)" \
+		build/manylinux/wheel/.built
 	rm -rf dist
 	$(UV) build --quiet --sdist --out-dir dist
-	cp build/wheel/*.whl dist
+	PATH="$(CURDIR)/$(TOOLS):$$PATH" auditwheel repair --plat $(PLATFORM) --only-plat \
+		--exclude libc10.so --exclude libtorch_cpu.so --wheel-dir dist build/manylinux/wheel/*.whl
+
+bench-native: .venvs/torch-2.11/.installed
+	.venvs/torch-2.11/bin/python benches/native.py
 
 clean:
-	rm -rf build dist target .venvs
+	rm -rf build dist target benches/native/target .venvs
 
 $(UV):
 	$(PYTHON) -m venv .venvs/uv
@@ -72,25 +104,25 @@ $(UV):
 	touch $@
 
 .venvs/%/.installed: .venvs/%/.made $(WHEEL)
-	$(UV) pip install --quiet --python $(@D) --reinstall --no-cache --no-index build/wheel/*.whl
+	$(INSTALL) --python $(@D) build/wheel/*.whl
 	touch $@
 
-target/release/build-shim: $(RUST_SOURCES) $(SHIM_SOURCES)
-	cargo build --locked --release --bin build-shim
+target/debug/build-shim: $(RUST_SOURCES) $(SHIM_SOURCES)
+	cargo build --locked --bin build-shim
 	touch $@
 
 # A changed source makes every shim stale, also those of versions that TORCH leaves out.
-build/shim-sources.seen: $(SHIM_SOURCES) src/libtorch/compile.rs
-	rm -rf build/shims
-	mkdir -p build/shims
+$(OUT)/shim-sources.seen: $(SHIM_SOURCES) src/libtorch/compile.rs
+	rm -rf $(OUT)/shims
+	mkdir -p $(OUT)/shims
 	touch $@
 
-build/shim-%.built: build/shim-sources.seen .venvs/torch-%/.made | target/release/build-shim
-	CXXFLAGS="-Wall -Wextra -Werror" target/release/build-shim \
-		.venvs/torch-$*/lib/python*/site-packages/torch build/shims
+$(OUT)/shim-%.built: $(OUT)/shim-sources.seen .venvs/torch-%/.made | target/debug/build-shim
+	CXXFLAGS="-Wall -Wextra -Werror $$CXXFLAGS" target/debug/build-shim \
+		.venvs/torch-$*/lib/python*/site-packages/torch $(OUT)/shims
 	touch $@
 
-$(WHEEL): $(RUST_SOURCES) $(PACKAGE) $(TORCH:%=build/shim-%.built) | $(UV)
-	rm -rf build/wheel build/lib*
-	$(UV) build --quiet --wheel --out-dir build/wheel
+$(WHEEL): $(RUST_SOURCES) $(PACKAGE) $(TORCH:%=$(OUT)/shim-%.built) | $(UV)
+	rm -rf $(@D) build/lib*
+	CUDASHARE_SHIMS=$(OUT)/shims $(UV) build --quiet --wheel --out-dir $(@D)
 	touch $@
