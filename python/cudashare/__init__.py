@@ -34,6 +34,7 @@ from ._core import (
     wait_published,
     wait_released,
 )
+from ._paths import cmake_prefix_path
 from ._pool import pool
 from ._shared_stream import SharedStream
 from .errors import (
@@ -76,6 +77,7 @@ __all__ = [
     "Writer",
     "__version__",
     "attach",
+    "cmake_prefix_path",
     "compat",
     "empty",
     "from_pointer",
