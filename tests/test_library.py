@@ -1,20 +1,15 @@
-"""libcudashare.so, in programs with no Python."""
+"""libcudashare.so, and what loading the core does to a process."""
 
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from harness import machine, native
-from harness.machine import on_host
+from harness.machine import VERSIONS, on_host, on_sim
 
 NATIVE = Path(__file__).with_name("native")
-RELAY = """
-def forward(self, token: str) -> str:
-    x = torch.ops.cudashare.open(token)
-    x.copy_(x.cpu() + 1)
-    return torch.ops.cudashare.share(x)
-"""
 
 
 @on_host
@@ -31,23 +26,48 @@ def test_a_c_program_loads_the_library_with_nothing_else(borrow):
     ]
 
 
-@pytest.mark.parametrize("version", ["2.1", "2.11"])
-def test_a_libtorch_program_uses_the_operators(backend, borrow, owner, version, tmp_path):
-    theirs = borrow("reader", version)
-    program = native.build_with_libtorch(NATIVE / "relay.cpp", theirs)
+@on_host
+def test_the_c_abi_works_and_refuses_bad_input(backend, camera):
+    program = native.build("cc", NATIVE / "abi.c", native.package(camera), "-std=c99", "-pedantic")
+    subprocess.run([*machine.prefix(backend), program], check=True, timeout=60)
 
-    model = str(tmp_path / "relay.pt")
-    theirs("m = torch.jit.ScriptModule(); m.define(source); m.save(path)", source=RELAY, path=model)
-    token = owner("x = place(torch.tensor([1, 2])); cudashare.share(x)")
-    command = [*machine.prefix(backend), program, model, token]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
-        returned = child.stdout.readline()
-        maps = Path(f"/proc/{child.pid}/maps").read_text()
-        assert owner(
-            "y = cudashare.open(t); read(x), y.data_ptr() == x.data_ptr()", t=returned
-        ) == ([2, 3], True)
-    assert child.returncode == 0
-    assert f"shim-torch{version}-abi" in maps and "libpython" not in maps
+
+@on_host
+def test_both_builds_export_exactly_what_the_header_declares(camera):
+    package = native.package(camera)
+    header = re.sub(
+        r"/\*.*?\*/", "", (package / "include/cudashare.h").read_text(), flags=re.DOTALL
+    )
+    for library in "libcudashare.so", "_core.abi3.so":
+        symbols = subprocess.check_output(
+            ["nm", "-D", "--defined-only", package / library], text=True
+        )
+        assert {*re.findall(r" (cudashare_\w+)", symbols)} == {
+            *re.findall(r"(cudashare_\w+)\(", header)
+        }
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@on_sim
+def test_importing_starts_no_thread_and_no_cuda(spawn, version):
+    process = spawn(version, setup="import os, sys, torch\nfrom sim import driver")
+    process(
+        """
+        def state():
+            try:
+                driver.get("cuDeviceGetCount")
+                started = True
+            except driver.CudaError:
+                started = False
+            return len(os.listdir("/proc/self/task")), started, "torch._dynamo" in sys.modules
+        """
+    )
+    threads, *others = before = process("state()")
+    assert others == [False, False]
+    assert process("import cudashare; state()") == before
+    # The control: the first use starts both.
+    after = process("x = cudashare.empty(1, dtype='uint8', device='cuda'); state()")
+    assert after[0] > threads and after[1]
 
 
 @on_host

@@ -1,0 +1,156 @@
+"""C, C++ and Rust programs, with no Python in their processes, and Python at the other end."""
+
+import contextlib
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import machine, native
+from harness.machine import on_cuda
+
+NATIVE, EXAMPLES = Path(__file__).with_name("native"), machine.ROOT / "examples"
+both_string_abis = pytest.mark.parametrize("version", ["2.1", "2.11"])
+
+
+@both_string_abis
+def test_the_cpp_header_shares_sends_and_throws(backend, version):
+    program = native.build_with_libtorch(NATIVE / "peer.cpp", native.installation(version))
+    device = "cpu" if backend == "host" else "cuda:0"
+    subprocess.run([*machine.prefix(backend), program, device], check=True, timeout=120)
+
+
+@pytest.mark.parametrize("order", ["C, tch", "tch, C", "Rust"])
+def test_python_c_and_rust_each_exchange_tensors_with_the_others(backend, owner, order):
+    commands = {
+        "C": lambda: [native.build("cc", EXAMPLES / "relay.c", native.package(owner))],
+        "tch": lambda: native.rust("relay_tch", libtorch=True),
+        "Rust": lambda: native.rust("relay"),
+    }
+    stages = [commands[stage]() for stage in order.split(", ")]
+    owner("x = filled(1); cudashare.publish('stage0', x); w = cudashare.Writer('stage0')")
+    with contextlib.ExitStack() as stack:
+        for number, command in enumerate(stages):
+            names = f"stage{number}", f"stage{number + 1}"
+            stack.enter_context(native.running(backend, *command, *names))
+        # It has passed through every program, and is still the same memory.
+        same = "y = cudashare.open(last, timeout=60); y.data_ptr() == x.data_ptr() and peek(y)"
+        assert owner(same, last=names[1]) == {1}
+        owner("r = cudashare.Reader(last, timeout=60)")
+        for turn in range(10):
+            assert owner(
+                """
+                w.send(torch.tensor([turn, 7.0]).to(DEVICE), meta={"turn": turn}, timestamp_ns=5)
+                frame = r.recv(60)
+                read(frame.data), frame.data.device.type == DEVICE, frame.meta, frame.timestamp_ns
+                """,
+                turn=turn,
+            ) == ([turn + len(stages), 7 + len(stages)], True, {"turn": turn}, 5)
+        assert owner("w.close(); cudashare.unpublish('stage0'); list(r)") == []
+
+
+@pytest.fixture(params=["C", "C++ 2.1", "C++ 2.11", "cudarc", "tch"])
+def program(request):
+    return request.param
+
+
+@pytest.fixture
+def peer(backend, owner, program):
+    """Gives orders to a program of native/peer.*, whose tensors have one letter for a name."""
+    language, _, version = program.partition(" ")
+    if language == "C":
+        command = [native.build_with_driver(NATIVE / "peer.c", owner)]
+    elif language == "C++":
+        command = [native.build_with_libtorch(NATIVE / "peer.cpp", native.installation(version))]
+    else:
+        command = [*native.rust("peer", libtorch=True), language]
+    with native.running(backend, *command) as child:
+
+        def order(verb, name="-", word="-"):
+            print(verb, name, word, file=child.stdin)
+            answer = child.stdout.readline()
+            assert answer, f"the program ended with {child.wait()}"
+            return answer.strip()
+
+        yield order
+
+
+# The program reads before and after the call that orders it. The first read is the control.
+def _reads_after_the_writer(peer, owner):
+    peer("open", "a", owner("x = filled(1); cudashare.share(x)"))
+    assert peer("peek", "a") == "1"
+    token = owner("busy(400); cudashare.share(fill(x, 2))")
+    assert peer("peek", "a") == "1"
+    peer("open", "b", token)
+    assert peer("peek", "b") == "2"
+
+    owner("w = cudashare.Writer('down'); send(w, 3)")
+    peer("recv", "f", "down")
+    assert peer("peek", "f") == "3"
+    owner("busy(400); w.send(fill(x, 4))")
+    assert peer("peek", "a") == "2"
+    peer("recv", "f", "down")
+    assert peer("peek", "f") == "4"
+
+
+def _hold_back(peer, process, value):
+    """Leaves the program's stream waiting, with a tensor g of that value behind the wait."""
+    peer("open", "g", process(f"gate = filled(0); busy(600); cudashare.share(fill(gate, {value}))"))
+
+
+def _writes_before_the_reader(peer, owner, reader):
+    peer("make", "m", 5)
+    assert reader("y = cudashare.open(t); peek(y)", t=peer("share", "m")) == {5}
+    _hold_back(peer, owner, 6)
+    peer("copy", "m", "g")
+    assert reader("peek(y), peek(cudashare.open(t))", t=peer("share", "m")) == ({5}, {6})
+
+    peer("send", "m", "up")
+    assert reader("r = cudashare.Reader('up'); peek(r.recv(10).data)") == {6}
+    _hold_back(peer, owner, 7)
+    peer("copy", "m", "g")
+    peer("send", "m", "up")
+    assert reader("peek(y), peek(r.recv(10).data)") == ({6}, {7})
+    reader("del y")
+
+
+def _holds_until_its_stream_has_passed(peer, owner, reader):
+    for is_busy in False, True:
+        peer("open", "h", owner("t = cudashare.share(filled(1)); t"))
+        if is_busy:
+            _hold_back(peer, reader, 1)
+        peer("drop", "h")
+        assert owner("cudashare.wait_released(t, timeout=wait)", wait=0.1 if is_busy else 10) != (
+            is_busy
+        )
+    assert owner("cudashare.wait_released(t, timeout=10)")
+
+
+def _follows_a_shared_stream(peer, owner, program):
+    owner("s = cudashare.SharedStream('turns'); peek(fill(x, 8))")
+    for verb in "enter", "leave":
+        peer(verb, "-", "turns")
+    owner("with s: busy(400); fill(x, 9)")
+    assert peer("peek", "a") == "8"
+    peer("enter", "-", "turns")
+    assert peer("peek", "a", "raw" if program == "cudarc" else "-") == "9"
+    peer("leave")
+
+
+@on_cuda
+def test_a_program_is_ordered_with_python_in_both_directions(peer, program, owner, reader):
+    _reads_after_the_writer(peer, owner)
+    _writes_before_the_reader(peer, owner, reader)
+    _holds_until_its_stream_has_passed(peer, owner, reader)
+    _follows_a_shared_stream(peer, owner, program)
+
+
+@on_cuda
+@pytest.mark.parametrize("program", ["C"])
+def test_a_stream_is_released_only_once_nothing_uses_it(peer, owner):
+    timeout, done = "6", "0"
+    _hold_back(peer, owner, 1)
+    assert peer("release", "-", 0) == timeout
+    peer("drop", "g")
+    assert peer("release", "-", 0.05) == timeout
+    assert peer("release", "-", 10) == done
