@@ -2,7 +2,6 @@
 // nothing. This one source is built for each minor version and string ABI of torch.
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/from_blob.h>
 #include <torch/library.h>
 
 #include <optional>
@@ -105,13 +104,10 @@ int make_storage(const Bytes* bytes, void** storage) {
                             ? c10::Device(c10::kCPU)
                             : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(bytes->device));
     const int64_t size = static_cast<int64_t>(bytes->size);
-    // The builder behind from_blob, whose deleter is a plain function that `describe` can spot.
-    const auto whole = at::for_blob(bytes->data, size)
-                           .context(bytes->view, core->release)
-                           .options(c10::TensorOptions(device).dtype(c10::kByte))
-                           .target_device(device)
-                           .make_tensor();
-    *storage = new c10::Storage(whole.storage());
+    // The deleter is a plain function, which `describe` can spot. Nothing may resize the storage.
+    c10::DataPtr data(bytes->data, bytes->view, core->release, device);
+    *storage =
+        new c10::Storage(c10::Storage::use_byte_size_t(), size, std::move(data), nullptr, false);
   });
 }
 

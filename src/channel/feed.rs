@@ -233,12 +233,15 @@ impl Feed {
         let seq = if self.options.mode == Mode::Latest { sent - 1 } else { self.next };
         let (hold, mut buffer) = (self.raise(ring.entry(seq)?).ok()?, [0; LARGEST_BODY]);
         let body = hold.copy_frame(&mut buffer).ok()??;
-        let (known, label) = self.known.iter().find_map(|k| Some((k, k.label_in(body)?)))?;
+        let (known, (fence, label)) = self.known.iter().find_map(|k| Some((k, k.read(body)?)))?;
         let Label { timestamp_ns, meta } = Label::decode(label)?;
-        receiver.accept(known.tree(), &|_| false).ok()?;
-        let (data, dropped) = (known.open(hold, &self.tally)?, seq - self.expected);
+        let data = known.open((hold, fence), self.options.finishes(), &self.tally, receiver)?;
+        let (lease, dropped) = (&data.views[0].lease, seq - self.expected);
+        if known.place.gpu().is_some() {
+            self.streams = lease.streams().into_iter().collect();
+        }
         self.consume(seq);
-        let (source, (fences, copies)) = (Arc::clone(&self.name), Default::default());
+        let (source, fences, copies) = (Arc::clone(&self.name), lease.kept.fences.clone(), vec![]);
         let completion = Completion { source, fences, copies };
         let epoch = self.epoch;
         Some(Box::new(Frame { data, meta, seq, timestamp_ns, dropped, epoch, completion }))
@@ -277,8 +280,8 @@ impl Feed {
         }
         let Candidate { seq, hold, mut manifest, label } =
             self.candidate.take().expect("it is ready");
-        let stays = self.options.device.is_none_or(|device| device.gpu().is_none());
-        let known = stays.then(|| Known::new(&manifest, &hold)).flatten();
+        let stays = |known: &Known| self.options.device.is_none_or(|to| to == known.place);
+        let known = Known::new(&manifest, &hold).filter(stays);
         manifest.inherited.retain(|&mut (owner, fence)| !self.inbox.has_passed(owner, fence));
         let opening = match Opening::check(manifest, self.options.device, receiver) {
             Ok(opening) => opening,

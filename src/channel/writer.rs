@@ -217,12 +217,12 @@ impl Loan {
     ) -> Result<u64> {
         let view = self.view.live().expect("a forked child cannot reach a loan");
         let label = label(meta, timestamp_ns)?;
-        if let Some(entry) = self.prepared.as_mut().map_or(Ok(None), |ready| ready.open(&label))? {
-            return self.room.publish(entry);
-        }
-        if let Some(gpu) = view.place.gpu() {
-            let stream = streams(gpu)?;
+        let stream = view.place.gpu().map(streams).transpose()?;
+        if let Some(stream) = stream {
             view.lease.streams().into_iter().try_for_each(|other| stream.follow(other))?;
+        }
+        if let Some(entry) = self.prepared.as_mut().map_or(Ok(None), |p| p.open(&label, stream))? {
+            return self.room.publish(entry);
         }
         let mut value = Value::default();
         value.push_tensor(self.layout, Storage::of(Arc::clone(view)));

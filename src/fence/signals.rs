@@ -67,6 +67,12 @@ impl Signals {
         written.map(|()| fence)
     }
 
+    /// With nothing to wait for there is no fence, and neither side's GPU queue is touched.
+    pub fn signal_unless_idle(&self, stream: Stream) -> Result<Option<Fence>> {
+        let scope = stream.enter()?;
+        (!stream.is_idle(&scope)?).then(|| self.signal(&scope, stream)).transpose()
+    }
+
     /// Fails the fences of a context that has faulted, whose writes will never run. Returns
     /// whether any fence is still pending.
     pub fn fail_faulted(&self) -> bool {

@@ -147,6 +147,13 @@ impl Body {
     }
 }
 
+impl Fence {
+    /// Whether a peer's fence names a word of the page, and a value that one can take.
+    pub fn is_sound(self) -> bool {
+        (self.word as usize) < FENCE_WORDS && self.value >> 62 == 0
+    }
+}
+
 impl Manifest {
     /// The start of the encoded `Body::Frame`, which the label's encoding completes.
     pub fn frame_before_label(&self) -> Vec<u8> {
@@ -157,7 +164,7 @@ impl Manifest {
     fn check(&self) -> Result<(), String> {
         let own = self.devices.iter().filter_map(|device| device.fence.as_ref());
         let mut fences = own.chain(self.inherited.iter().map(|(_, fence)| fence));
-        if fences.any(|fence| fence.word as usize >= FENCE_WORDS || fence.value >> 62 != 0) {
+        if !fences.all(|fence| fence.is_sound()) {
             return Err("a fence is out of range".into());
         }
         let within = |index: Option<u32>, count| index.is_none_or(|i| (i as usize) < count);

@@ -17,7 +17,7 @@ use crate::os::{Mutex, PerProcess};
 #[derive(Default)]
 pub struct Kept {
     pub segments: Few<Arc<Segment>>,
-    pub blocks: Vec<Arc<Block>>,
+    pub blocks: Few<Arc<Block>>,
     pub holds: Few<Arc<Hold>>,
     pub fences: Few<Awaited>,
     /// Only in a lease with a stream, so the reaper drops them, and they may call the driver.

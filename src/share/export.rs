@@ -148,12 +148,8 @@ impl Draft<'_> {
             debug!("{}", explain(&self.manifest, copied, self.options.copy));
         }
         for (device, stream) in self.manifest.devices.iter_mut().zip(&self.streams) {
-            let scope = stream.enter()?;
-            // With nothing to wait for, neither side's GPU queue is touched.
-            if !stream.is_idle(&scope)? {
-                device.fence = Some(self.owner.signals.signal(&scope, *stream)?);
-                self.export.fences.extend(device.fence);
-            }
+            device.fence = self.owner.signals.signal_unless_idle(*stream)?;
+            self.export.fences.extend(device.fence);
         }
         for StorageRef { device, size, .. } in &self.manifest.storages {
             self.export.memory.add(device.map(|at| self.manifest.devices[at as usize].uuid), *size);

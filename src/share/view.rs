@@ -63,7 +63,7 @@ impl View {
 
     /// The first `size` bytes of a block of ours.
     pub fn of_block(place: Place, size: usize, block: Arc<Block>) -> Handle {
-        let lease = Lease::new(Kept { blocks: vec![Arc::clone(&block)], ..Kept::default() });
+        let lease = Lease::new(Kept { blocks: [Arc::clone(&block)].into(), ..Kept::default() });
         let (range, segment) =
             (block.address()..block.address() + size, Arc::clone(&block.segment));
         Self::create(place, range, Arc::new(lease), Some((segment, Claim::Block(block))))

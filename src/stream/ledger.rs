@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::turns::{SIZE, Turns};
 use crate::Result;
-use crate::manifest::{FENCE_WORDS, Fence, PeerId, WIRE_VERSION};
+use crate::manifest::{Fence, PeerId, WIRE_VERSION};
 use crate::os::patience::now;
 
 /// A member writes its block's number at `MARKS_AT + 8 * (number % MARKS)` once the GPU has
@@ -54,11 +54,9 @@ impl Ledger {
         }
         let bytes = page[12..].get(..size).filter(|bytes| crc32fast::hash(bytes) == checksum);
         let sound = |ledger: &Self| {
-            let sound =
-                |fence: Fence| (fence.word as usize) < FENCE_WORDS && fence.value >> 62 == 0;
             ledger.unfinished.len() <= MOST_UNFINISHED
                 && ledger.lost.len() <= MOST_LOST
-                && ledger.unfinished.iter().all(|block| sound(block.fence))
+                && ledger.unfinished.iter().all(|block| block.fence.is_sound())
         };
         let ledger = bytes.filter(|_| version == WIRE_VERSION).map(postcard::from_bytes);
         Ok(ledger.and_then(Result::ok).filter(sound))
