@@ -10,7 +10,7 @@ use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use super::find::file_at;
 use super::{Libtorch, compile, operators, tables};
 use crate::manifest::Dtype;
-use crate::os::{Mutex, PerProcess, singleton};
+use crate::os::{Mutex, PerProcess, debug, singleton};
 use crate::{Kind, Result};
 
 /// A forked child keeps its parent's shim, as it keeps its operators.
@@ -65,9 +65,26 @@ impl Shim {
     fn find(torch: &Libtorch) -> Result<Self> {
         let ours = file_at(Self::load as *const _).filter(|_| torch.is_release());
         let shipped = ours.map(|ours| ours.with_file_name("shims").join(torch.shim_name()));
+        let shipped = shipped.filter(|path| path.exists());
         let shim = match shipped.map(|path| Self::open(torch, &path)) {
-            Some(Ok(shim)) => Ok(shim),
-            _ => compile::cached(torch).and_then(|path| Self::open(torch, &path)),
+            Some(Ok(shim)) => {
+                debug!("takes {:?}, which is shipped for torch {}", shim.path, torch.version);
+                Ok(shim)
+            }
+            other => {
+                let why = match other {
+                    Some(Err(error)) => error.message,
+                    _ if torch.is_release() => "None is shipped for it.".into(),
+                    _ => "It is a nightly or vendor build, so no shipped one is tried.".into(),
+                };
+                debug!("needs a shim of its own for torch {}. {why}", torch.version);
+                let path = compile::cached(torch);
+                let shim = path.and_then(|path| Self::open(torch, &path));
+                shim.inspect(|shim| {
+                    debug!("takes {:?}, which was built on this machine", shim.path)
+                })
+                .inspect_err(|why| debug!("has no shim, and goes through DLPack: {why}"))
+            }
         };
         shim.map_err(|cause| match cause.kind {
             Kind::Interrupted => cause,
