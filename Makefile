@@ -20,7 +20,7 @@ INSTALL := $(UV) pip install --quiet --reinstall --no-cache --no-index
 TOOLS := .venvs/tools/bin
 RUST_SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src -name '*.rs')
 SHIM_SOURCES := $(wildcard cpp/shim/*)
-PACKAGE := pyproject.toml setup.py $(shell find python/cudashare cpp/include cpp/cmake -type f ! -name '*.pyc')
+PACKAGE := pyproject.toml setup.py python/_cudashare_command.py $(shell find python/cudashare cpp/include cpp/cmake -type f ! -name '*.pyc')
 CPP_SOURCES := $(shell find cpp tests examples benches -name target -prune -o -type f \( -name '*.cpp' -o -name '*.cc' -o -name '*.c' -o -name '*.h' -o -name '*.hpp' \) -print)
 # Where the shims and the wheel go. `make dist` has a directory of its own.
 OUT := build
@@ -31,7 +31,7 @@ TCH := $(if $(filter 2.11,$(TORCH)),.venvs/torch-2.11/.made)
 FEATURES := --features cudarc $(if $(TCH),--features tch)
 WITH_LIBTORCH := LIBTORCH="$$(echo $(CURDIR)/.venvs/torch-2.11/lib/python*/site-packages/torch)"
 
-.PHONY: demo test test-dist rust-test lint venvs dist bench-native clean
+.PHONY: demo test test-dist rust-test lint venvs dist bench-native profile clean
 .SECONDARY:
 
 demo:
@@ -63,7 +63,7 @@ lint: .venvs/tools/.made $(TCH)
 	cargo fmt --check
 	cargo fmt --check --manifest-path benches/native/Cargo.toml
 	$(WITH_LIBTORCH) cargo clippy --locked $(FEATURES) --all-targets -- -D warnings
-	cargo clippy --locked --features python -- -D warnings
+	cargo clippy --locked --features python,trace -- -D warnings
 	$(TOOLS)/ruff check
 	$(TOOLS)/ruff format --check
 	$(TOOLS)/mypy
@@ -84,6 +84,16 @@ dist: $(TOOLCHAIN)/.made target/debug/build-shim .venvs/tools/.made
 
 bench-native: .venvs/torch-2.11/.installed
 	.venvs/torch-2.11/bin/python benches/native.py
+
+# The package with the `trace` feature, in a folder of its own.
+profile: .venvs/torch-2.11/.made build/shim-2.11.built
+	PYO3_BUILD_EXTENSION_MODULE=1 cargo build --locked --release --features python,trace --target-dir target/trace
+	rm -rf build/trace
+	mkdir -p build/trace
+	cp -r python/cudashare build/trace
+	cp -r build/shims build/trace/cudashare
+	cp target/trace/release/libcudashare.so build/trace/cudashare/_core.abi3.so
+	PYTHONPATH=build/trace .venvs/torch-2.11/bin/python benches/steps.py
 
 clean:
 	rm -rf build dist target benches/native/target .venvs

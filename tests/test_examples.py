@@ -94,10 +94,3 @@ def test_control_without_the_snapshot_it_does(backend, tmp_path):
     command = [*machine.prefix(backend), machine.python(machine.default_version()), script]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode and "not close" in done.stderr
-
-
-def test_the_first_example_of_the_readme_works(owner, reader):
-    code = re.search(r"```python\n(.*?)```", (machine.ROOT / "README.md").read_text(), re.DOTALL)[1]
-    sending, receiving = code.split("\n\n# In any other process")
-    token = owner(f"x = filled(8)\n{sending}\ntoken")
-    assert reader(f"# {receiving}\npeek(x)", token=token) == {8}

@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness import machine
 from harness.machine import VERSIONS, on_cuda, on_host
 
 every_version = pytest.mark.parametrize("version", VERSIONS)
@@ -47,28 +48,10 @@ def test_the_schemas_are_the_documented_ones(borrow, version):
     schemas = borrow("owner", version)(
         "[str(s) for s in torch._C._jit_get_all_schemas() if s.name.startswith('cudashare::')]"
     )
-    assert {
-        "cudashare::share(Tensor x, int? readers=1, float? ttl=300., bool? copy=None) -> str",
-        "cudashare::open(str source, float? timeout=10.) -> Tensor",
-        "cudashare::publish(str name, Tensor x, bool? copy=None) -> int",
-        "cudashare::unpublish(str name) -> ()",
-        "cudashare::empty(int[] size, ScalarType dtype, Device device) -> Tensor",
-        "cudashare::from_pointer(int ptr, int[] size, ScalarType dtype, bool copy=False) -> Tensor",
-        "cudashare::open_ipc_handle(Tensor handle, int offset, int[] size, ScalarType dtype, "
-        "int device=0) -> Tensor",
-        "cudashare::open_writer(str channel, int depth=4) -> ()",
-        'cudashare::open_reader(str channel, str mode="all", bool reconnect=False) -> ()',
-        "cudashare::send(str channel, Tensor x) -> ()",
-        "cudashare::recv(str channel, float? timeout=None) -> Tensor",
-        "cudashare::close(str channel) -> ()",
-        "cudashare::share_dict(Dict(str, Tensor) x, int? readers=1, float? ttl=300., "
-        "bool? copy=None) -> str",
-        "cudashare::open_dict(str source, float? timeout=10.) -> Dict(str, Tensor)",
-        "cudashare::send_dict(str channel, Dict(str, Tensor) x) -> int",
-        "cudashare::recv_dict(str channel, float? timeout=None) -> (Dict(str, Tensor) data, "
-        "str source, int seq)",
-        "cudashare::recv_copy(str channel, int[] size, ScalarType dtype, Device device) -> Tensor",
-    } == set(schemas)
+    documented = (
+        (machine.ROOT / "docs/operators.md").read_text().split("## Schemas")[1].split("```")[1]
+    )
+    assert {f"cudashare::{line}" for line in documented.splitlines() if line} == set(schemas)
 
 
 @every_version

@@ -92,8 +92,8 @@ class Reader:
 class Owner:
     """Serves one value of 16 bytes, honestly unless a test changes its attributes."""
 
-    def __init__(self):
-        self.id = os.urandom(16)
+    def __init__(self, id=None):
+        self.id = id or os.urandom(16)
         self.pages = [memfd(TABLE_BYTES), memfd(FENCE_BYTES), memfd(HOLD_BYTES)]
         self.segments = {0: (memfd(4096, bytes([7] * 16)), 4096)}
         self.welcome = varint(1, 1) + sized(self.id)

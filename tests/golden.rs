@@ -1,0 +1,132 @@
+//! The messages of each wire version still mean what they meant, and ours still start like them.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+
+use cudashare::manifest::{
+    Body, Device, Dtype, EntryId, Fence, Label, Layout, Manifest, PeerId, Route, SegmentId,
+    SegmentRef, StorageRef, Token, Tree,
+};
+use cudashare::peer::report::{Channel, Entries, Listener, Memory, Report, Subject};
+use cudashare::peer::wire::{Mode, Reply, Request};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+const OWNER: PeerId = PeerId(*b"0123456789abcdef");
+const SEGMENT: SegmentId = SegmentId { owner: OWNER, serial: 300 };
+const ENTRY: EntryId = EntryId { owner: OWNER, index: 5, generation: 1 << 20 };
+
+fn golden(name: &str) -> Option<&'static str> {
+    let mut lines = include_str!("golden/wire-1.txt").lines();
+    lines.find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
+}
+
+fn bytes(hex: &str) -> Vec<u8> {
+    let byte = |at: usize| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
+    (0..hex.len()).step_by(2).map(byte).collect()
+}
+
+fn check<T: Serialize + DeserializeOwned + Debug>(
+    cases: impl IntoIterator<Item = (&'static str, T)>,
+) {
+    let mut missing = String::new();
+    for (name, value) in cases {
+        let ours = postcard::to_stdvec(&value).unwrap();
+        let Some(theirs) = golden(name).map(bytes) else {
+            let hex: Vec<_> = ours.iter().map(|byte| format!("{byte:02x}")).collect();
+            missing += &format!("{name}: {}\n", hex.concat());
+            continue;
+        };
+        let read: T = postcard::from_bytes(&theirs).unwrap();
+        assert_eq!(format!("{read:?}"), format!("{value:?}"), "{name} is misread");
+        assert!(ours.starts_with(&theirs), "{name} would be misread by an earlier release");
+    }
+    assert!(missing.is_empty(), "add these to tests/golden/wire-1.txt:\n{missing}");
+}
+
+#[test]
+fn a_token() {
+    let token = Token { entry: ENTRY, directory: 77 };
+    assert_eq!(Some(&*token.text()), golden("token"));
+    assert_eq!(Token::parse(golden("token").unwrap()).unwrap(), token);
+}
+
+#[test]
+fn requests() {
+    let join = |mode| Request::Join { channel: 9, mode, reader: Some(OWNER) };
+    check([
+        ("hello with no id", Request::Hello { version: 1, reader: None }),
+        ("hello", Request::Hello { version: 1, reader: Some(OWNER) }),
+        ("ask for parts", Request::Parts { segment: SEGMENT, first: 128 }),
+        ("ask for fences", Request::Fences { owner: OWNER }),
+        ("join all", join(Mode::All)),
+        ("join queue", join(Mode::Queue)),
+        ("join latest", join(Mode::Latest)),
+        ("ask for a report", Request::Report),
+    ]);
+}
+
+#[test]
+fn replies() {
+    check([
+        ("refused", Reply::Refused { why: "no".into() }),
+        ("welcome", Reply::Welcome { version: 1, owner: OWNER }),
+        ("parts", Reply::Parts { total: 3, sizes: vec![1 << 21, 1 << 33] }),
+        ("fences", Reply::Fences),
+        ("joined", Reply::Joined { depth: 4, seat: 2, first: 1000 }),
+        ("gone", Reply::Gone),
+        ("slots", Reply::Slots { retired: vec![1], added: vec![(2, 1 << 21)] }),
+        ("upstream", Reply::Upstream { owner: OWNER }),
+        ("here is the report", Reply::Report),
+    ]);
+}
+
+#[test]
+fn bodies_with_gpu_memory() {
+    let (fence, ipc) = (Fence { word: 8, value: 200 }, Route::Ipc { handle: [7; 64], pid: 42 });
+    let segment = |route, readonly| SegmentRef { id: SEGMENT, route, readonly };
+    let storage =
+        StorageRef { device: Some(0), segment: Some(1), origin: Some(0), offset: 512, size: 96 };
+    let layout = Layout::new(Dtype::from_name("complex64").unwrap(), &[2, 3], Some(&[1, 2]));
+    let manifest = Manifest {
+        devices: [Device { uuid: [3; 16], fence: Some(fence) }].into(),
+        origins: [ENTRY].into(),
+        inherited: [(OWNER, fence)].into(),
+        segments: vec![segment(ipc, false), segment(Route::Vmm, true)].into(),
+        storages: [storage].into(),
+        tree: Tree::of(Layout { offset: 4, conjugate: true, ..layout }),
+    };
+    check([
+        ("value", Body::Inline(manifest.clone())),
+        ("frame", Body::Frame(manifest, Label::new(-5, None).unwrap())),
+        ("spilled", Body::Spilled { segment: SEGMENT, offset: 512, size: 900, checksum: 123 }),
+    ]);
+}
+
+#[test]
+fn a_report() {
+    let memory = Memory(vec![(None, 10), (Some([3; 16]), 1 << 33)].into());
+    let holders = BTreeMap::from([(Some(OWNER), memory.clone())]);
+    let readers = vec![Listener { id: None, mode: Mode::Queue, behind: 1, dropped: 2 }];
+    let (name, slots) = ("camera".into(), memory.clone());
+    let channel =
+        Channel { name, depth: 4, closed: true, sent: 9, frames_per_second: 2.5, slots, readers };
+    let subjects = [
+        Subject::Tokens,
+        Subject::Value("a".into()),
+        Subject::OldValues("b".into()),
+        Subject::Frames("c".into()),
+    ];
+    let entries =
+        |subject| (subject, Entries { count: 2, memory: memory.clone(), holders: holders.clone() });
+    let report = Report {
+        pid: 1,
+        command: "python".into(),
+        version: "0.1.0".into(),
+        leases: 3,
+        entries: subjects.map(entries).into(),
+        mapped: [(OWNER, memory)].into(),
+        channels: vec![channel],
+    };
+    check([("report", report)]);
+}
