@@ -1,13 +1,13 @@
 //! Copies between a tensor and Rust's own memory.
 #![allow(unsafe_code)]
 
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU64};
+
 use super::{Dtype, Element, Tensor};
 use crate::Result;
-use crate::cuda::{Gpu, Place};
+use crate::cuda::{Address, Gpu, Place};
 use crate::os::Patience;
-
-/// An address, and where it lies.
-type Address = (Place, usize);
 
 impl Tensor {
     /// The elements in row-major order. It waits for the tensor's stream.
@@ -85,18 +85,45 @@ impl Tensor {
         let on_gpu = |gpu: &'static Gpu| {
             let stream = self.stream.pick(gpu)?;
             let scope = stream.enter()?;
-            // SAFETY: the caller's promise, and the copy has run before this returns.
+            // SAFETY: the caller's promise. The driver is through with pageable memory on return.
             unsafe { stream.transfer(&scope, to, from, size) }?;
             stream.finish(&scope, Patience::FOREVER).map(drop)
         };
         match self.extent().0 {
             _ if size == 0 => {}
             Place::Gpu(gpu) => on_gpu(gpu)?,
-            // SAFETY: the caller's promise. No reference to shared memory is formed, and whatever
-            // bytes a concurrent writer leaves are a valid `Element`.
-            Place::Host => unsafe { std::ptr::copy(from.1 as *const u8, to.1 as *mut u8, size) },
+            // SAFETY: the caller's promise. Whatever bytes a concurrent writer leaves are a valid
+            // `Element`.
+            Place::Host => unsafe {
+                copy_shared(to.1, from.1, size, self.extent().1.contains(&to.1))
+            },
         }
         Ok(())
+    }
+}
+
+/// Copies with atomic accesses to the tensor's end, which another thread may use at the same time.
+/// Relaxed: they order nothing.
+///
+/// # Safety
+/// Both ends have `size` bytes, and no one else uses the one that is not the tensor's.
+unsafe fn copy_shared(to: usize, from: usize, size: usize, into_tensor: bool) {
+    let shared = if into_tensor { to } else { from };
+    let head = (shared.next_multiple_of(8) - shared).min(size);
+    let tail = size - (size - head) % 8;
+    // SAFETY: the caller's promise, and the tensor's end is aligned between `head` and `tail`.
+    unsafe {
+        for at in (0..head).chain(tail..size) {
+            let byte = AtomicU8::from_ptr((from + at) as _).load(Relaxed);
+            AtomicU8::from_ptr((to + at) as _).store(byte, Relaxed);
+        }
+        for at in (head..tail).step_by(8) {
+            let (to, from) = ((to + at) as *mut u64, (from + at) as *mut u64);
+            match into_tensor {
+                true => AtomicU64::from_ptr(to).store(from.read_unaligned(), Relaxed),
+                false => to.write_unaligned(AtomicU64::from_ptr(from).load(Relaxed)),
+            }
+        }
     }
 }
 

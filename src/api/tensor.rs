@@ -11,6 +11,7 @@ use std::time::Duration;
 use super::stream::On;
 use super::{Device, Dtype, Element, Stream, seconds};
 use crate::cuda::Place;
+use crate::peer::{Kept, Lease, reaper};
 use crate::share::{self, Handle, Opened, Storage, View};
 use crate::{Result, manifest};
 
@@ -50,13 +51,22 @@ impl Layout {
 pub(super) struct Foreign {
     pub place: Place,
     pub range: Range<usize>,
-    pub owner: Box<dyn Any + Send + Sync>,
+    pub owner: Arc<dyn Any + Send + Sync>,
+    /// It keeps `owner` for the other streams that the memory is used on.
+    lease: Lease,
 }
 
 #[derive(Clone)]
 pub(super) enum Memory {
     View(Handle),
     Foreign(Arc<Foreign>),
+}
+
+impl Memory {
+    pub fn foreign(place: Place, range: Range<usize>, owner: impl Any + Send + Sync) -> Self {
+        let (owner, lease) = (Arc::new(owner), Lease::new(Kept::default()));
+        Self::Foreign(Arc::new(Foreign { place, range, owner, lease }))
+    }
 }
 
 /// A strided array on the CPU or a GPU. A clone is another view of the same memory.
@@ -112,8 +122,11 @@ impl Tensor {
         if data.is_null() && !range.is_empty() {
             bail!(InvalidArgument, "this tensor has elements, and its data is a null pointer");
         }
-        let foreign = Foreign { place: Place::Host, range, owner: Box::new(owner) };
-        Ok(Self { layout, memory: Memory::Foreign(Arc::new(foreign)), stream: Stream::default() })
+        Ok(Self {
+            layout,
+            memory: Memory::foreign(Place::Host, range, owner),
+            stream: Stream::default(),
+        })
     }
 
     /// A tensor over GPU memory of any context, whose first element is at `data`. The range is
@@ -265,9 +278,16 @@ impl Tensor {
 
     /// Says that it is also used on that stream, so that its memory is not reused too early.
     pub fn record_stream(&self, stream: &Stream) -> Result<()> {
-        let (Some(view), Some(gpu)) = (self.lent()?, self.extent().0.gpu()) else { return Ok(()) };
-        let picked = stream.pick(gpu)?;
-        stream.keep(&view.lease).map(|()| view.lease.use_on(picked))
+        let Some(gpu) = self.lent().map(|_| self.extent().0.gpu())? else { return Ok(()) };
+        let (picked, _attention) = (stream.pick(gpu)?, reaper::attention()?);
+        let lease = match &self.memory {
+            Memory::View(view) => &*view.lease,
+            Memory::Foreign(foreign) => {
+                foreign.lease.keep_owner(0, || Box::new(Arc::clone(&foreign.owner)))?;
+                &foreign.lease
+            }
+        };
+        stream.keep(lease).map(|()| lease.use_on(picked))
     }
 
     /// Waits until its owner's work on it has finished. Fails if that owner died first.

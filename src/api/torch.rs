@@ -4,9 +4,8 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ffi::c_void;
-use std::sync::Arc;
 
-use super::tensor::{Foreign, Memory};
+use super::tensor::Memory;
 use super::{Dtype, Stream, Tensor};
 use crate::Result;
 use crate::libtorch::{self, Described, Shim, TorchStorage};
@@ -34,8 +33,8 @@ impl Tensor {
         // SAFETY: the caller's promise.
         let described = unsafe { Shim::get()?.inspect(tensor) }?;
         let Described { layout, place, range, storage, view } = described;
-        let foreign =
-            || Memory::Foreign(Arc::new(Foreign { place, range, owner: Box::new(storage) }));
+        layout.check(range.len() as u64).map_err(libtorch::refusal)?;
+        let foreign = || Memory::foreign(place, range, storage);
         Ok(Self {
             layout,
             memory: view.map_or_else(foreign, Memory::View),
@@ -53,9 +52,10 @@ impl Tensor {
         let (mut made, mut numbers) = (Few::<TorchStorage>::new(), BTreeMap::new());
         let mut tensors = tensors.peekable();
         while let Some(tensor) = tensors.next() {
-            if !tensor.stream.is_torch() {
-                let tree = Tree::of(tensor.layout.clone());
-                libtorch::accept(&tree, &shim.torch.version, |dtype| shim.has(dtype))?;
+            let tree = Tree::of(tensor.layout.clone());
+            libtorch::accept(&tree, &shim.torch.version, |dtype| shim.has(dtype))?;
+            if matches!(tensor.memory, Memory::Foreign(_)) && !tensor.stream.is_torch() {
+                tensor.on(&Stream::torch())?;
             }
             let storage = match &tensor.memory {
                 Memory::Foreign(foreign) => foreign.owner.downcast_ref().ok_or_else(|| {

@@ -187,9 +187,10 @@ impl Loan {
         self.send_with(&SendOptions::new())
     }
 
-    /// Like [`send`](Self::send), with the meta and the timestamp of the options.
+    /// Like [`send`](Self::send), with the options' meta and timestamp, and behind their stream too.
     #[inline]
     pub fn send_with(self, options: &SendOptions) -> Result<u64> {
+        options.stream.iter().try_for_each(|stream| self.slot.record_stream(stream))?;
         let (loan, stream) = (self.loan.into_inner("loan")?, &self.slot.stream);
         let (meta, time) = (Packer::meta(&options.meta)?, options.timestamp_ns);
         stream.outlast(loan.commit(meta, time, &|gpu| stream.pick(gpu)))

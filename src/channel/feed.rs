@@ -132,6 +132,9 @@ impl Feed {
         if !self.options.finishes() {
             self.candidate = None;
         }
+        // The next call may come on another stream.
+        let views = self.copied.iter().flat_map(|frame| &frame.data.views);
+        views.for_each(|view| view.lease.forget_streams());
     }
 
     pub fn look(&mut self, patience: Patience) -> Result<Look> {
@@ -172,8 +175,7 @@ impl Feed {
         let (ring, newest) = (self.inbox.page.ring(), self.options.mode == Mode::Latest);
         if let Some(candidate) = &self.candidate {
             let sent = ring.head().sent;
-            let (oldest, wanted) =
-                (ring.oldest(sent), if newest { sent.max(1) - 1 } else { ring.oldest(sent) });
+            let (oldest, wanted) = (ring.oldest(sent), ring.wanted(sent, newest));
             if candidate.seq >= wanted {
                 return Ok(());
             }
@@ -276,6 +278,13 @@ impl Feed {
     /// Opens the frame that `look` found, without consuming it. `None` calls for another look.
     pub fn take(&mut self, receiver: &dyn Receiver, patience: Patience) -> Result<Option<Frame>> {
         if let Some(frame) = &self.copied {
+            for view in &frame.data.views {
+                view.place
+                    .gpu()
+                    .map(|gpu| receiver.stream(gpu))
+                    .transpose()?
+                    .inspect(|&stream| view.lease.use_on(stream));
+            }
             return Ok(Some(frame.again()));
         }
         let Candidate { seq, hold, mut manifest, label } =

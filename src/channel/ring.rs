@@ -40,6 +40,11 @@ impl Ring<'_> {
         sent.saturating_sub(self.cells.len() as u64)
     }
 
+    /// The first frame that a reader can still get then, or the `newest` alone.
+    pub fn wanted(&self, sent: u64, newest: bool) -> u64 {
+        if newest { sent.saturating_sub(1) } else { self.oldest(sent) }
+    }
+
     pub fn publish(&self, seq: u64, entry: u64) {
         let cell = self.cell(seq);
         cell.seq.store(seq, Ordering::Relaxed);
@@ -50,6 +55,7 @@ impl Ring<'_> {
     }
 
     pub fn close(&self, sent: u64) {
+        // Release pairs with `head`: no frame follows the end.
         self.head.store(sent | CLOSED, Ordering::Release);
     }
 
@@ -77,7 +83,7 @@ impl Ring<'_> {
             if *next >= sent {
                 break;
             }
-            *next = if newest { sent - 1 } else { self.oldest(sent).max(*next) };
+            *next = self.wanted(sent, newest).max(*next);
             if let Some(held) = self.entry(*next).and_then(&mut hold) {
                 return Some(held);
             }

@@ -59,7 +59,7 @@ impl Subscriber {
     /// Frames that it can no longer get count as dropped, also while it is stopped.
     pub fn describe(&self, page: &RingPage, sent: u64) -> Listener {
         let (seat, Self { id, mode, first, .. }) = (page.seat(self.seat), self);
-        let oldest = if *mode == Mode::Latest { sent.max(1) - 1 } else { page.ring().oldest(sent) };
+        let oldest = page.ring().wanted(sent, *mode == Mode::Latest);
         let next = seat.cursor().max(oldest).min(sent);
         let received = seat.received.load(Ordering::Relaxed);
         let dropped = next.saturating_sub(*first).saturating_sub(received);

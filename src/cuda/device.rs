@@ -174,6 +174,16 @@ pub enum Place {
     Gpu(&'static Gpu),
 }
 
+/// As torch spells it.
+impl fmt::Display for Place {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Host => write!(out, "cpu"),
+            Self::Gpu(gpu) => write!(out, "cuda:{}", gpu.ordinal),
+        }
+    }
+}
+
 impl Place {
     /// From a GPU's ordinal, or -1 for the CPU.
     pub fn from_ordinal(ordinal: i32) -> Result<Self> {

@@ -169,7 +169,7 @@ impl Stream {
     /// Enqueues a copy with at least one end on a GPU.
     ///
     /// # Safety
-    /// As for `copy`, except that a range may be registered CPU memory.
+    /// As for `copy`, except that a range may be CPU memory. Unless that is registered, the call waits.
     pub unsafe fn transfer(
         self,
         scope: &Scope,

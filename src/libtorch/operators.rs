@@ -38,6 +38,9 @@ pub static CORE: Core = Core {
     recv_exactly,
 };
 
+// The next functions are unsafe for one reason. Their pointers are the arguments and result places
+// of an operator, which the shim keeps valid for the call.
+
 unsafe fn layout(raw: &Dense) -> Result<Layout> {
     // SAFETY: the operator's argument outlives the call.
     Ok(Layout::new(

@@ -47,7 +47,8 @@ fn find() -> Result<Calls> {
 /// Call it only once torch has initialised its CUDA. After that it cannot throw.
 pub fn current(gpu: &'static Gpu) -> Result<Stream> {
     let calls = CALLS.get_or_try(find)?;
-    // SAFETY: the ordinal is one of the driver's, and torch never destroys its streams.
+    // SAFETY: the ordinal is one of the driver's, and torch never destroys its own streams.
+    // Whoever makes an external one current keeps it, as torch's allocator also requires.
     Ok(unsafe { Stream::new(gpu, (calls.handle)(&(calls.current)(gpu.ordinal as i8))) })
 }
 

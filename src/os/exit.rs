@@ -24,6 +24,7 @@ impl Gate {
     /// Runs `work`, holding the exit back meanwhile, unless the gate is closed.
     pub fn pass<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
         let word = self.0.get_or(AtomicU32::default);
+        // Acquire keeps the work after the count, which `close` reads.
         let result = (word.fetch_add(1, Ordering::Acquire) & CLOSED == 0).then(work);
         // Release pairs with the load in `close`.
         word.fetch_sub(1, Ordering::Release);
@@ -33,6 +34,7 @@ impl Gate {
     /// Waits for the chores in progress, and lets no other start.
     pub fn close(&self) {
         let word = self.0.get_or(AtomicU32::default);
+        // AcqRel pairs with both accesses in `pass`.
         if word.fetch_or(CLOSED, Ordering::AcqRel) & CLOSED != 0 {
             return;
         }

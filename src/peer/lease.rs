@@ -63,7 +63,6 @@ type Owners = Vec<(usize, Deferred)>;
 /// What is left of a lease while its streams finish.
 pub(super) struct Remains {
     _kept: Kept,
-    _copies: Vec<Arc<Event>>,
     _owners: Owners,
     _counted: Option<Counted>,
     _used: Option<Arc<()>>,
@@ -100,6 +99,11 @@ impl Lease {
         }
     }
 
+    /// For a lease whose only GPU work so far is its `copies`, and whose streams may be destroyed.
+    pub fn forget_streams(&self) {
+        self.streams.lock().0.clear();
+    }
+
     pub fn streams(&self) -> Streams {
         self.streams.lock().0.clone()
     }
@@ -120,13 +124,12 @@ impl Drop for Lease {
         let (streams, _owners) = std::mem::take(&mut *self.streams.lock());
         let remains = Remains {
             _kept: std::mem::take(&mut self.kept),
-            _copies: std::mem::take(&mut self.copies),
             _owners,
             _counted: self.counted.take(),
             _used: self.tally.take().map(|tally| tally.used),
         };
-        if !streams.is_empty() {
-            reaper::queue(streams, remains);
+        if !streams.is_empty() || !self.copies.is_empty() {
+            reaper::queue(streams, self.copies.drain(..).collect(), remains);
         }
     }
 }

@@ -61,8 +61,8 @@ pub fn tidy_soon() {
     TICKER.get().inspect(|ticker| ticker.ring(TIDY_INTERVAL));
 }
 
-pub(super) fn queue(streams: Streams, remains: Remains) {
-    endings().lock().push(Ending { streams, events: Few::new(), _remains: remains });
+pub(super) fn queue(streams: Streams, events: Few<Arc<Event>>, remains: Remains) {
+    endings().lock().push(Ending { streams, events, _remains: remains });
     TICKER.get().inspect(|ticker| ticker.ring(POLL_INTERVAL));
 }
 

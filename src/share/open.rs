@@ -6,11 +6,9 @@ use std::sync::Arc;
 use super::explain::describe;
 use super::relocate::relocate;
 use super::view::Claim;
-use super::{Opened, Receiver, View, publish};
+use super::{Description, Opened, Receiver, View, publish};
 use crate::cuda::{Gpu, Place, Stream};
-use crate::manifest::{
-    Body, Few, Label, Layout, Manifest, Route, SegmentId, SegmentRef, Source, StorageRef, Token,
-};
+use crate::manifest::{Few, Layout, Manifest, SegmentId, SegmentRef, Source, StorageRef, Token};
 use crate::memory::{Part, Segment, cache, import};
 use crate::os::{Patience, debug, log};
 use crate::peer::directory::Directory;
@@ -174,7 +172,7 @@ impl<'a> Opening<'a> {
     }
 }
 
-fn map(wanted: &SegmentRef, place: Place, fetch: Fetch) -> Result<Arc<Segment>> {
+pub(super) fn map(wanted: &SegmentRef, place: Place, fetch: Fetch) -> Result<Arc<Segment>> {
     if log::is_on() && cache::get(wanted.id, wanted.readonly).is_none() {
         debug!("maps a segment of process {} by {}", wanted.id.owner, describe(&wanted.route));
     }
@@ -182,7 +180,12 @@ fn map(wanted: &SegmentRef, place: Place, fetch: Fetch) -> Result<Arc<Segment>> 
 }
 
 /// Checks what the owner claims against the segment as it really is.
-fn slice(segment: &Segment, place: Place, offset: u64, size: u64) -> Result<Range<usize>> {
+pub(super) fn slice(
+    segment: &Segment,
+    place: Place,
+    offset: u64,
+    size: u64,
+) -> Result<Range<usize>> {
     segment.slice(offset, size).filter(|_| segment.place == place).ok_or_else(|| {
         error!(
             Protocol,
@@ -191,45 +194,4 @@ fn slice(segment: &Segment, place: Place, offset: u64, size: u64) -> Result<Rang
             segment.range.len()
         )
     })
-}
-
-/// All that an entry says.
-pub struct Description {
-    pub manifest: Manifest,
-    pub label: Option<Label>,
-    /// Where it lay, if it was too long for the entry.
-    pub segment: Option<Arc<Segment>>,
-}
-
-impl Description {
-    fn of(body: Body, segment: Option<Arc<Segment>>) -> Result<Self> {
-        match body {
-            Body::Inline(manifest) => Ok(Self { manifest, label: None, segment }),
-            Body::Frame(manifest, label) => Ok(Self { manifest, label: Some(label), segment }),
-            Body::Spilled { .. } => Err(damaged()),
-        }
-    }
-
-    #[allow(unsafe_code)]
-    pub fn read(body: Body, fetch: Fetch) -> Result<Self> {
-        let Body::Spilled { segment: id, offset, size, checksum } = body else {
-            return Self::of(body, None);
-        };
-        let wanted = SegmentRef { id, route: Route::Host, readonly: false };
-        let segment = map(&wanted, Place::Host, fetch)?;
-        let range = slice(&segment, Place::Host, offset, size)?;
-        let mut bytes = vec![0; range.len()];
-        // SAFETY: the range is mapped while `segment` lives. Only the copy is checked and read.
-        unsafe {
-            std::ptr::copy_nonoverlapping(range.start as *const u8, bytes.as_mut_ptr(), range.len())
-        };
-        if crc32fast::hash(&bytes) != checksum {
-            return Err(damaged());
-        }
-        Self::of(Body::decode(&bytes)?, Some(segment))
-    }
-}
-
-fn damaged() -> Error {
-    error!(Protocol, "the owner's description of this value is damaged. Share it again.")
 }

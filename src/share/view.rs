@@ -92,8 +92,14 @@ impl View {
 
     /// Orders one more stream after the owner's work, and keeps the lease until it has passed.
     pub fn order(&self, stream: Stream) -> Result<()> {
-        let scope = stream.enter()?;
+        stream.refuse_capture()?;
         self.lease.use_on(stream);
+        self.precede(stream)
+    }
+
+    /// Only orders it. The caller keeps the memory, and the lease never learns of the stream.
+    pub(super) fn precede(&self, stream: Stream) -> Result<()> {
+        let scope = stream.enter()?;
         self.lease.kept.fences.iter().try_for_each(|awaited| awaited.order(&scope, stream))?;
         self.lease.copies.iter().try_for_each(|copy| stream.wait_event(&scope, copy))
     }

@@ -117,7 +117,8 @@ pub unsafe fn from_pointer(
         view.lease.use_on(stream);
         if !range.is_empty() {
             allocation.finish_foreign_work(&scope)?;
-            // SAFETY: both ranges are checked, and the copy has run before this returns.
+            // SAFETY: both ranges are checked. The lease keeps the block, and the caller the source,
+            // also if a signal ends the wait.
             unsafe { stream.copy(&scope, view.range.start, range.start, range.len()) }?;
             stream.finish(&scope, Patience::FOREVER)?;
         }

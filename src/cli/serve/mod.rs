@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use indicatif::DecimalBytes;
 
 use super::output::{fail, say};
-use crate::cuda::{self, Gpu, Place, Stream};
+use crate::cuda::{self, Gpu, Stream};
 use crate::libtorch::parse_device;
 use crate::manifest::Name;
 use crate::os::stop;
@@ -60,11 +60,7 @@ fn serve(options: &Options) -> Result<()> {
     let (value, _memory, bytes) = load::load(&tensors, options.dtype, place)?;
     share::publish(&name, value, Some(false), options.readonly, &|gpu| Ok(Stream::legacy(gpu)))?;
     say(format_args!(
-        "Serving {name} on {}: {} tensors, {}, loaded in {:.3} s. Ctrl-C ends it.",
-        match place {
-            Place::Gpu(gpu) => format!("cuda:{}", gpu.ordinal),
-            Place::Host => "cpu".into(),
-        },
+        "Serving {name} on {place}: {} tensors, {}, loaded in {:.3} s. Ctrl-C ends it.",
         tensors.len(),
         DecimalBytes(bytes as u64),
         (reading + start.elapsed()).as_secs_f64()

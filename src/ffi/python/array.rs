@@ -72,7 +72,7 @@ impl Array {
     /// "cpu" or "cuda:N".
     #[getter]
     fn device(&self) -> String {
-        self.handle.place.gpu().map_or("cpu".into(), |gpu| format!("cuda:{}", gpu.ordinal))
+        self.handle.place.to_string()
     }
 
     #[getter]

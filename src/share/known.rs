@@ -1,0 +1,102 @@
+//! The reader's half of [plain frames](super::plain).
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::plain::Start;
+use super::view::Claim;
+use super::{Opened, Receiver, View};
+use crate::Result;
+use crate::cuda::{Gpu, Place, Stream};
+use crate::fence::Progress;
+use crate::manifest::{Dims, Fence, Few, Layout, Manifest, Node, SegmentId, Tree};
+use crate::memory::cache;
+use crate::peer::{Awaited, Hold, Kept, Lease, Tally};
+
+/// A plain frame that a reader has checked and opened before.
+pub struct Known {
+    /// Whatever starts so, its fence aside, has the same manifest.
+    start: Start,
+    tree: Tree,
+    pub place: Place,
+    segment: SegmentId,
+    bytes: Range<u64>,
+}
+
+impl Known {
+    /// `None` unless the frame is plain, and in its writer's own memory.
+    pub fn new(manifest: &Manifest, hold: &Hold) -> Option<Self> {
+        let Manifest { devices, origins, inherited, segments, storages, tree } = manifest;
+        let ([segment], [storage]) = (&segments[..], &storages[..]) else { return None };
+        let is_alone = origins.is_empty() && inherited.is_empty();
+        let is_slot = segment.id.owner == hold.link.owner && !segment.readonly && storage.size > 0;
+        if !(is_alone && is_slot && tree.nodes[..] == [Node::Tensor]) {
+            return None;
+        }
+        let place = match (&devices[..], storage.device) {
+            ([], None) => Place::Host,
+            ([device], Some(_)) => Place::Gpu(Gpu::by_uuid(&device.uuid).ok()?),
+            _ => return None,
+        };
+        let mut unfenced = manifest.clone();
+        unfenced.devices.iter_mut().for_each(|device| device.fence = None);
+        let (start, bytes) = (Start::of(&unfenced), storage.offset..storage.offset + storage.size);
+        Some(Self { start, tree: unfenced.tree, place, segment: segment.id, bytes })
+    }
+
+    /// The fence and the bytes of the label, if the body is that of a frame like this one.
+    #[inline]
+    pub fn read<'a>(&self, body: &'a [u8]) -> Option<(Option<Fence>, &'a [u8])> {
+        let Start { bytes, fence_at } = &self.start;
+        let Some(at) = *fence_at else { return Some((None, body.strip_prefix(&bytes[..])?)) };
+        let (fence, rest): (Option<Fence>, _) =
+            postcard::take_from_bytes(body.strip_prefix(&bytes[..at])?).ok()?;
+        fence.is_none_or(Fence::is_sound).then_some((fence, rest.strip_prefix(&bytes[at + 1..])?))
+    }
+
+    /// Opens it as `Opening` would. `None` leaves it to that: after an error, if its segment is no
+    /// longer mapped, or if it is unfinished and only a `finished` one will do.
+    #[inline]
+    pub fn open(
+        &self,
+        (hold, fence): (Hold, Option<Fence>),
+        finished: bool,
+        tally: &Tally,
+        receiver: &dyn Receiver,
+    ) -> Option<Opened> {
+        receiver.accept(&self.tree, &|_| self.place != Place::Host).ok()?;
+        let segment = cache::get(self.segment, false).filter(|found| found.place == self.place)?;
+        let range = segment.slice(self.bytes.start, self.bytes.end - self.bytes.start)?;
+        if finished && fence.is_some_and(|f| hold.link.fences.progress(f) != Progress::Finished) {
+            return None;
+        }
+        let fences = fence.map(|fence| Awaited::new(&hold.link, fence)).into_iter().collect();
+        let hold = Arc::new(hold);
+        let (holds, segments) = ([Arc::clone(&hold)].into(), [Arc::clone(&segment)].into());
+        let mut lease = Lease::new(Kept { holds, segments, fences, ..Kept::default() });
+        if let Some(gpu) = self.place.gpu() {
+            order(&lease, receiver.stream(gpu).ok()?).ok()?;
+        }
+        lease.tally = Some(tally.clone());
+        let backing = Some((segment, Claim::Hold(hold)));
+        let views = Few::from([View::create(self.place, range, Arc::new(lease), backing)]);
+        let layout = &self.tree.tensors[0];
+        let (shape, strides) = (Dims::from_slice(&layout.shape), Dims::from_slice(&layout.strides));
+        let layout = Layout { dtype: layout.dtype.clone(), shape, strides, ..*layout };
+        Some(Opened {
+            tree: Tree { nodes: [Node::Tensor].into(), tensors: [layout].into() },
+            views,
+        })
+    }
+}
+
+fn order(lease: &Lease, stream: Stream) -> Result<()> {
+    stream.refuse_capture()?;
+    lease.use_on(stream);
+    for awaited in &lease.kept.fences {
+        if let Some(word) = awaited.word_to_await(stream.gpu)? {
+            stream.wait_word(&stream.gpu.enter()?, word, awaited.fence.value)?;
+        }
+    }
+    Ok(())
+}
