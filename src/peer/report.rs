@@ -1,6 +1,6 @@
 //! What a process says of itself when `cudashare ls` asks. It travels in a sealed memory file.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +14,8 @@ use crate::{Doing, Result};
 
 const LARGEST: u64 = 64 << 20;
 const LONGEST_COMMAND: usize = 256;
+/// A manifest's most GPUs, and the CPU. Summing is quadratic in their number.
+const MOST_PLACES: usize = 257;
 
 /// Bytes on each GPU, and on the CPU as `None`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -130,6 +132,14 @@ impl Report {
         pages::check(file, size as usize).ok()?;
         let mut bytes = vec![0; size as usize];
         rustix::io::pread(file, &mut bytes[..], 0).ok()?;
-        postcard::from_bytes(&bytes).ok()
+        postcard::from_bytes(&bytes).ok().filter(|report: &Self| report.places() <= MOST_PLACES)
+    }
+
+    fn places(&self) -> usize {
+        let shared =
+            self.entries.values().flat_map(|all| all.holders.values().chain([&all.memory]));
+        let slots = self.channels.iter().map(|channel| &channel.slots);
+        let sums = shared.chain(slots).chain(self.mapped.values()).flat_map(|memory| &memory.0);
+        sums.map(|(place, _)| place).collect::<BTreeSet<_>>().len()
     }
 }

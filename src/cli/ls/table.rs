@@ -9,6 +9,8 @@ use super::survey::{Channel, Hold, Process, Size, Survey, Value, Who};
 use crate::cli::output::plain;
 
 const LONGEST_COMMAND: usize = 60;
+/// A longer cell juts out. A faulty peer's could otherwise exceed the widths that `format!` takes.
+const WIDEST_COLUMN: usize = 256;
 
 fn known(value: Option<impl Display>) -> String {
     value.map_or("-".into(), |value| value.to_string())
@@ -82,7 +84,7 @@ fn table<T, const N: usize>(titles: [&str; N], rows: &[T], cells: fn(&T) -> [Str
     let rows = rows.iter().map(|row| cells(row).map(|cell| plain(&cell)));
     let rows: Vec<_> = std::iter::once(titles.map(String::from)).chain(rows).collect();
     let widths: [usize; N] = std::array::from_fn(|at| {
-        rows.iter().map(|row| row[at].chars().count()).fold(0, usize::max)
+        rows.iter().map(|row| row[at].chars().count()).fold(0, usize::max).min(WIDEST_COLUMN)
     });
     let line = |row: &[String; N]| {
         let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
