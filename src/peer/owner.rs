@@ -21,6 +21,9 @@ const VISITS_PER_SHARE: usize = 4;
 /// Visits under one hold of the lock.
 const VISITS_AT_ONCE: usize = 256;
 const SWEEP_INTERVAL: Duration = Duration::from_millis(50);
+/// A tick visits this many entries at most, or more if a round would else exceed so many ticks.
+const VISITS_PER_TICK: usize = 4096;
+const TICKS_PER_ROUND: usize = 16;
 /// The sweeper ticks on this often with nothing to do, so that the next share need not wake it.
 const QUIET_TICKS: u32 = 40;
 
@@ -63,7 +66,18 @@ impl Owner {
     /// Returns whether there was anything to look after.
     fn tick(&self) -> bool {
         let visits = self.exports.lock().rota();
-        (0..visits.div_ceil(VISITS_AT_ONCE)).for_each(|_| self.sweep(VISITS_AT_ONCE));
+        let mut due = visits.min(VISITS_PER_TICK.max(visits / TICKS_PER_ROUND));
+        for _ in 0..visits.div_ceil(VISITS_AT_ONCE) {
+            // A batch that frees something is not counted, so many entries end in one tick.
+            let freed = self.freeing(|exports, dropped| {
+                exports.sweep(VISITS_AT_ONCE, &self.signals.page, dropped);
+                !dropped.is_empty()
+            });
+            due = due.saturating_sub(if freed { 0 } else { VISITS_AT_ONCE });
+            if due == 0 {
+                break;
+            }
+        }
         self.exports.lock().bury_readers() || visits > 0
     }
 
