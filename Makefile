@@ -64,6 +64,8 @@ lint: .venvs/tools/.made $(TCH)
 	cargo fmt --check --manifest-path benches/native/Cargo.toml
 	$(WITH_LIBTORCH) cargo clippy --locked $(FEATURES) --all-targets -- -D warnings
 	cargo clippy --locked --features python,trace -- -D warnings
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
+	cargo clippy --manifest-path fuzz/Cargo.toml --no-default-features --target-dir target -- -D warnings
 	$(TOOLS)/ruff check
 	$(TOOLS)/ruff format --check
 	$(TOOLS)/mypy
