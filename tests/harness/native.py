@@ -36,7 +36,8 @@ def installation(version):
     code = "import importlib.util as u\nfor m in 'cudashare', 'torch': print(u.find_spec(m).origin)"
     found = subprocess.check_output([machine.python(version), "-c", code], text=True)
     package, libtorch = (Path(line).parent for line in found.splitlines())
-    abi = b"__cxx11" in (libtorch / "lib/libc10.so").read_bytes()
+    # c10::Device's constructor, from a string of the old ABI.
+    abi = b"_ZN3c106DeviceC1ERKSs" not in (libtorch / "lib/libc10.so").read_bytes()
     return Installation(version, package, libtorch, int(abi), 20 if version == "2.16" else 17)
 
 
