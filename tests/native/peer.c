@@ -33,6 +33,10 @@ static void free_memory(void* pointer) { cuMemFree((CUdeviceptr)pointer); }
 
 static void obey(const char* order, cudashare_value** value, const char* word) {
 #define IS(name) (strcmp(order, name) == 0)
+  if (IS("make") || IS("open") || IS("recv") || IS("drop")) {
+    cudashare_free(*value);
+    *value = NULL;
+  }
   if (IS("make")) {
     CUdeviceptr pointer;
     check(cuMemAlloc(&pointer, SIZE));
@@ -61,9 +65,6 @@ static void obey(const char* order, cudashare_value** value, const char* word) {
     printf("%d", byte);
   } else if (IS("copy")) {
     check(cuMemcpyDtoDAsync(address(*value), address(values[(int)*word]), SIZE, current));
-  } else if (IS("drop")) {
-    cudashare_free(*value);
-    *value = NULL;
   } else if (IS("enter")) {
     if (!shared) check(cudashare_shared_stream_join(word, 0, &shared));
     check(cudashare_shared_stream_enter(shared, own, 10, &block));
@@ -73,7 +74,7 @@ static void obey(const char* order, cudashare_value** value, const char* word) {
     current = own;
   } else if (IS("release")) {
     printf("%d", cudashare_release_stream(own, atof(word)));
-  } else {
+  } else if (!IS("drop")) {
     exit(2);
   }
 }
