@@ -115,6 +115,24 @@ def test_send_and_recv_copy_run_once_each_and_in_order(compiler, channels, versi
     assert _slowly(compiler, control)[1] != _expected(40)[1]
 
 
+def test_inductor_s_scheduler_knows_their_order(compiler, channels, version):
+    """So no pass can reorder them, such as the one that makes fewer CUDA graphs."""
+    if not compiler.inductor or version in ("2.1", "2.3"):
+        pytest.skip("the operators are in no graph of Inductor here")
+    scene = """
+        def note(nodes):
+            ours = [n for n in nodes if "cudashare" in str(getattr(n.node, "op_overload", ""))]
+            chained.extend(a.get_name() in b.ancestors for a, b in zip(ours, ours[1:]))
+            return nodes
+
+        calls, chained = ops, []
+        with config.patch(_pre_fusion_custom_pass=note, force_disable_caches=True):
+            run(compiled(step, fullgraph=True), 0)
+        chained
+    """
+    assert _slowly(compiler, scene) == [True] * 6
+
+
 def test_cuda_graphs_do_not_swallow_them(compiler, channels, backend):
     if backend != "gpu":
         pytest.skip("CUDA graphs need a GPU")

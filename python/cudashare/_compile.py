@@ -19,11 +19,34 @@ RELEASE = tuple(int(number) for number in torch.__version__.split(".")[:2])
 
 
 def _send(channel: str, x: torch.Tensor) -> None:
-    return None
+    _chain_in_inductor()
 
 
 def _recv_copy(channel: str, size: list[int], dtype: torch.dtype, device: torch.device) -> Any:
+    _chain_in_inductor()
     return torch.empty(size, dtype=dtype, device=device)
+
+
+def _chain_in_inductor() -> None:
+    """Torch 2.11 files the order of effects under a name that its scheduler never looks up.
+
+    Tracing calls this, so Inductor is loaded by then if it is to be used.
+    """
+    lowering: Any = sys.modules.get("torch._inductor.lowering")
+    for operator in torch.ops.cudashare.send.default, torch.ops.cudashare.recv_copy.default:
+        if lowering and (2, 10) <= RELEASE < (2, 16) and operator not in lowering.lowerings:
+            fallback = lowering.fallback_handler(operator, add_to_fallback_set=False)
+            lowering.lowerings[operator] = functools.partial(_lower, lowering, fallback)
+
+
+def _lower(lowering: Any, fallback: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    graph, result = lowering.V.graph, fallback(*args, **kwargs)
+    new = next(
+        op for op in reversed(graph.operations) if isinstance(op, lowering.ir.FallbackKernel)
+    )
+    for earlier in graph.effectful_ops.values() if hasattr(graph, "additional_star_deps") else ():
+        graph.additional_star_deps[new.get_operation_name()].add(earlier.get_name())
+    return result
 
 
 def _break(operator: Any, *args: Any, **kwargs: Any) -> NoReturn:
