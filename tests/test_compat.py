@@ -44,15 +44,17 @@ EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 @pytest.fixture(scope="module")
 def prepare():
     """Readies processes, and at last removes the counter files that a killed torch would leave."""
-    pids = set()
+    pids = {}
 
     def prepare(process):
         process(EXPORT)
-        pids.add(process(IMPORT + "\n    os.getpid()"))
+        pids[process(IMPORT + "\n    os.getpid()")] = process
         return process
 
     yield prepare
-    for pid in pids:
+    for pid, process in pids.items():
+        # A live torch aborts when it finds its file gone.
+        process.kill()
         for file in Path("/dev/shm").glob(f"torch_{pid}_*"):
             file.unlink(missing_ok=True)
 

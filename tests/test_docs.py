@@ -1,7 +1,6 @@
 """The code in the README and the manual runs as it stands, and their links lead somewhere."""
 
 import re
-import subprocess
 import textwrap
 
 import pytest
@@ -62,7 +61,8 @@ def test_channels(owner, reader):
     writing, reading = frames.split("\n\n# In another process:")
     owner("other = cudashare.Writer('cam1'); image = filled(1)")
     reader.start(f"seen = []; model = lambda x: seen.append(tuple(x.shape))\n{reading}\nseen[-1]")
-    owner(f"decode_into = lambda _: [w.wait_for_readers() for w in (out, other)]\n{writing}\nother.close()")
+    owner("decode_into = lambda _: [w.wait_for_readers() for w in (out, other)]")
+    owner(f"{writing}\nother.close()")
     assert reader.result() == (1200, 1920, 3)
     assert owner(f"data = torch.ones(1)\n{stream}\ndata.item()") == 2
 

@@ -24,7 +24,7 @@ def test_the_cpp_header_shares_sends_and_throws(backend, version):
 def test_python_c_and_rust_each_exchange_tensors_with_the_others(backend, owner, order):
     commands = {
         "C": lambda: [native.build("cc", EXAMPLES / "relay.c", native.package(owner))],
-        "tch": lambda: native.rust("relay_tch", libtorch=True),
+        "tch": lambda: native.rust("relay_tch"),
         "Rust": lambda: native.rust("relay"),
     }
     stages = [commands[stage]() for stage in order.split(", ")]
@@ -63,7 +63,7 @@ def peer(backend, owner, program):
     elif language == "C++":
         command = [native.build_with_libtorch(NATIVE / "peer.cpp", native.installation(version))]
     else:
-        command = [*native.rust("peer", libtorch=True), language]
+        command = [*native.rust("peer"), language]
     with native.running(backend, *command) as child:
 
         def order(verb, name="-", word="-"):

@@ -23,7 +23,7 @@ PYTHON = """
             yield f"{path}({', '.join(base.__name__ for base in thing.__bases__)})"
         elif inspect.isclass(thing):
             yield path + arguments(thing)
-            protocols = "enter", "iter", "aiter", "dlpack", "cuda_array_interface", "array_interface"
+            protocols = "enter iter aiter dlpack cuda_array_interface array_interface".split()
             for name in dir(thing):
                 if not name.startswith("_") or name.strip("_") in protocols:
                     yield from lines(f"{path}.{name}", getattr(thing, name))
@@ -39,7 +39,8 @@ PYTHON = """
         return str(inspect.Signature(bare))
 
     schemas = [str(s) for s in torch._C._jit_get_all_schemas() if s.name.startswith("cudashare::")]
-    [*lines("cudashare", cudashare), *lines("cudashare.multiprocessing", cudashare.multiprocessing), *schemas]
+    modules = cudashare, cudashare.multiprocessing
+    schemas + [line for module in modules for line in lines(module.__name__, module)]
 """
 
 

@@ -224,6 +224,12 @@ impl Sources {
                 return Ok(Step::Again { on_gpu, until });
             }
         }
+        // A source may have a newer frame since it was looked at, before the last one arrived.
+        for &index in ready.iter().filter(|_| self.mode == Mode::Latest) {
+            if self.all[index].look(self.mode, patience)? != Look::Ready {
+                return Ok(Step::Again { on_gpu: true, until: 0 });
+            }
+        }
         let take = |&index: &usize| self.all[index].feeds[0].take(receiver, patience);
         let Some(frames) = ready.iter().map(take).collect::<Result<Option<Vec<_>>>>()? else {
             return Ok(Step::Again { on_gpu: true, until: 0 });

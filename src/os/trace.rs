@@ -56,7 +56,7 @@ pub mod noted {
 
     /// This thread's steps since the last call.
     pub fn take() -> Vec<Step> {
-        let steps = STEPS.with_borrow_mut(|steps| steps.drain(..).collect());
+        let steps = STEPS.with_borrow_mut(|steps| steps.split_off(0));
         ALLOCATIONS.set(0);
         steps
     }

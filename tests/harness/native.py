@@ -86,12 +86,13 @@ def build_project(project, version):
     return Path(output, project.name)
 
 
-def rust(name, libtorch=False):
+def rust(name):
     """The command for one of the crate's examples."""
     program = machine.ROOT / "target/debug/examples" / name
     if not program.exists():
         pytest.skip(f"the Rust program {name} is not built; `make rust-test` builds it")
-    if not libtorch:
+    # Built together, they all link libtorch if one does.
+    if "2.11" not in machine.interpreters():
         return [program]
     libraries = installation("2.11").libtorch / "lib"
     return ["sh", "-c", 'LD_LIBRARY_PATH="$0:$LD_LIBRARY_PATH" exec "$@"', libraries, program]
