@@ -38,7 +38,7 @@ demo:
 	@$(MAKE) --no-print-directory venvs TORCH="2.5 2.1"
 	.venvs/torch-2.5/bin/python examples/two_versions.py .venvs/torch-2.1/bin/python
 
-# Downloads and builds overlap. Tests marked `alone` count free GPU memory, so they run by themselves.
+# Downloads and builds overlap. Tests marked `alone` count memory, so they run by themselves.
 test:
 	@$(MAKE) --no-print-directory --jobs 3 --output-sync lint rust-test venvs environments \
 		.venvs/tools/.installed

@@ -14,7 +14,10 @@ SETUP = "from harness.kit import *"
 def pytest_collection_modifyitems(items):
     for item in items:
         values = item.callspec.params.values() if hasattr(item, "callspec") else []
-        if item.path.name in ["test_chaos.py", "test_driver.py"] and "gpu" in values:
+        counts = (
+            item.path.name in ["test_chaos.py", "test_driver.py"] or "nothing_grows" in item.name
+        )
+        if counts and "gpu" in values:
             item.add_marker("alone")
 
 

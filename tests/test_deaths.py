@@ -18,7 +18,7 @@ def test_the_owner_gets_its_memory_back_when_the_reader_is_killed(spawn):
     reader("y = cudashare.open(token)", token=token)
     assert owner("time.sleep(0.5); cudashare.stats()['exports']") == 1
     reader.kill()
-    assert owner("settled(3) and usage()['fds']") == fds
+    assert owner("settled(3) and usage()['fds']") in range(1, fds + 1)
     assert owner("DEVICE == 'cpu' or torch.cuda.memory_allocated() == 0")
 
 

@@ -110,7 +110,7 @@ def test_any_printable_name_stays_text_and_a_clean_exit_leaves_nothing(spawn, tm
     assert len(os.listdir(directory)) == len(names) + 2 and os.listdir(directory.parent) == [
         "with space"
     ]
-    assert owner.exit() == 0
+    assert owner.exit() == reader.exit() == 0
     assert list(Path(directory).iterdir()) == []
 
 

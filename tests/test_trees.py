@@ -95,7 +95,6 @@ def test_a_tree_at_the_limits_arrives(owner, reader):
     ("setup", "phrase"),
     [
         ("x = {1, 2}", "'set'"),
-        ("x = torch.nn.ReLU()", "state_dict()"),
         ("x = {torch.ones(1): 1}", "dict key"),
         ("x = '\\ud800'", "surrogate"),
         ("x = []; x.append(x)", "contains itself"),

@@ -41,11 +41,13 @@ def _chain_in_inductor() -> None:
 
 def _lower(lowering: Any, fallback: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     graph, result = lowering.V.graph, fallback(*args, **kwargs)
+    # It looks for an operator's tag against CUDA graphs on the effect around it, and finds none.
+    graph.disable_cudagraphs_reason = "a CUDA graph cannot replay a cudashare operator"
     new = next(
         op for op in reversed(graph.operations) if isinstance(op, lowering.ir.FallbackKernel)
     )
-    for earlier in graph.effectful_ops.values() if hasattr(graph, "additional_star_deps") else ():
-        graph.additional_star_deps[new.get_operation_name()].add(earlier.get_name())
+    for earlier in graph.effectful_ops.values() if hasattr(graph, "additional_buffer_deps") else ():
+        graph.additional_buffer_deps[new.get_operation_name()].add(earlier.get_name())
     return result
 
 

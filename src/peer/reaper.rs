@@ -1,6 +1,7 @@
 //! The thread that ends leases once their streams have passed, and unmaps what has fallen idle.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use super::lease::{Remains, Streams};
@@ -14,6 +15,9 @@ use crate::{Result, memory};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 const TIDY_INTERVAL: Duration = Duration::from_millis(100);
+/// After so many tidyings with no call, it tidies this seldom, so that an idle process stays idle.
+const QUIET_TIDYINGS: u32 = 15;
+const QUIET_INTERVAL: Duration = Duration::from_millis(500);
 /// A cached mapping pins its owner's memory, so it goes after this long without a use.
 const IDLE: Duration = Duration::from_millis(900);
 
@@ -25,6 +29,8 @@ struct Ending {
 }
 
 static TICKER: PerProcess<Ticker> = PerProcess::new();
+/// Tidyings since the last call or unfinished fence. Relaxed: it only sets a pace.
+static QUIET: AtomicU32 = AtomicU32::new(0);
 
 fn endings() -> &'static Mutex<Vec<Ending>> {
     static ENDINGS: PerProcess<Mutex<Vec<Ending>>> = PerProcess::new();
@@ -51,13 +57,16 @@ pub fn attention() -> Result<Attention> {
                 tidied = now();
             }
             let untidy = !due || tidy();
-            if busy { Some(POLL_INTERVAL) } else { untidy.then_some(TIDY_INTERVAL) }
+            let is_quiet = due && QUIET.fetch_add(1, Ordering::Relaxed) >= QUIET_TIDYINGS;
+            let interval = if is_quiet { QUIET_INTERVAL } else { TIDY_INTERVAL };
+            if busy { Some(POLL_INTERVAL) } else { untidy.then_some(interval) }
         })
     };
     TICKER.get_or_try(start).map(|_| Attention(()))
 }
 
 pub fn tidy_soon() {
+    QUIET.store(0, Ordering::Relaxed);
     TICKER.get().inspect(|ticker| ticker.ring(TIDY_INTERVAL));
 }
 
@@ -69,6 +78,9 @@ pub(super) fn queue(streams: Streams, events: Few<Arc<Event>>, remains: Remains)
 /// Returns whether there will be more to do.
 fn tidy() -> bool {
     let fences = Owner::existing().is_some_and(|owner| owner.signals.fail_faulted());
+    if fences {
+        QUIET.store(0, Ordering::Relaxed);
+    }
     fences | memory::trim(IDLE.as_nanos() as u64) | Link::trim()
 }
 
