@@ -18,6 +18,8 @@ packages-2.5.0 := torch==2.5.0 numpy
 UV := .venvs/uv/bin/uv
 INSTALL := $(UV) pip install --quiet --reinstall --no-cache --no-index
 TOOLS := .venvs/tools/bin
+# In a directory of its own: its build would replace the library under the running doc tests.
+BUILD_SHIM := target/shim/debug/build-shim
 RUST_SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src -name '*.rs')
 SHIM_SOURCES := $(wildcard cpp/shim/*)
 PACKAGE := pyproject.toml setup.py python/_cudashare_command.py $(shell find python/cudashare cpp/include cpp/cmake -type f ! -name '*.pyc')
@@ -76,7 +78,7 @@ venvs: $(TORCH:%=.venvs/torch-%/.installed)
 include cpp/manylinux.mk
 include tests/environments.mk
 
-dist: $(TOOLCHAIN)/.made target/debug/build-shim .venvs/tools/.made
+dist: $(TOOLCHAIN)/.made $(BUILD_SHIM) .venvs/tools/.made
 	$(WITH_TOOLCHAIN) $(MAKE) --no-print-directory OUT=build/manylinux TORCH="$(ALL_TORCH)" \
 		build/manylinux/wheel/.built
 	rm -rf dist
@@ -119,8 +121,8 @@ $(UV):
 	$(INSTALL) --python $(@D) build/wheel/*.whl
 	touch $@
 
-target/debug/build-shim: $(RUST_SOURCES) $(SHIM_SOURCES)
-	cargo build --locked --bin build-shim
+$(BUILD_SHIM): $(RUST_SOURCES) $(SHIM_SOURCES)
+	cargo build --locked --bin build-shim --target-dir target/shim
 	touch $@
 
 # A changed source makes every shim stale, also those of versions that TORCH leaves out.
@@ -129,8 +131,8 @@ $(OUT)/shim-sources.seen: $(SHIM_SOURCES) src/libtorch/compile.rs
 	mkdir -p $(OUT)/shims
 	touch $@
 
-$(OUT)/shim-%.built: $(OUT)/shim-sources.seen .venvs/torch-%/.made | target/debug/build-shim
-	CXXFLAGS="-Wall -Wextra -Werror $$CXXFLAGS" target/debug/build-shim \
+$(OUT)/shim-%.built: $(OUT)/shim-sources.seen .venvs/torch-%/.made | $(BUILD_SHIM)
+	CXXFLAGS="-Wall -Wextra -Werror $$CXXFLAGS" $(BUILD_SHIM) \
 		.venvs/torch-$*/lib/python*/site-packages/torch $(OUT)/shims
 	touch $@
 
