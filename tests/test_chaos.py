@@ -130,25 +130,24 @@ def test_survivors_never_hang_crash_or_read_a_wrong_value_and_get_their_memory_b
     assert tokens and frames and blocks
 
 
-@machine.on_sim
-def test_control_a_fence_on_the_wrong_stream_is_caught(spawn, tmp_path):
-    arena = Arena(spawn, tmp_path)
+def assert_caught(arena, fault, phrase):
+    """The players must report a wrong value once each has run the `fault`."""
     for slot in SURVIVORS:
         arena.enter(slot)
-        arena.players[slot]("chaos.stream = driver.get('cuStreamCreate', 1)")
+        arena.players[slot](fault)
         arena.play(slot)
-    with pytest.raises(RemoteError, match="in place of"):
+    with pytest.raises(RemoteError, match=phrase):
         for _ in range(2000):
             arena.await_progress(SURVIVORS)
+
+
+@machine.on_sim
+def test_control_a_fence_on_the_wrong_stream_is_caught(spawn, tmp_path):
+    fault = "chaos.stream = driver.get('cuStreamCreate', 1)"
+    assert_caught(Arena(spawn, tmp_path), fault, "in place of")
 
 
 @machine.on_host
 def test_control_blocks_on_streams_of_their_own_are_caught(spawn, tmp_path):
-    arena = Arena(spawn, tmp_path)
-    for slot in SURVIVORS:
-        arena.enter(slot)
-        arena.players[slot]("chaos.turns = cudashare.SharedStream(str(os.getpid()))")
-        arena.play(slot)
-    with pytest.raises(RemoteError, match="saw the halves"):
-        for _ in range(2000):
-            arena.await_progress(SURVIVORS)
+    fault = "chaos.turns = cudashare.SharedStream(str(os.getpid()))"
+    assert_caught(Arena(spawn, tmp_path), fault, "saw the halves")
