@@ -9,6 +9,7 @@ use super::{Device, Mode, Stream, Value, seconds};
 use crate::channel::{self, Completion};
 use crate::manifest::{Name, Pattern};
 use crate::os::Local;
+use crate::share::TIME_TO_APPEAR;
 use crate::{Kind, Result};
 
 /// How a [`Reader`] is opened.
@@ -24,7 +25,7 @@ pub struct ReaderOptions {
 impl Default for ReaderOptions {
     fn default() -> Self {
         let (core, device, stream) = Default::default();
-        Self { core, device, timeout: Some(10.0), stream }
+        Self { core, device, timeout: Some(TIME_TO_APPEAR), stream }
     }
 }
 

@@ -99,7 +99,7 @@ pub struct OpenOptions {
 
 impl Default for OpenOptions {
     fn default() -> Self {
-        Self { timeout: Some(10.0), stream: Stream::default() }
+        Self { timeout: Some(core::TIME_TO_APPEAR), stream: Stream::default() }
     }
 }
 

@@ -224,8 +224,7 @@ impl Tensor {
 
     /// The address of the first element, on its device.
     pub fn data_ptr(&self) -> *mut c_void {
-        let offset = (self.layout.offset as usize).wrapping_mul(self.layout.dtype.size());
-        self.extent().1.start.wrapping_add(offset) as _
+        self.layout.first_element(self.extent().1.start) as _
     }
 
     /// Whether it is row-major with no gaps.
@@ -271,7 +270,7 @@ impl Tensor {
             let next = stream.pick(gpu)?;
             next.follow(self.stream.pick(gpu)?)?;
             // Torch's current stream may have changed since the value was opened.
-            self.lent()?.map_or(Ok(()), |view| view.order(next))?;
+            self.lent()?.map_or(Ok(()), |view| view.lease.order(next))?;
         }
         Ok(Self { stream: stream.clone(), ..self.clone() })
     }

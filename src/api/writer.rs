@@ -20,7 +20,7 @@ pub struct WriterOptions {
 
 impl Default for WriterOptions {
     fn default() -> Self {
-        Self { depth: 4, device: None }
+        Self { depth: channel::DEFAULT_DEPTH, device: None }
     }
 }
 

@@ -26,7 +26,7 @@ use std::sync::atomic;
 pub use frame::{Completion, Frame};
 pub use names::all as writers;
 pub use reader::{Options, Reader};
-pub use writer::{Loan, Writer};
+pub use writer::{DEFAULT_DEPTH, Loan, Writer};
 
 use crate::os::futex;
 pub use crate::peer::wire::Mode;

@@ -18,6 +18,7 @@ use crate::share::{
     self, Framing, Handle, Opened, Prepared, Receiver, Slots, Storage, Streams, Value,
 };
 
+pub const DEFAULT_DEPTH: i64 = 4;
 /// How long a writer looks for room before it sleeps.
 const SPIN: Duration = Duration::from_micros(20);
 

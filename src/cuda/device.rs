@@ -185,6 +185,19 @@ impl fmt::Display for Place {
 }
 
 impl Place {
+    /// Reads "cpu", "cuda" or "cuda:N". `current` gives the GPU for the second.
+    pub fn parse(text: &str, current: impl FnOnce() -> Result<&'static Gpu>) -> Result<Self> {
+        match (text, text.strip_prefix("cuda:").map(str::parse)) {
+            ("cpu" | "cpu:0", _) => Ok(Self::Host),
+            ("cuda", _) => current().map(Self::Gpu),
+            (_, Some(Ok(ordinal))) => Gpu::by_ordinal(ordinal).map(Self::Gpu),
+            _ => bail!(
+                InvalidArgument,
+                "device must be \"cpu\", \"cuda\" or \"cuda:N\", not {text:?}"
+            ),
+        }
+    }
+
     /// From a GPU's ordinal, or -1 for the CPU.
     pub fn from_ordinal(ordinal: i32) -> Result<Self> {
         if ordinal == -1 { Ok(Self::Host) } else { Gpu::by_ordinal(ordinal).map(Self::Gpu) }

@@ -3,14 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, MutexGuard};
 
-use crate::channel::{Frame, Options, Reader, Writer};
+use crate::channel::{DEFAULT_DEPTH, Frame, Options, Reader, Writer};
 use crate::manifest::{Name, Pattern};
 use crate::os::{Mutex, Patience, PerProcess};
-use crate::share::Receiver;
+use crate::share::{Receiver, TIME_TO_APPEAR};
 use crate::{Kind, Result};
-
-const DEPTH: i64 = 4;
-const TIME_TO_APPEAR: f64 = 10.0;
 
 fn readers() -> MutexGuard<'static, BTreeMap<Pattern, Arc<Reader>>> {
     static READERS: PerProcess<Mutex<BTreeMap<Pattern, Arc<Reader>>>> = PerProcess::new();
@@ -19,7 +16,7 @@ fn readers() -> MutexGuard<'static, BTreeMap<Pattern, Arc<Reader>>> {
 
 /// This process's writer of that name, whoever opened it, or else a new one.
 pub fn writer(name: Name, depth: Option<i64>) -> Result<Writer> {
-    let open = || match Writer::open(name.clone(), depth.unwrap_or(DEPTH), None) {
+    let open = || match Writer::open(name.clone(), depth.unwrap_or(DEFAULT_DEPTH), None) {
         // Another thread may have come first.
         Err(error) if error.kind == Kind::NameTaken => Writer::find(&name).ok_or(error),
         other => other,

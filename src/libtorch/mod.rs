@@ -13,4 +13,4 @@ mod tensor;
 pub use compile::compile;
 pub use find::{Libtorch, loaded_symbol};
 pub use shim::Shim;
-pub use tensor::{Described, TorchStorage, accept, parse_device, refusal};
+pub use tensor::{Described, TorchStorage, accept, refusal};

@@ -8,9 +8,10 @@ use std::ffi::c_int;
 use super::results::Wanted;
 use super::tables::{Core, Dense, Entries, Opaque, Sink, Text, TextBuffer, VERSION};
 use super::tensor::slice;
-use super::{Shim, channels, parse_device, stream};
+use super::{Shim, channels, stream};
 use crate::Result;
 use crate::channel;
+use crate::cuda::Place;
 use crate::manifest::{Layout, Name, Node, Pattern, Source};
 use crate::share::{self, Handle, Opened, Options, Value};
 use crate::status::{guard, last_error, write_text};
@@ -194,7 +195,7 @@ unsafe extern "C" fn empty(dense: &Dense, device: Text, result: *mut Opaque) -> 
     guard(|| unsafe {
         let (shim, device) =
             (Shim::get()?, String::from_utf8_lossy(slice(device.data, device.size)));
-        let place = parse_device(&device, || shim.prepare(None))?;
+        let place = Place::parse(&device, || shim.prepare(None))?;
         give(share::empty(layout(dense)?, place, &Wanted::Tensor)?, result)
     })
 }

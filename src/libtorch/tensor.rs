@@ -45,16 +45,6 @@ pub fn accept(tree: &Tree, version: &str, has: impl Fn(&Dtype) -> bool) -> Resul
     Ok(())
 }
 
-/// Reads "cpu", "cuda" or "cuda:N". `current` gives the GPU for the second.
-pub fn parse_device(text: &str, current: impl FnOnce() -> Result<&'static Gpu>) -> Result<Place> {
-    match (text, text.strip_prefix("cuda:").map(str::parse)) {
-        ("cpu" | "cpu:0", _) => Ok(Place::Host),
-        ("cuda", _) => current().map(Place::Gpu),
-        (_, Some(Ok(ordinal))) => Gpu::by_ordinal(ordinal).map(Place::Gpu),
-        _ => bail!(InvalidArgument, "device must be \"cpu\", \"cuda\" or \"cuda:N\", not {text:?}"),
-    }
-}
-
 /// A reference to a `c10::Storage`.
 pub struct TorchStorage(&'static Shim, Opaque);
 

@@ -80,6 +80,12 @@ impl Layout {
         range.ok_or_else(|| format!("shape {:?} leaves the address space", self.shape))
     }
 
+    /// The address of its first element, in a storage at `start`.
+    pub fn first_element(&self, start: usize) -> usize {
+        // It wraps only for a tensor with no elements, whose offset is not checked.
+        start.wrapping_add((self.offset as usize).wrapping_mul(self.dtype.size()))
+    }
+
     pub fn check(&self, storage_size: u64) -> Result<(), String> {
         let reach = self.reach()?;
         if self.offset < 0 || reach.start < 0 || reach.end as u64 > storage_size {

@@ -20,7 +20,7 @@ pub use label::Label;
 pub use layout::{Dims, Layout, MOST_DIMENSIONS};
 pub use name::{Name, Pattern, Source, decode_text};
 pub use token::{EntryId, PeerId, Token};
-pub use tree::{DEEPEST, MOST_LEAVES, MOST_NODES, Node, Tree};
+pub use tree::{DEEPEST, MOST_LEAVES, MOST_NODES, Node, Reach, Tree};
 
 use crate::Result;
 

@@ -1,5 +1,7 @@
 //! Dicts, lists and tuples of tensors and scalars, as a flat list in pre-order.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Deserializer, Serialize};
 use smallvec::smallvec;
 
@@ -49,6 +51,14 @@ fn tensors<'de, D: Deserializer<'de>>(input: D) -> Result<Few<Layout>, D::Error>
     })
 }
 
+/// What a tree's tensors reach of one storage.
+#[derive(Clone)]
+pub struct Reach {
+    pub bytes: Range<usize>,
+    /// The largest of their elements' sizes.
+    pub widest: usize,
+}
+
 struct Walk<'a> {
     nodes: std::slice::Iter<'a, Node>,
     leaves: usize,
@@ -85,6 +95,22 @@ impl Walk<'_> {
 impl Tree {
     pub fn of(tensor: Layout) -> Self {
         Self { nodes: smallvec![Node::Tensor], tensors: smallvec![tensor] }
+    }
+
+    /// For each of a checked tree's storages, or `None` where no element lies in it.
+    pub fn reaches(&self, storages: usize) -> Few<Option<Reach>> {
+        let mut reaches: Few<Option<Reach>> = smallvec![None; storages];
+        for tensor in &self.tensors {
+            let Some(bytes) = tensor.reach().ok().filter(|bytes| !bytes.is_empty()) else {
+                continue;
+            };
+            let (start, end) = (bytes.start as usize, bytes.end as usize);
+            let all = reaches[tensor.storage as usize]
+                .get_or_insert(Reach { bytes: start..end, widest: 1 });
+            all.bytes = all.bytes.start.min(start)..all.bytes.end.max(end);
+            all.widest = all.widest.max(tensor.dtype.size());
+        }
+        reaches
     }
 
     /// Checks the structure, the limits, and that each tensor lies within its storage.

@@ -40,6 +40,14 @@ pub struct Block {
     size: usize,
 }
 
+/// Refuses a size that rounding up could overflow.
+pub(super) fn possible(size: usize) -> Result<usize> {
+    if size >= LARGEST_BLOCK {
+        bail!(InvalidArgument, "{size} bytes is more memory than any machine has");
+    }
+    Ok(size)
+}
+
 fn block_size(size: usize) -> usize {
     match size.min(LARGEST_BLOCK) {
         small if small <= SEGMENT_STEP / 2 => small.next_power_of_two().max(SMALLEST_BLOCK),
@@ -62,10 +70,7 @@ impl Block {
 
     /// A block of a new segment.
     pub fn create(place: Place, size: usize) -> Result<Self> {
-        if size >= LARGEST_BLOCK {
-            bail!(InvalidArgument, "{size} bytes is more memory than any machine has");
-        }
-        let size = block_size(size);
+        let size = block_size(possible(size)?);
         let segment = cache::insert(create_segment(place, size.max(SEGMENT_STEP))?);
         let others = (1..segment.range.len() / size).rev().map(|n| (segment.id, n * size));
         free_lists().entry((place.ordinal(), size)).or_default().extend(others);

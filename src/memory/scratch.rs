@@ -7,6 +7,7 @@
 use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 
+use super::pool::possible;
 use crate::Result;
 use crate::cuda::Gpu;
 use crate::cuda::memory::Registration;
@@ -35,11 +36,9 @@ pub struct Scratch(Option<Pages>);
 impl Scratch {
     /// At least `size` bytes with any contents. They are pinned if a GPU is to reach them.
     pub fn take(size: usize, gpu: Option<&'static Gpu>) -> Result<Self> {
-        if size >= 1 << 46 {
-            bail!(InvalidArgument, "{size} bytes is more memory than any machine has");
-        }
+        let size = possible(size)?.max(SMALLEST);
         // Four sizes to each doubling.
-        let size = size.max(SMALLEST).next_multiple_of(size.max(SMALLEST).next_power_of_two() / 8);
+        let size = size.next_multiple_of(size.next_power_of_two() / 8);
         let mut pages = Self::reuse(size).map_or_else(|| Self::create(size), Ok)?;
         if let (Some(gpu), None) = (gpu, &pages.registration) {
             pages.registration = Some(Registration::new(&gpu.enter()?, Arc::clone(&pages.map))?);

@@ -60,6 +60,7 @@ impl Epoch {
 }
 
 /// A value that a forked child can neither use nor drop.
+#[derive(Clone)]
 pub struct Local<T> {
     value: Option<T>,
     epoch: Epoch,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::entry::{Entry, damaged};
 use super::state::{Adoption, Snapshot, Status, lower_hold, raise_hold};
 use super::{LARGEST_BODY, Link};
-use crate::cuda::{DeviceWord, Gpu, Scope, Stream};
+use crate::cuda::{DeviceWord, Stream};
 use crate::fence::{Page, Progress};
 use crate::manifest::{Body, EntryId, Fence, PeerId};
 use crate::os::patience::now;
@@ -127,6 +127,19 @@ impl Drop for Hold {
     }
 }
 
+/// A stream's wait for a fence, past all that could refuse it.
+pub struct Wait {
+    stream: Stream,
+    word: DeviceWord,
+    value: u64,
+}
+
+impl Wait {
+    pub fn enqueue(self) -> Result<()> {
+        self.stream.wait_word(&self.stream.gpu.enter()?, self.word, self.value)
+    }
+}
+
 /// A fence of another process.
 #[derive(Clone)]
 pub struct Awaited {
@@ -156,15 +169,17 @@ impl Awaited {
         Ok(Self { owner, fence, page: Arc::new(middle.fetch_fences(owner, patience)?), link: None })
     }
 
-    /// Puts the stream's later work behind the fence.
-    pub fn order(&self, scope: &Scope, stream: Stream) -> Result<()> {
-        let word = self.word_to_await(scope.gpu)?;
-        word.map_or(Ok(()), |word| stream.wait_word(scope, word, self.fence.value))
+    /// What puts the stream's later work behind the fence, unless the work has finished.
+    pub fn wait_on(&self, stream: Stream) -> Result<Option<Wait>> {
+        let wait = |word| Wait { stream, word, value: self.fence.value };
+        (!self.is_finished()?)
+            .then(|| self.page.locate(stream.gpu, self.fence).map(wait))
+            .transpose()
     }
 
-    /// The word for a stream of that GPU to wait on, unless the work has finished.
-    pub fn word_to_await(&self, gpu: &'static Gpu) -> Result<Option<DeviceWord>> {
-        (!self.is_finished()?).then(|| self.page.locate(gpu, self.fence)).transpose()
+    /// Enqueues that wait. The stream is not capturing a graph.
+    pub fn precede(&self, stream: Stream) -> Result<()> {
+        self.wait_on(stream)?.map_or(Ok(()), Wait::enqueue)
     }
 
     /// Whether the work has finished. `PeerDied` if it never will.

@@ -99,6 +99,19 @@ impl Lease {
         }
     }
 
+    /// Orders one more stream after the owner's work, and lasts until that stream has passed.
+    pub fn order(&self, stream: Stream) -> Result<()> {
+        stream.refuse_capture()?;
+        self.use_on(stream);
+        self.precede(stream)
+    }
+
+    /// Only orders it. The caller keeps the memory, and knows that the stream is not capturing.
+    pub fn precede(&self, stream: Stream) -> Result<()> {
+        self.kept.fences.iter().try_for_each(|awaited| awaited.precede(stream))?;
+        self.copies.iter().try_for_each(|copy| stream.wait_event(&stream.gpu.enter()?, copy))
+    }
+
     /// For a lease whose only GPU work so far is its `copies`, and whose streams may be destroyed.
     pub fn forget_streams(&self) {
         self.streams.lock().0.clear();

@@ -23,7 +23,7 @@ use std::sync::atomic;
 
 pub use entry::LARGEST_BODY;
 pub use exports::{Export, GRACE, Keeper, Standing};
-pub use hold::{Awaited, Hold};
+pub use hold::{Awaited, Hold, Wait};
 pub use lease::{Kept, Lease, Tally};
 pub use line::{Line, bad_answer};
 pub use link::Link;

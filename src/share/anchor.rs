@@ -5,8 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::Result;
 use crate::cuda::Stream;
-use crate::os::fork::Epoch;
-use crate::os::{Mutex, Patience};
+use crate::os::{Local, Mutex, Patience};
 use crate::peer::{Kept, Lease, reaper};
 
 /// A frame's copy ends within this time, and a sleep would overshoot it by a good part.
@@ -22,11 +21,13 @@ pub(super) fn spin_while(pending: impl Fn() -> bool) {
 
 /// Dropping the last clone may take the GIL. In a forked child it does nothing.
 #[derive(Clone)]
-pub struct Anchor(Option<Arc<dyn Send + Sync>>, Epoch);
+pub struct Anchor {
+    _owner: Local<Arc<dyn Send + Sync>>,
+}
 
 impl Anchor {
     pub fn new(owner: impl Send + 'static) -> Self {
-        Self(Some(Arc::new(Mutex::new(owner))), Epoch::now())
+        Self { _owner: Local::new(Arc::new(Mutex::new(owner))) }
     }
 
     /// Enqueues copies, and waits for their streams. After Ctrl-C or a failure some may still be
@@ -44,13 +45,5 @@ impl Anchor {
             streams.iter().for_each(|&stream| lease.use_on(stream));
         }
         finished
-    }
-}
-
-impl Drop for Anchor {
-    fn drop(&mut self) {
-        if !self.1.is_current() {
-            std::mem::forget(self.0.take());
-        }
     }
 }

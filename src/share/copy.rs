@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::Result;
 use crate::cuda::{Place, Stream};
-use crate::manifest::{Few, Tree};
+use crate::manifest::{Few, Reach, Tree};
 use crate::memory::Block;
 
 /// Each copy starts on such a boundary, as JAX needs, plus its source's place within 16 bytes.
@@ -40,16 +40,13 @@ pub struct Packing {
 /// that is to be copied. CPU memory `for_gpu` is laid out as GPU memory is; otherwise its padding
 /// is never touched, and so costs nothing.
 pub fn plan(tree: &mut Tree, starts: &[Option<(Place, usize)>], for_gpu: bool) -> Few<Packing> {
-    let mut sources: Few<Option<Source>> = starts.iter().map(|_| None).collect();
-    for tensor in &tree.tensors {
-        let (storage, bytes) = (tensor.storage as usize, tensor.reach().unwrap_or(0..0));
-        let Some((place, start)) = starts[storage].filter(|_| !bytes.is_empty()) else { continue };
-        let used = start + bytes.start as usize..start + bytes.end as usize;
-        let new = || Source { place, storage, start, used: used.clone(), realign: false };
-        let source = sources[storage].get_or_insert_with(new);
-        source.used = source.used.start.min(used.start)..source.used.end.max(used.end);
-        source.realign |= for_gpu && !start.is_multiple_of(tensor.dtype.size());
-    }
+    let source = |(storage, reach): (usize, Option<Reach>)| {
+        let ((place, start), Reach { bytes, widest }) = starts[storage].zip(reach)?;
+        let (used, realign) =
+            (start + bytes.start..start + bytes.end, for_gpu && !start.is_multiple_of(widest));
+        Some(Source { place, storage, start, used, realign })
+    };
+    let sources: Few<_> = tree.reaches(starts.len()).into_iter().enumerate().map(source).collect();
     let cut = |source: &Source| match (source.used.start - source.start) as i64 {
         padding if padding > MOST_PADDING && (for_gpu || source.place != Place::Host) => {
             padding - padding % ALIGNMENT as i64

@@ -181,7 +181,8 @@ impl Draft<'_> {
             }
         }
         let unfinished = !(self.manifest.inherited.is_empty() && view.lease.copies.is_empty());
-        self.stream(view.place).filter(|_| unfinished).map_or(Ok(()), |stream| view.precede(stream))
+        let Some(stream) = self.stream(view.place).filter(|_| unfinished) else { return Ok(()) };
+        stream.refuse_capture().and_then(|()| view.lease.precede(stream))
     }
 
     /// Keeps a view's memory from being reused. Returns the number of its origin, if it has one.

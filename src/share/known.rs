@@ -6,8 +6,7 @@ use std::sync::Arc;
 use super::plain::Start;
 use super::view::Claim;
 use super::{Opened, Receiver, View};
-use crate::Result;
-use crate::cuda::{Gpu, Place, Stream};
+use crate::cuda::{Gpu, Place};
 use crate::fence::Progress;
 use crate::manifest::{Dims, Fence, Few, Layout, Manifest, Node, SegmentId, Tree};
 use crate::memory::cache;
@@ -75,7 +74,7 @@ impl Known {
         let (holds, segments) = ([Arc::clone(&hold)].into(), [Arc::clone(&segment)].into());
         let mut lease = Lease::new(Kept { holds, segments, fences, ..Kept::default() });
         if let Some(gpu) = self.place.gpu() {
-            order(&lease, receiver.stream(gpu).ok()?).ok()?;
+            lease.order(receiver.stream(gpu).ok()?).ok()?;
         }
         lease.tally = Some(tally.clone());
         let backing = Some((segment, Claim::Hold(hold)));
@@ -88,15 +87,4 @@ impl Known {
             views,
         })
     }
-}
-
-fn order(lease: &Lease, stream: Stream) -> Result<()> {
-    stream.refuse_capture()?;
-    lease.use_on(stream);
-    for awaited in &lease.kept.fences {
-        if let Some(word) = awaited.word_to_await(stream.gpu)? {
-            stream.wait_word(&stream.gpu.enter()?, word, awaited.fence.value)?;
-        }
-    }
-    Ok(())
 }

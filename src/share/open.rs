@@ -12,8 +12,11 @@ use crate::manifest::{Few, Layout, Manifest, SegmentId, SegmentRef, Source, Stor
 use crate::memory::{Part, Segment, cache, import};
 use crate::os::{Patience, debug, log};
 use crate::peer::directory::Directory;
-use crate::peer::{Awaited, Hold, Kept, Lease, Link, Tally, reaper};
+use crate::peer::{Awaited, Hold, Kept, Lease, Link, Tally, Wait, reaper};
 use crate::{Error, Kind, Result};
+
+/// The seconds that every interface waits, by default, for a name or a writer to appear.
+pub const TIME_TO_APPEAR: f64 = 10.0;
 
 /// Gets the descriptors of a segment that is not mapped yet.
 pub type Fetch<'a> = &'a dyn Fn(SegmentId) -> Result<Vec<Part>>;
@@ -109,8 +112,7 @@ impl<'a> Opening<'a> {
             stream.refuse_capture()?;
             // The owner's fence follows the inherited ones, but its death would release it early.
             for awaited in own.iter().chain(&kept.fences[..inherited]) {
-                let word = awaited.word_to_await(stream.gpu)?;
-                waits.extend(word.map(|word| (stream, word, awaited.fence.value)));
+                waits.extend(awaited.wait_on(stream)?);
             }
             kept.fences.extend(own);
         }
@@ -120,9 +122,7 @@ impl<'a> Opening<'a> {
         let (mut lease, mut tree) = (Lease::new(kept), self.manifest.tree);
         lease.tally = tally;
         streams.iter().for_each(|&stream| lease.use_on(stream));
-        for (stream, word, value) in waits {
-            stream.wait_word(&stream.gpu.enter()?, word, value)?;
-        }
+        waits.into_iter().try_for_each(Wait::enqueue)?;
         if let Some(to) = self.destination.filter(|&to| located.iter().any(|at| at.0 != to)) {
             relocate(&mut tree, &mut located, &mut lease, to, &streams)?;
         }

@@ -9,7 +9,7 @@ use super::anchor::spin_while;
 use super::{Anchor, Handle, Opened, Storage, Streams, Value, View, allocate, wait, wait_finished};
 use crate::Result;
 use crate::cuda::{Gpu, Place, Stream};
-use crate::manifest::{Few, LARGEST_MANIFEST, Tree};
+use crate::manifest::{Few, LARGEST_MANIFEST, Reach, Tree};
 use crate::memory::Scratch;
 use crate::os::Patience;
 use crate::peer::reaper;
@@ -65,23 +65,15 @@ fn offsets(sizes: impl Iterator<Item = usize>) -> (Vec<usize>, usize) {
 impl Parcel {
     /// Cuts each storage of a checked tree down to what its tensors reach.
     fn trimmed(mut tree: Tree, starts: Vec<(Place, usize)>, anchor: Anchor) -> Self {
-        let mut used: Vec<Option<(Range<i64>, i64)>> = vec![None; starts.len()];
-        for tensor in &tree.tensors {
-            let (reach, size) = (tensor.reach().unwrap_or(0..0), tensor.dtype.size() as i64);
-            if !reach.is_empty() {
-                let (all, widest) = used[tensor.storage as usize].get_or_insert((reach.clone(), 1));
-                (*all, *widest) =
-                    (all.start.min(reach.start)..all.end.max(reach.end), size.max(*widest));
-            }
-        }
-        let aligned = |(all, widest): (Range<i64>, i64)| all.start - all.start % widest..all.end;
-        let used: Vec<_> = used.into_iter().map(|used| used.map_or(0..0, aligned)).collect();
+        let aligned = |Reach { bytes, widest }| bytes.start - bytes.start % widest..bytes.end;
+        let reaches = tree.reaches(starts.len()).into_iter();
+        let used: Vec<_> = reaches.map(|reach| reach.map_or(0..0, aligned)).collect();
         for tensor in &mut tree.tensors {
-            let cut = used[tensor.storage as usize].start / tensor.dtype.size() as i64;
+            let cut = (used[tensor.storage as usize].start / tensor.dtype.size()) as i64;
             tensor.offset = if tensor.shape.contains(&0) { 0 } else { tensor.offset - cut };
         }
-        let piece = |((place, start), used): ((Place, usize), Range<i64>)| {
-            let range = start + used.start as usize..start + used.end as usize;
+        let piece = |((place, start), used): ((Place, usize), Range<usize>)| {
+            let range = start + used.start..start + used.end;
             Piece { place, range, from_gpu: place != Place::Host }
         };
         Self { tree, pieces: starts.into_iter().zip(used).map(piece).collect(), anchor }
@@ -195,7 +187,7 @@ impl Parcel {
         for gpu in places.filter_map(Place::gpu) {
             if streams.iter().all(|stream| stream.gpu != gpu) {
                 let stream = pick(gpu)?;
-                streams.push(stream.enter().map(|_| stream)?);
+                streams.push(stream.refuse_capture().map(|()| stream)?);
             }
         }
         Ok(streams)

@@ -22,6 +22,19 @@ pub trait Receiver: Sync {
     fn stream(&self, gpu: &'static Gpu) -> Result<Stream>;
 }
 
+/// Takes any value, as bytes, on those streams.
+pub struct Untyped<'a>(pub Streams<'a>);
+
+impl Receiver for Untyped<'_> {
+    fn accept(&self, _: &Tree, _: &dyn Fn(&Layout) -> bool) -> Result<()> {
+        Ok(())
+    }
+
+    fn stream(&self, gpu: &'static Gpu) -> Result<Stream> {
+        self.0(gpu)
+    }
+}
+
 /// A framework's bytes.
 pub struct Storage {
     pub(super) place: Place,

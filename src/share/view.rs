@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::{Deref, Range};
 use std::sync::{Arc, MutexGuard, Weak};
 
-use crate::Result;
-use crate::cuda::{Place, Stream};
-use crate::manifest::{Few, Layout};
+use crate::cuda::Place;
+use crate::manifest::Few;
 use crate::memory::{Block, Segment};
 use crate::os::fork::Epoch;
 use crate::os::{Mutex, PerProcess};
@@ -81,27 +80,8 @@ impl View {
         covering.filter_map(|(_, listed)| listed.view.upgrade()).collect()
     }
 
-    pub fn first_element(&self, layout: &Layout) -> usize {
-        // It wraps only for a tensor with no elements, whose offset is not checked.
-        self.range.start.wrapping_add((layout.offset as usize).wrapping_mul(layout.dtype.size()))
-    }
-
     pub fn is_readonly(&self) -> bool {
         self.backing.as_ref().is_some_and(|(segment, _)| segment.readonly)
-    }
-
-    /// Orders one more stream after the owner's work, and keeps the lease until it has passed.
-    pub fn order(&self, stream: Stream) -> Result<()> {
-        stream.refuse_capture()?;
-        self.lease.use_on(stream);
-        self.precede(stream)
-    }
-
-    /// Only orders it. The caller keeps the memory, and the lease never learns of the stream.
-    pub(super) fn precede(&self, stream: Stream) -> Result<()> {
-        let scope = stream.enter()?;
-        self.lease.kept.fences.iter().try_for_each(|awaited| awaited.order(&scope, stream))?;
-        self.lease.copies.iter().try_for_each(|copy| stream.wait_event(&scope, copy))
     }
 }
 

@@ -278,9 +278,9 @@ impl Member {
         follow_outer(stream)?;
         match stream {
             Some(stream) if earlier.len() < MOST_UNFINISHED => {
-                let scope = stream.enter()?;
+                stream.refuse_capture()?;
                 // One that has failed since is reported by the next call.
-                let order = |(_, awaited): &(u64, Awaited)| match awaited.order(&scope, stream) {
+                let order = |(_, awaited): &(u64, Awaited)| match awaited.precede(stream) {
                     Err(error) if error.kind == Kind::PeerDied => Ok(()),
                     other => other,
                 };

@@ -3,24 +3,13 @@
 
 use crate::Result;
 use crate::cuda::memory::{allocate_for_good, download, upload};
-use crate::cuda::{Gpu, Place, Stream};
-use crate::manifest::{Dtype, Layout, Source, Tree};
-use crate::share::{self, Handle, Options, Receiver, Storage, Value};
+use crate::cuda::{Place, Stream};
+use crate::manifest::{Dtype, Layout, Source};
+use crate::share::{self, Handle, Options, Storage, Untyped, Value};
 
 const SIZE: usize = 1 << 16;
 
-/// Takes any value, on the legacy stream.
-pub struct Plain;
-
-impl Receiver for Plain {
-    fn accept(&self, _: &Tree, _: &dyn Fn(&Layout) -> bool) -> Result<()> {
-        Ok(())
-    }
-
-    fn stream(&self, gpu: &'static Gpu) -> Result<Stream> {
-        Ok(Stream::legacy(gpu))
-    }
-}
+pub const BYTES: Untyped = Untyped(&|gpu| Ok(Stream::legacy(gpu)));
 
 /// What the owner writes, and what the reader writes over it. Neither has a zero.
 #[derive(Clone, Copy)]
@@ -57,7 +46,7 @@ impl Buffer {
             Some(gpu) => {
                 Self { place, address: allocate_for_good(&gpu.enter()?, SIZE)?, _view: None }
             }
-            None => Self::of(share::empty(layout.clone(), place, &Plain)?.views.remove(0))?,
+            None => Self::of(share::empty(layout.clone(), place, &BYTES)?.views.remove(0))?,
         };
         buffer.write(Pattern::Question)?;
         let mut value = Value::default();
@@ -70,7 +59,7 @@ impl Buffer {
 
     pub fn open(token: &str, timeout: f64) -> Result<Self> {
         let view =
-            share::open(&Source::parse(token.as_bytes())?, Some(timeout), &Plain)?.views.pop();
+            share::open(&Source::parse(token.as_bytes())?, Some(timeout), &BYTES)?.views.pop();
         Self::of(view.ok_or_else(|| error!(Protocol, "the other process sent no memory"))?)
     }
 
@@ -111,5 +100,5 @@ impl Buffer {
 /// A token for one open.
 pub fn token(value: Value) -> Result<String> {
     let options = Options { readers: Some(1), ttl: None, copy: Some(false), readonly: false };
-    Ok(share::share(value, options, &|gpu| Plain.stream(gpu))?.text())
+    Ok(share::share(value, options, BYTES.0)?.text())
 }

@@ -2,12 +2,12 @@
 //!
 //! Each publishes a list of strings: a token to open when done, and a token for each route.
 
-use super::pattern::{Buffer, Pattern, Plain, token};
+use super::pattern::{BYTES, Buffer, Pattern, token};
 use super::report::{Check, Report};
 use crate::cuda::{Gpu, Place};
 use crate::manifest::{Name, Node, Source};
 use crate::peer::directory::Directory;
-use crate::share::{self, Receiver, Value};
+use crate::share::{self, Value};
 use crate::{Kind, Result};
 
 const ROUTES: [&str; 3] = ["host", "vmm", "ipc"];
@@ -25,11 +25,8 @@ fn strings(strings: &[&str]) -> Value {
 
 /// Publishes our list on whichever side is free, and returns the other side's.
 fn meet(name: &str, ours: &[&str], timeout: f64) -> Result<[String; 4]> {
-    let publish = |side| {
-        share::publish(&meeting_point(name, side)?, strings(ours), None, false, &|gpu| {
-            Plain.stream(gpu)
-        })
-    };
+    let publish =
+        |side| share::publish(&meeting_point(name, side)?, strings(ours), None, false, BYTES.0);
     let other_side = match publish(0) {
         Err(error) if error.kind == Kind::NameTaken => publish(1).map(|_| 0),
         other => other.map(|_| 1),
@@ -37,7 +34,7 @@ fn meet(name: &str, ours: &[&str], timeout: f64) -> Result<[String; 4]> {
     let theirs = match share::open(
         &Source::Name(meeting_point(name, other_side?)?),
         Some(timeout),
-        &Plain,
+        &BYTES,
     ) {
         Err(error) if error.kind == Kind::NotFound => bail!(
             NotFound,
@@ -75,7 +72,7 @@ pub fn run(name: &str, gpu: Option<&'static Gpu>, timeout: f64, report: &mut Rep
     let both = |at: usize| ours[at].is_some() && !theirs[at].is_empty();
     let answered = [0, 1, 2].map(|at| both(at).then(|| answer(&theirs[at], timeout)));
 
-    share::open(&Source::Token(Source::token(their_done.as_bytes())?), Some(timeout), &Plain)?;
+    share::open(&Source::Token(Source::token(their_done.as_bytes())?), Some(timeout), &BYTES)?;
     if !share::wait_opened(Some(Source::token(done.as_bytes())?), Some(timeout))? {
         bail!(Timeout, "the other doctor did not finish in {timeout} s. See what it printed.");
     }

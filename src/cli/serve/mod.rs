@@ -11,8 +11,7 @@ use std::time::{Duration, Instant};
 use indicatif::DecimalBytes;
 
 use super::output::{fail, say};
-use crate::cuda::{self, Gpu, Stream};
-use crate::libtorch::parse_device;
+use crate::cuda::{self, Gpu, Place, Stream};
 use crate::manifest::Name;
 use crate::os::stop;
 use crate::{Result, share};
@@ -52,7 +51,7 @@ fn serve(options: &Options) -> Result<()> {
     let tensors = checkpoint::read(&options.path)?;
     let reading = start.elapsed();
     let default = || if cuda::is_absent() { "cpu" } else { "cuda" };
-    let place = parse_device(options.device.as_deref().unwrap_or_else(default), Gpu::current)?;
+    let place = Place::parse(options.device.as_deref().unwrap_or_else(default), Gpu::current)?;
     // Any way of loading has to start CUDA, so the time that it reports leaves that out.
     place.gpu().map(Gpu::enter).transpose()?;
 

@@ -36,7 +36,7 @@ impl Array {
         let view = self.view()?;
         let Some(gpu) = view.place.gpu() else { return Ok(()) };
         let picked = Choice::new(Some(stream))?.pick(gpu)?;
-        stream.py().detach(|| view.order(picked))?;
+        stream.py().detach(|| view.lease.order(picked))?;
         streams::keep_alive(view, stream)
     }
 
@@ -82,7 +82,7 @@ impl Array {
 
     /// The address of the first element.
     fn data_ptr(&self) -> usize {
-        self.handle.first_element(&self.layout)
+        self.layout.first_element(self.handle.range.start)
     }
 
     fn __repr__(&self) -> String {

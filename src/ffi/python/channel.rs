@@ -18,7 +18,7 @@ use crate::channel::{self, Options};
 use crate::manifest::{Name, Pattern, Tree};
 use crate::os::trace::step;
 use crate::os::{Local, Mutex, Patience, exit};
-use crate::share::Receiver;
+use crate::share::{Receiver, TIME_TO_APPEAR};
 use crate::{Kind, Result};
 
 fn streaming(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
@@ -52,7 +52,10 @@ impl Drop for Writer {
 #[pymethods]
 impl Writer {
     #[new]
-    #[pyo3(signature = (name, *, depth=4, device=None))]
+    #[pyo3(
+        signature = (name, *, depth=channel::DEFAULT_DEPTH, device=None),
+        text_signature = "(name, *, depth=4, device=None)"
+    )]
     fn new(name: &Object, depth: i64, device: Option<&Object>) -> PyResult<Self> {
         let (py, name) = (name.py(), parse(name, Name::parse)?);
         let device = device.map(|device| Target::new(py, None, None)?.place(device)).transpose()?;
@@ -219,8 +222,8 @@ impl Reader {
     #[new]
     #[pyo3(
         signature = (
-            names, *, mode="all", wait="stream", reconnect=false, timeout=Some(10.0), device=None,
-            spin=50e-6, framework=None
+            names, *, mode="all", wait="stream", reconnect=false, timeout=Some(TIME_TO_APPEAR),
+            device=None, spin=Options::default().spin.as_secs_f64(), framework=None
         ),
         text_signature = "(names, *, mode='all', wait='stream', reconnect=False, timeout=10.0, \
                           device=None, spin=50e-6, framework=None)"

@@ -112,7 +112,7 @@ pub fn export<'py>(
     let (count, dimensions) =
         (layout.shape.len(), [&layout.shape[..], &layout.strides[..]].concat());
     let tensor = Tensor {
-        data: handle.first_element(layout),
+        data: layout.first_element(handle.range.start),
         device: device(handle.place).into(),
         dimensions: count as i32,
         dtype: layout.dtype.dlpack().ok_or_else(lacking)?,

@@ -93,7 +93,7 @@ impl Target {
             Ok(name) => name,
             Err(_) => adapters(device.py())?.call_method1("device_name", (device,))?.extract()?,
         };
-        Ok(device.py().detach(|| libtorch::parse_device(&name, || self.current_gpu()))?)
+        Ok(device.py().detach(|| Place::parse(&name, || self.current_gpu()))?)
     }
 
     pub fn current_gpu(&self) -> Result<&'static Gpu> {

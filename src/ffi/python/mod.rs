@@ -82,7 +82,7 @@ fn share(
 /// `framework` is "torch", "cupy", "jax", "numpy" or "dlpack".
 #[pyfunction]
 #[pyo3(
-    signature = (source, *, timeout=Some(10.0), stream=None, framework=None),
+    signature = (source, *, timeout=Some(core::TIME_TO_APPEAR), stream=None, framework=None),
     text_signature = "(source, *, timeout=10.0, stream=None, framework=None)"
 )]
 fn open<'py>(

@@ -11,10 +11,10 @@ use super::streams::Choice;
 use super::unpack::{torch_views, unpack};
 use super::{Object, parse};
 use crate::Result;
-use crate::cuda::{Gpu, Place, Stream};
-use crate::manifest::{Layout, Source, Tree};
+use crate::cuda::{Gpu, Place};
+use crate::manifest::Source;
 use crate::peer::directory::Directory;
-use crate::share::{self, Anchor, Parcel, Piece, Receiver};
+use crate::share::{self, Anchor, Parcel, Piece, Receiver, Untyped};
 
 /// Equal for the processes of one machine that can share memory of that GPU.
 fn neighbourhood(gpu: Option<&'static Gpu>) -> Option<(u32, Option<[u8; 16]>)> {
@@ -74,19 +74,6 @@ pub struct Incoming {
     parcel: Option<Parcel>,
 }
 
-/// Opens the sender's memory only to copy it, so it takes whatever is there.
-struct Copier<'a>(&'a Target);
-
-impl Receiver for Copier<'_> {
-    fn accept(&self, _: &Tree, _: &dyn Fn(&Layout) -> bool) -> Result<()> {
-        Ok(())
-    }
-
-    fn stream(&self, gpu: &'static Gpu) -> Result<Stream> {
-        self.0.stream(gpu)
-    }
-}
-
 impl Incoming {
     fn gpu_place(&self) -> Result<Place> {
         self.device.map_or_else(|| self.target.current_gpu().map(Place::Gpu), Ok)
@@ -120,7 +107,8 @@ impl Incoming {
     /// Opens the token, or says that it cannot. After `False` the token is not spent.
     fn open(&mut self, token: &Object) -> PyResult<bool> {
         let (py, source) = (token.py(), parse(token, Source::parse)?);
-        match py.detach(|| share::open(&source, None, &Copier(&self.target))) {
+        // It is opened only to be copied, so the framework has no say yet.
+        match py.detach(|| share::open(&source, None, &Untyped(&|gpu| self.target.stream(gpu)))) {
             Ok(opened) => self.parcel = Some(py.detach(|| Parcel::opened(opened))?),
             Err(error) if error.kind == crate::Kind::Interrupted => Err(error)?,
             Err(_) => return Ok(false),
