@@ -25,8 +25,8 @@ TARGETS = {"cudashare, Rust to Rust": 1000, "cudashare, C++ to C++": 3000}
 MEASURES = ["from commit until held", "half of a round trip"]
 
 
-def build_rust() -> Path:
-    subprocess.run(["cargo", "build", "--locked", "--release"], cwd=HERE, check=True)
+def build_rust(*flags: str) -> Path:
+    subprocess.run(["cargo", "build", "--locked", "--release", *flags], cwd=HERE, check=True)
     return Path(os.environ.get("CARGO_TARGET_DIR", HERE / "target"), "release/latency")
 
 
@@ -40,35 +40,43 @@ def build_cpp(program: Path) -> Path:
     return program
 
 
-def play(command: list[str], name: str, cores: list[str], scratch: str) -> list[list[int]]:
-    """The two measures of each frame that the serving side received."""
+def play(
+    command: list[str], name: str, cores: list[str], count: int, scratch: str
+) -> list[list[str]]:
+    """The lines that each side printed. Side 0 serves."""
+    outputs = [Path(scratch, f"side-{side}") for side in (0, 1)]
 
-    def start(side: int, output: int) -> subprocess.Popen[bytes]:
-        words = ["taskset", "-c", cores[side], *command, name, str(side), str(FRAMES + WARM_UP)]
-        return subprocess.Popen(words, stdout=output, env={**os.environ, "TMPDIR": scratch})
+    def start(side: int) -> subprocess.Popen[bytes]:
+        words = ["taskset", "-c", cores[side], *command, name, str(side), str(count)]
+        with outputs[side].open("w") as output:
+            return subprocess.Popen(words, stdout=output, env={**os.environ, "TMPDIR": scratch})
 
-    ends = start(0, subprocess.PIPE), start(1, subprocess.DEVNULL)
+    ends = start(0), start(1)
     try:
-        lines = ends[0].communicate(timeout=120)[0].splitlines()
-        if any(end.wait(10) for end in ends):
+        if any(end.wait(120) for end in ends):
             raise SystemExit(f"{command} failed")
     finally:
         for end in ends:
             end.kill()
-    return [[int(word) for word in line.split()] for line in lines[WARM_UP:]]
+    return [output.read_text().splitlines() for output in outputs]
+
+
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Adds the options that say what runs, and where."""
+    usable = sorted(os.sched_getaffinity(0))
+    parser.add_argument("--cores", default=f"{usable[0]},{usable[-1]}", help="two, such as 0,2")
+    parser.add_argument("--rust", type=os.path.abspath, help="native/'s program, if it is built")
+    arguments = parser.parse_args()
+    arguments.cores = arguments.cores.split(",")
+    if len(set(arguments.cores)) != 2:
+        parser.error("the two spinning processes need two different cores")
+    return arguments
 
 
 def main() -> None:
-    usable = sorted(os.sched_getaffinity(0))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cores", default=f"{usable[0]},{usable[-1]}", help="two, such as 0,2")
-    parser.add_argument("--rust", type=Path, help="native/'s program, if it is built already")
     parser.add_argument("--json", action="store_true", help="print the figures alone")
-    arguments = parser.parse_args()
-    cores = arguments.cores.split(",")
-    if len(set(cores)) != 2:
-        parser.error("the two spinning processes need two different cores")
-
+    arguments = parse(parser)
     with tempfile.TemporaryDirectory() as scratch:
         rust, cpp = str(arguments.rust or build_rust()), str(build_cpp(Path(scratch, "latency")))
         methods = {BARE: [rust, "bare"], "iceoryx2, Rust to Rust": [rust, "iceoryx2"]}
@@ -77,7 +85,8 @@ def main() -> None:
         for turn in range(ROUNDS):
             for number, (method, command) in enumerate(methods.items()):
                 name = f"latency-{os.getpid()}-{turn}-{number}"
-                frames[method] += play(command, name, cores, scratch)
+                lines = play(command, name, arguments.cores, FRAMES + WARM_UP, scratch)[0]
+                frames[method] += ([*map(int, line.split())] for line in lines[WARM_UP:])
 
     results = {
         method: {
@@ -90,7 +99,7 @@ def main() -> None:
         print(json.dumps(results))
         return
     about = Path("/proc/cpuinfo").read_text().partition("model name")[2].split("\n")[0]
-    print(f"{about.strip().lstrip(': ')}, cores {arguments.cores}, torch {torch.__version__}")
+    print(f"{about.strip().lstrip(': ')}, torch {torch.__version__}")
     print(f"{'ns, as median (99th percentile)':32}", *(f"{m:>24}" for m in MEASURES), "  / bare")
     for method, figures in results.items():
         median, target = figures[MEASURES[0]][0], TARGETS.get(method)

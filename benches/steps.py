@@ -1,12 +1,17 @@
 """Accounts for a warm frame's time call by call, and counts its allocations and driver calls.
 
-It needs a build with the `trace` feature, which `make profile` makes and runs this with.
+It needs a build with the `trace` feature, which `make profile` makes and runs this with. The Rust
+program of native.py is built with that feature here.
 """
 
 from __future__ import annotations
 
+import argparse
+import ast
 import math
+import os
 import statistics
+import tempfile
 import time
 from collections import Counter
 from multiprocessing.connection import Connection
@@ -15,6 +20,7 @@ from typing import Any
 import torch
 
 import cudashare
+import native
 from cudashare._bench.run import DEVICE, SCENARIOS, SHAPE, Scenario, allocate, last, peer, prepare
 
 FRAMES, WARM_UP, CHANNEL = 400, 20, "profile"
@@ -36,7 +42,7 @@ def read(pipe: Connection) -> None:
 
 
 def account(start: int, writer: list[Step], end: int, reader: list[Step]) -> Counter[str]:
-    """Microseconds by step, from `start` until the reader holds the tensor at `end`."""
+    """Nanoseconds by step, from `start` until the reader holds the tensor at `end`."""
     totals: Counter[str] = Counter()
     arrival = next(at for _, at, _ in reader if at > start and at >= handed_over(writer))
     for side, steps, first, final in (
@@ -50,12 +56,12 @@ def account(start: int, writer: list[Step], end: int, reader: list[Step]) -> Cou
                 label = "on its way" if at == arrival else f"{side}: {name}"
                 totals[label] += at - start
                 start = at
-    totals["reader: back in Python"] = end - start
+    totals["reader: back in the caller"] = end - start
     return totals
 
 
 def handed_over(writer: list[Step]) -> int:
-    return max(at for name, at, _ in writer if name == "store the entry")
+    return max(at for name, at, _ in writer if name in ("store the entry", "lock the ring"))
 
 
 def run(pipe: Connection, by_token: bool, scenario: Scenario) -> list[Counter[str]]:
@@ -77,18 +83,35 @@ def run(pipe: Connection, by_token: bool, scenario: Scenario) -> list[Counter[st
     return frames[WARM_UP:]
 
 
+def run_rust(program: str, cores: list[str]) -> list[Counter[str]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        name, count = f"{CHANNEL}-{os.getpid()}", 2 * native.WARM_UP
+        sides = native.play([program, "cudashare"], name, cores, count, scratch)
+    sent, held = (
+        [ast.literal_eval(line)[1:] for line in lines if line.startswith(f'("{event}"')]
+        for event, lines in zip(("sent", "held"), sides)
+    )
+    return [account(*writer, *reader) for writer, reader in zip(sent, held)][native.WARM_UP :]
+
+
+def show(title: str, columns: dict[str, list[Counter[str]]]) -> None:
+    print(f"\n{title}, medians in ns or as counts: {'; '.join(columns)}")
+    for row in dict.fromkeys(key for frames in columns.values() for key in frames[-1]):
+        medians = (statistics.median(one[row] for one in frames) for frames in columns.values())
+        print(f"{row:50}", *(f"{median:8.0f}" for median in medians))
+
+
 def main() -> None:
+    arguments = native.parse(argparse.ArgumentParser(description=__doc__))
+    program = arguments.rust or native.build_rust("--no-default-features", "--features=trace")
     scenarios = SCENARIOS if DEVICE == "cuda" else {"on the CPU": Scenario()}
     with peer(read) as pipe:
         for title, by_token in (
             ("A channel to a spinning reader", False),
             ("A token over a pipe", True),
         ):
-            columns = [run(pipe, by_token, scenario) for scenario in scenarios.values()]
-            print(f"\n{title}, medians in ns or as counts: {'; '.join(scenarios)}")
-            for row in dict.fromkeys(key for column in columns for key in column[-1]):
-                medians = (statistics.median(frame[row] for frame in column) for column in columns)
-                print(f"{row:50}", *(f"{median:8.0f}" for median in medians))
+            show(title, {how: run(pipe, by_token, one) for how, one in scenarios.items()})
+    show("Rust to Rust", {"on the CPU": run_rust(str(program), arguments.cores)})
 
 
 if __name__ == "__main__":

@@ -51,20 +51,20 @@ class Interface(NamedTuple):
     stream: int | None
 
 
-def _is_instance(x: object, module: str, name: str) -> bool:
+def is_instance(x: object, module: str, name: str) -> bool:
     """Imports nothing: there can be no instance of a class whose module is not loaded."""
     return isinstance(x, getattr(sys.modules.get(module), name, ()))
 
 
 def describe(x: Any) -> Memory | str | None:
     """Its memory, a phrase for what it is if it cannot be shared, or None if it has a protocol."""
-    if _is_instance(x, "torch", "Tensor"):
+    if is_instance(x, "torch", "Tensor"):
         from . import _torch
 
         return _torch.describe(x)
-    if _is_instance(x, "numpy.ma", "MaskedArray"):
+    if is_instance(x, "numpy.ma", "MaskedArray"):
         return "a masked array"
-    if _is_instance(x, "numpy", "ndarray"):
+    if is_instance(x, "numpy", "ndarray"):
         return _describe_numpy(x)
     if _has_dlpack(x) or hasattr(x, "__cuda_array_interface__"):
         return None
@@ -140,7 +140,7 @@ def export_dlpack(x: Any, stream: int | None) -> tuple[object, bool]:
             capsule = x.__dlpack__() if stream is None else x.__dlpack__(stream=stream)
     except BufferError as error:
         raise NotShareableError(f"this {type(x).__qualname__} cannot be shared: {error}") from error
-    return capsule, _is_instance(x, "jax", "Array")
+    return capsule, is_instance(x, "jax", "Array")
 
 
 def convert(array: Array, framework: str) -> Any:
@@ -199,8 +199,8 @@ def stream_owner(stream: Any) -> tuple[int, object] | None:
 
 def record_stream(x: Any, stream: Any) -> None:
     """Tells torch's allocator, for a tensor that may be its own."""
-    if _is_instance(x, "torch", "Tensor"):
-        if not _is_instance(stream, "torch", "Stream"):
+    if is_instance(x, "torch", "Tensor"):
+        if not is_instance(stream, "torch", "Stream"):
             stream = sys.modules["torch"].cuda.ExternalStream(stream_handle(stream)[0], x.device)
         x.record_stream(stream)
 
@@ -219,15 +219,15 @@ def dtype_name(dtype: Any) -> str:
 
 
 def device_name(device: Any) -> str:
-    if _is_instance(device, "cupy.cuda", "Device"):
+    if is_instance(device, "cupy.cuda", "Device"):
         device = device.id
-    elif _is_instance(device, "jax", "Device"):
+    elif is_instance(device, "jax", "Device"):
         device = "cpu" if device.platform == "cpu" else device.local_hardware_id
     return f"cuda:{device}" if isinstance(device, int) else str(device)
 
 
 def handle_bytes(handle: Any) -> bytes:
-    if _is_instance(handle, "torch", "Tensor"):
+    if is_instance(handle, "torch", "Tensor"):
         return bytes(handle.cpu().flatten().view(sys.modules["torch"].uint8).tolist())
     return as_bytes(handle, "an IPC handle is 64 bytes")
 

@@ -9,6 +9,7 @@ import weakref
 from typing import Any, TypeVar
 
 from . import _core
+from ._adapters import is_instance
 from ._modules import ATTRIBUTE, modules, slots, unsaved
 from .errors import InvalidArgumentError
 
@@ -17,7 +18,7 @@ _MOST_KEYS_SHOWN = 100
 
 
 def _is_tensor(x: object) -> bool:
-    return isinstance(x, sys.modules["torch"].Tensor)
+    return is_instance(x, "torch", "Tensor")
 
 
 def _identity(x: Any) -> tuple[Any, ...]:

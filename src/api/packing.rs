@@ -4,7 +4,7 @@ use super::tensor::Memory;
 use super::{Stream, Tensor, Value};
 use crate::Result;
 use crate::cuda::{self, Gpu, Place};
-use crate::manifest::{DEEPEST, Few, Layout, Node, Tree};
+use crate::manifest::{DEEPEST, Few, Layout, Meta, Node, Tree};
 use crate::share::{self, Opened, Streams};
 
 /// What can be shared or sent: a [`Tensor`], a [`Value`] or, with that feature, a `tch::Tensor`.
@@ -69,12 +69,12 @@ impl Packer {
     }
 
     #[inline]
-    pub(super) fn meta(meta: &Value) -> Result<Option<Tree>> {
+    pub(super) fn meta(meta: &Value) -> Result<Meta> {
         if matches!(meta, Value::None) {
             return Ok(None);
         }
         let mut packer = Self::default();
-        meta.pack(&mut packer).map(|()| Some(packer.value.tree))
+        meta.pack(&mut packer).map(|()| Some(Box::new(packer.value.tree)))
     }
 
     /// Gives a value to the core, on the `chosen` stream or else on those of its tensors.
@@ -123,11 +123,8 @@ pub(super) fn unpack(opened: &mut Opened, stream: &Stream) -> Result<Value> {
 }
 
 #[inline]
-pub(super) fn unpack_meta(meta: &mut Tree) -> Value {
-    match meta.nodes[..] {
-        [Node::None] => Value::None,
-        _ => item(&mut meta.nodes.drain(..), &mut std::iter::empty()),
-    }
+pub(super) fn unpack_meta(meta: Meta) -> Value {
+    meta.map_or(Value::None, |meta| item(&mut meta.nodes.into_iter(), &mut std::iter::empty()))
 }
 
 fn item(

@@ -110,7 +110,7 @@ impl Reader {
 
     /// Like [`recv`](Self::recv), for use on another stream than the reader's.
     pub fn recv_on(&self, timeout: impl Into<Option<Duration>>, stream: &Stream) -> Result<Frame> {
-        let mut frame = stream.outlast(self.core()?.recv_boxed(seconds(timeout), &On(stream)))?;
+        let mut frame = stream.outlast(self.core()?.recv(seconds(timeout), &On(stream)))?;
         Frame::take(&mut frame, stream)
     }
 
@@ -180,10 +180,18 @@ impl Frame {
     #[inline]
     fn take(frame: &mut channel::Frame, stream: &Stream) -> Result<Self> {
         let channel::Frame { seq, timestamp_ns, dropped, epoch, .. } = *frame;
-        let (data, meta) = (unpack(&mut frame.data, stream)?, unpack_meta(&mut frame.meta));
-        let source = frame.completion.source.clone();
-        let completion = Local::new(frame.completion.clone());
-        Ok(Self { data, meta, seq, timestamp_ns, dropped, epoch, source, completion })
+        let (data, meta) = (unpack(&mut frame.data, stream)?, unpack_meta(frame.meta.take()));
+        let (source, completion) = (frame.completion.source.clone(), frame.completion.take());
+        Ok(Self {
+            data,
+            meta,
+            seq,
+            timestamp_ns,
+            dropped,
+            epoch,
+            source,
+            completion: Local::new(completion),
+        })
     }
 
     /// The name of its channel.

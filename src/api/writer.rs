@@ -177,7 +177,7 @@ impl Drop for Writer {
 #[must_use = "a loan is sent only by `send`"]
 pub struct Loan {
     slot: Tensor,
-    loan: Local<channel::Loan>,
+    loan: Local<Box<channel::Loan>>,
 }
 
 impl Loan {

@@ -11,8 +11,9 @@ use super::pages::Alarm;
 use super::{Mode, Options};
 use crate::cuda::Stream;
 use crate::fence::Progress;
-use crate::manifest::{EntryId, Few, Label, Manifest, Name, SegmentId};
+use crate::manifest::{Body, EntryId, Few, Label, Manifest, Name, SegmentId};
 use crate::memory::Part;
+use crate::os::trace::step;
 use crate::os::{Fd, Patience, prefetch};
 use crate::peer::{Hold, LARGEST_BODY, Link, Tally, bad_answer, reaper};
 use crate::share::{Description, Known, Opening, Receiver};
@@ -45,6 +46,8 @@ struct Candidate {
     hold: Arc<Hold>,
     manifest: Manifest,
     label: Label,
+    /// It is like a plain frame that was taken before.
+    is_known: bool,
 }
 
 impl Candidate {
@@ -235,14 +238,17 @@ impl Feed {
         let seq = if self.options.mode == Mode::Latest { sent - 1 } else { self.next };
         let (hold, mut buffer) = (self.raise(ring.entry(seq)?).ok()?, [0; LARGEST_BODY]);
         let body = hold.copy_frame(&mut buffer).ok()??;
+        step("copy and check the entry");
         let (known, (fence, label)) = self.known.iter().find_map(|k| Some((k, k.read(body)?)))?;
         let Label { timestamp_ns, meta } = Label::decode(label)?;
+        step("match the manifest, and read the label");
         let data = known.open((hold, fence), self.options.finishes(), &self.tally, receiver)?;
         let (lease, dropped) = (&data.views[0].lease, seq - self.expected);
         if known.place.gpu().is_some() {
             self.streams = lease.streams().into_iter().collect();
         }
         self.consume(seq);
+        step("move the cursor");
         let (source, fences, copies) = (Arc::clone(&self.name), lease.kept.fences.clone(), vec![]);
         let completion = Completion { source, fences, copies };
         let epoch = self.epoch;
@@ -258,12 +264,14 @@ impl Feed {
     fn hold(&self, entry: u64, seq: u64, patience: Patience) -> Option<Result<Candidate>> {
         let attempt = || {
             let hold = self.raise(entry)?;
-            let Some(body) = hold.read_frame()? else { return Ok(None) };
+            let mut buffer = [0; LARGEST_BODY];
+            let Some(body) = hold.copy_frame(&mut buffer)? else { return Ok(None) };
+            let is_known = self.known.iter().any(|known| known.read(body).is_some());
             let Description { manifest, label, segment } =
-                Description::read(body, &|id| self.fetch(id, patience))?;
+                Description::read(Body::decode(body)?, &|id| self.fetch(id, patience))?;
             segment.inspect(|segment| self.inbox.keep_mapped(segment));
             let label = label.ok_or_else(bad_answer)?;
-            Ok(Some(Candidate { seq, hold: Arc::new(hold), manifest, label }))
+            Ok(Some(Candidate { seq, hold: Arc::new(hold), manifest, label, is_known }))
         };
         attempt().transpose()
     }
@@ -287,10 +295,10 @@ impl Feed {
             }
             return Ok(Some(frame.again()));
         }
-        let Candidate { seq, hold, mut manifest, label } =
+        let Candidate { seq, hold, mut manifest, label, is_known } =
             self.candidate.take().expect("it is ready");
         let stays = |known: &Known| self.options.device.is_none_or(|to| to == known.place);
-        let known = Known::new(&manifest, &hold).filter(stays);
+        let known = (!is_known).then(|| Known::new(&manifest, &hold)).flatten().filter(stays);
         manifest.inherited.retain(|&mut (owner, fence)| !self.inbox.has_passed(owner, fence));
         let opening = match Opening::check(manifest, self.options.device, receiver) {
             Ok(opening) => opening,

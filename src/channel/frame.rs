@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use crate::Result;
 use crate::cuda::Event;
-use crate::manifest::{Few, Name, Tree};
+use crate::manifest::{Few, Meta, Name};
 use crate::os::Patience;
 use crate::peer::Awaited;
 use crate::share::{Opened, wait_finished};
 
 pub struct Frame {
     pub data: Opened,
-    pub meta: Tree,
+    pub meta: Meta,
     pub seq: u64,
     pub timestamp_ns: i64,
     /// The frames that were skipped since this source's last.
@@ -38,6 +38,13 @@ pub struct Completion {
 }
 
 impl Completion {
+    /// Leaves one that has nothing to wait for.
+    #[inline]
+    pub fn take(&mut self) -> Self {
+        let (fences, copies) = (std::mem::take(&mut self.fences), std::mem::take(&mut self.copies));
+        Self { source: Arc::clone(&self.source), fences, copies }
+    }
+
     pub(super) fn is_copied(&self) -> Result<bool> {
         self.copies.iter().try_fold(true, |all, copy| Ok(all && copy.has_passed()?))
     }

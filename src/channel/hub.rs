@@ -21,6 +21,7 @@ use crate::manifest::{EntryId, Name, PeerId};
 use crate::memory::Block;
 use crate::os::patience::now;
 use crate::os::socket::Socket;
+use crate::os::trace::step;
 use crate::os::{Fd, Mutex, debug};
 use crate::peer::report::Channel;
 use crate::peer::wire::{self, Reply};
@@ -154,6 +155,7 @@ impl Hub {
         }
         let seq = state.sent;
         state.subscribers.iter_mut().for_each(|s| s.tell(&state.slots, &self.page, false));
+        step("lock the ring");
         self.page.ring().publish(seq, u64::from(entry.index) << 32 | u64::from(entry.generation));
         state.subscribers.iter().for_each(|reader| reader.alarm.ring());
         state.sent += 1;

@@ -16,6 +16,7 @@ use super::waiting::{Step, wait};
 use crate::cuda::Place;
 use crate::manifest::Pattern;
 use crate::os::socket::Socket;
+use crate::os::trace::step;
 use crate::os::{Fd, Mutex, Patience};
 use crate::peer::{Service, reaper};
 use crate::share::Receiver;
@@ -184,14 +185,11 @@ impl Reader {
         self.shared.lock().clone().ok_or_else(closed)
     }
 
-    pub fn recv(&self, timeout: Option<f64>, receiver: &dyn Receiver) -> Result<Frame> {
-        self.recv_boxed(timeout, receiver).map(|frame| *frame)
-    }
-
     /// A frame is large, and moving it from call to call takes longer than allocating it.
-    pub fn recv_boxed(&self, timeout: Option<f64>, receiver: &dyn Receiver) -> Result<Box<Frame>> {
+    pub fn recv(&self, timeout: Option<f64>, receiver: &dyn Receiver) -> Result<Box<Frame>> {
         let (patience, shared) = (Patience::seconds("timeout", timeout)?, self.shared()?);
         let frame = shared.call(patience, |sources| sources.next(receiver, patience))?;
+        step("make the frame, and unlock");
         frame.ok_or_else(|| shared.timeout("Try again, or give a longer timeout.", None))
     }
 

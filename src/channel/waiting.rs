@@ -11,6 +11,7 @@ use crate::os::patience::{SIGNAL_INTERVAL, check_signals, now};
 const LONGEST_SLEEP: Duration = Duration::from_millis(500);
 const SHORTEST_POLL: Duration = Duration::from_micros(100);
 const LONGEST_POLL: Duration = Duration::from_millis(2);
+const ATTEMPTS_AT_ONCE: usize = 16;
 
 /// What an attempt came to.
 pub enum Step<T> {
@@ -27,6 +28,18 @@ impl<T> Step<T> {
     pub fn again(on_gpu: bool) -> Self {
         Self::Again { on_gpu, until: u64::MAX }
     }
+}
+
+/// Several attempts in a row, since reading the clock takes as long as one.
+fn burst<T>(attempt: &mut impl FnMut() -> Result<Step<T>>) -> Result<Step<T>> {
+    for _ in 1..ATTEMPTS_AT_ONCE {
+        std::hint::spin_loop();
+        match attempt()? {
+            Step::Again { on_gpu: false, .. } => {}
+            step => return Ok(step),
+        }
+    }
+    attempt()
 }
 
 /// `None` at the deadline. An attempt is always made, and the last one after the deadline.
@@ -46,9 +59,10 @@ pub fn wait<T>(
     while let Step::Again { on_gpu, .. } = step {
         let (waited, last) = (since(start, time), time >= patience.deadline);
         let mut slept = false;
-        step = if waited < spin || last {
-            std::hint::spin_loop();
+        step = if last || on_gpu && waited < spin {
             attempt()?
+        } else if waited < spin {
+            burst(&mut attempt)?
         } else if on_gpu && waited < SHORTEST_POLL {
             std::thread::yield_now();
             attempt()?

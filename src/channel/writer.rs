@@ -10,7 +10,7 @@ use super::pages::DEPTHS;
 use super::waiting::{Step, wait};
 use crate::Result;
 use crate::cuda::Place;
-use crate::manifest::{EntryId, Label, Layout, Name, Tree};
+use crate::manifest::{EntryId, Label, Layout, Meta, Name};
 use crate::os::patience::now;
 use crate::os::{Mutex, Patience, PerProcess, exit};
 use crate::peer::{Service, reaper};
@@ -65,7 +65,7 @@ impl Room {
     }
 }
 
-fn label(meta: Option<Tree>, timestamp_ns: Option<i64>) -> Result<Label> {
+fn label(meta: Meta, timestamp_ns: Option<i64>) -> Result<Label> {
     Label::new(timestamp_ns.unwrap_or_else(|| now() as i64), meta)
 }
 
@@ -135,7 +135,7 @@ impl Writer {
     pub fn send(
         &self,
         value: Value,
-        meta: Option<Tree>,
+        meta: Meta,
         timestamp_ns: Option<i64>,
         timeout: Option<f64>,
         streams: Streams,
@@ -151,7 +151,7 @@ impl Writer {
         place: Option<Place>,
         timeout: Option<f64>,
         receiver: &dyn Receiver,
-    ) -> Result<(Loan, Opened)> {
+    ) -> Result<(Box<Loan>, Opened)> {
         let (place, mut room) = (place.or(self.device()).unwrap_or(Place::Host), None);
         let opened = share::empty_in(layout.clone(), place, receiver, |size, stream| {
             room = Some(self.room(true, timeout)?);
@@ -163,7 +163,7 @@ impl Writer {
         let (room, view) = (room.expect("the block was found"), opened.views[0].clone());
         let stays = self.device().is_none_or(|device| device == place);
         let prepared = stays.then(|| Prepared::new(&self.0.name, &layout, &view)).flatten();
-        Ok((Loan { room, layout, view, prepared }, opened))
+        Ok((Box::new(Loan { room, layout, view, prepared }), opened))
     }
 
     /// Waits until there are that many readers, and returns how many there are.
@@ -200,19 +200,19 @@ impl Writer {
     }
 }
 
-/// A slot that is being filled. Dropping it sends nothing.
+/// A slot that is being filled. Dropping it sends nothing. It is large, so it stays in its box.
 pub struct Loan {
     room: Room,
     layout: Layout,
     view: Handle,
-    prepared: Option<Box<Prepared>>,
+    prepared: Option<Prepared>,
 }
 
 impl Loan {
     /// Sends the slot, behind the work of its stream and of every stream that it was used on.
     pub fn commit(
-        mut self,
-        meta: Option<Tree>,
+        mut self: Box<Self>,
+        meta: Meta,
         timestamp_ns: Option<i64>,
         streams: Streams,
     ) -> Result<u64> {

@@ -55,7 +55,7 @@ pub fn reader(
 }
 
 /// A `timeout` covers the wait for a writer to appear, too.
-pub fn recv(name: Pattern, timeout: Option<f64>, receiver: &dyn Receiver) -> Result<Frame> {
+pub fn recv(name: Pattern, timeout: Option<f64>, receiver: &dyn Receiver) -> Result<Box<Frame>> {
     let patience = Patience::seconds("timeout", timeout)?;
     reader(name, None, timeout)?.recv(timeout.map(|_| patience.left().as_secs_f64()), receiver)
 }

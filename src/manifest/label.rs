@@ -1,6 +1,6 @@
 //! What a frame carries beside its data.
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Few, Node, Tree};
 use crate::Result;
@@ -9,17 +9,31 @@ const LARGEST_META: usize = 64 << 10;
 /// The encoding of one node, which is `None`, and no tensors.
 const NO_META: [u8; 3] = [1, 1, 0];
 
+/// A tree with no tensors. Most frames have none, and a small frame moves faster from call to call.
+pub type Meta = Option<Box<Tree>>;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Label {
     pub timestamp_ns: i64,
-    /// A tree with no tensors.
-    pub meta: Tree,
+    #[serde(serialize_with = "as_tree", deserialize_with = "from_tree")]
+    pub meta: Meta,
+}
+
+fn nothing() -> Tree {
+    Tree { nodes: [Node::None].into(), tensors: Few::new() }
+}
+
+fn as_tree<S: Serializer>(meta: &Meta, out: S) -> Result<S::Ok, S::Error> {
+    meta.as_deref().unwrap_or(&nothing()).serialize(out)
+}
+
+fn from_tree<'de, D: Deserializer<'de>>(input: D) -> Result<Meta, D::Error> {
+    Tree::deserialize(input).map(|tree| (tree != nothing()).then(|| Box::new(tree)))
 }
 
 impl Label {
     #[inline]
-    pub fn new(timestamp_ns: i64, meta: Option<Tree>) -> Result<Self> {
-        let Some(meta) = meta else { return Ok(Self::bare(timestamp_ns)) };
+    pub fn new(timestamp_ns: i64, meta: Meta) -> Result<Self> {
         let label = Self { timestamp_ns, meta };
         label.check().map_err(|why| {
             error!(
@@ -30,17 +44,8 @@ impl Label {
         Ok(label)
     }
 
-    #[inline]
-    fn bare(timestamp_ns: i64) -> Self {
-        Self { timestamp_ns, meta: Tree { nodes: [Node::None].into(), tensors: Few::new() } }
-    }
-
-    fn has_meta(&self) -> bool {
-        !matches!((&self.meta.nodes[..], &self.meta.tensors[..]), ([Node::None], []))
-    }
-
     pub fn append_to(&self, body: &mut Vec<u8>) {
-        if self.has_meta() {
+        if self.meta.is_some() {
             *body = postcard::to_extend(self, std::mem::take(body)).expect("a vector takes it");
         } else {
             let mut time = [0; 10];
@@ -53,23 +58,24 @@ impl Label {
     #[inline]
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         match postcard::take_from_bytes(bytes).ok()? {
-            (timestamp_ns, rest) if rest == NO_META => Some(Self::bare(timestamp_ns)),
+            (timestamp_ns, rest) if rest == NO_META => Some(Self { timestamp_ns, meta: None }),
             _ => postcard::from_bytes(bytes).ok().filter(|label: &Self| label.check().is_ok()),
         }
     }
 
+    #[inline]
     pub(super) fn check(&self) -> Result<(), String> {
-        if !self.has_meta() {
-            return Ok(());
-        }
-        if !self.meta.tensors.is_empty() {
-            return Err("it holds a tensor".into());
-        }
-        let counter = postcard::ser_flavors::Size::default();
-        match postcard::serialize_with_flavor(&self.meta, counter) {
-            Ok(size) if size <= LARGEST_META => self.meta.check(|_| None),
-            size => Err(format!("it takes {} bytes, and the limit is 64 KiB", size.unwrap_or(0))),
-        }
+        self.meta.as_deref().map_or(Ok(()), check_meta)
+    }
+}
+
+fn check_meta(meta: &Tree) -> Result<(), String> {
+    if !meta.tensors.is_empty() {
+        return Err("it holds a tensor".into());
+    }
+    match postcard::serialize_with_flavor(meta, postcard::ser_flavors::Size::default()) {
+        Ok(size) if size <= LARGEST_META => meta.check(|_| None),
+        size => Err(format!("it takes {} bytes, and the limit is 64 KiB", size.unwrap_or(0))),
     }
 }
 
@@ -80,7 +86,7 @@ mod tests {
     #[test]
     fn its_short_ways_agree_with_postcard() {
         let text = Tree { nodes: [Node::Str("meta".into())].into(), tensors: Few::new() };
-        for (time, meta) in [(i64::MIN, None), (7, None), (7, Some(text))] {
+        for (time, meta) in [(i64::MIN, None), (7, None), (7, Some(Box::new(text)))] {
             let (label, mut bytes) = (Label::new(time, meta).unwrap(), Vec::new());
             label.append_to(&mut bytes);
             assert_eq!(bytes, postcard::to_stdvec(&label).unwrap());

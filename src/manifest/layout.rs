@@ -11,7 +11,7 @@ pub const MOST_DIMENSIONS: usize = 64;
 pub type Dims = SmallVec<[i64; 4]>;
 
 /// Strides and the offset count elements.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
     pub storage: u32,
     pub dtype: Dtype,
@@ -24,6 +24,15 @@ pub struct Layout {
     pub conjugate: bool,
     /// The values are the negatives of what memory holds.
     pub negative: bool,
+}
+
+/// `SmallVec`'s own clone goes item by item.
+impl Clone for Layout {
+    #[inline]
+    fn clone(&self) -> Self {
+        let (shape, strides) = (Dims::from_slice(&self.shape), Dims::from_slice(&self.strides));
+        Self { dtype: self.dtype.clone(), shape, strides, ..*self }
+    }
 }
 
 impl Layout {

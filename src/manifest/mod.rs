@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 
 use bounded::at_most;
 pub use dtype::{DlType, Dtype};
-pub use label::Label;
+pub use label::{Label, Meta};
 pub use layout::{Dims, Layout, MOST_DIMENSIONS};
 pub use name::{Name, Pattern, Source, decode_text};
 pub use token::{EntryId, PeerId, Token};

@@ -93,8 +93,9 @@ impl Walk<'_> {
 }
 
 impl Tree {
+    #[inline]
     pub fn of(tensor: Layout) -> Self {
-        Self { nodes: smallvec![Node::Tensor], tensors: smallvec![tensor] }
+        Self { nodes: [Node::Tensor].into(), tensors: [tensor].into() }
     }
 
     /// For each of a checked tree's storages, or `None` where no element lies in it.

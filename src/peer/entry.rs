@@ -41,11 +41,11 @@ fn checksum(generation: u32, deadline: u64, body: &[u8]) -> u32 {
 
 impl Entry {
     pub fn write(&self, generation: u32, deadline: u64, body: &[u8]) {
-        for (word, bytes) in self.body.iter().zip(body.chunks(8)) {
-            let mut padded = [0; 8];
-            padded[..bytes.len()].copy_from_slice(bytes);
-            word.store(u64::from_le_bytes(padded), Relaxed);
-        }
+        let (whole, rest) = body.as_chunks();
+        let last =
+            rest.iter().rev().map(|&byte| u64::from(byte)).reduce(|high, low| high << 8 | low);
+        let values = whole.iter().map(|bytes| u64::from_le_bytes(*bytes)).chain(last);
+        self.body.iter().zip(values).for_each(|(word, value)| word.store(value, Relaxed));
         self.deadline.store(deadline, Relaxed);
         self.size.store(body.len() as u32, Relaxed);
         self.checksum.store(checksum(generation, deadline, body), Relaxed);

@@ -56,6 +56,7 @@ impl Hold {
         // The entry is read next, and may come while the cell does.
         link.table.get(id.index)?.prefetch(prefetch::to_read);
         raise_hold(cell);
+        step("raise the hold");
         Ok(Self { link, id })
     }
 
@@ -80,12 +81,7 @@ impl Hold {
         Ok((Body::decode(body)?, seen))
     }
 
-    /// Like `read`, for a frame: `None` once it has left its ring.
-    pub fn read_frame(&self) -> Result<Option<Body>> {
-        self.copy_frame(&mut [0; LARGEST_BODY])?.map(Body::decode).transpose()
-    }
-
-    /// The same body, not yet decoded.
+    /// Copies a frame's body, not yet decoded. `None` once it has left its ring.
     pub fn copy_frame<'a>(&self, buffer: &'a mut [u8; LARGEST_BODY]) -> Result<Option<&'a [u8]>> {
         let (entry, generation) = (self.entry()?, self.id.generation);
         let is_open = entry.state.of(generation).status() == Status::Open;

@@ -8,8 +8,9 @@ use super::view::Claim;
 use super::{Opened, Receiver, View};
 use crate::cuda::{Gpu, Place};
 use crate::fence::Progress;
-use crate::manifest::{Dims, Fence, Few, Layout, Manifest, Node, SegmentId, Tree};
+use crate::manifest::{Fence, Few, Manifest, Node, SegmentId, Tree};
 use crate::memory::cache;
+use crate::os::trace::step;
 use crate::peer::{Awaited, Hold, Kept, Lease, Tally};
 
 /// A plain frame that a reader has checked and opened before.
@@ -73,18 +74,14 @@ impl Known {
         let hold = Arc::new(hold);
         let (holds, segments) = ([Arc::clone(&hold)].into(), [Arc::clone(&segment)].into());
         let mut lease = Lease::new(Kept { holds, segments, fences, ..Kept::default() });
+        step("find the mapping, and make the lease");
         if let Some(gpu) = self.place.gpu() {
             lease.order(receiver.stream(gpu).ok()?).ok()?;
         }
         lease.tally = Some(tally.clone());
         let backing = Some((segment, Claim::Hold(hold)));
         let views = Few::from([View::create(self.place, range, Arc::new(lease), backing)]);
-        let layout = &self.tree.tensors[0];
-        let (shape, strides) = (Dims::from_slice(&layout.shape), Dims::from_slice(&layout.strides));
-        let layout = Layout { dtype: layout.dtype.clone(), shape, strides, ..*layout };
-        Some(Opened {
-            tree: Tree { nodes: [Node::Tensor].into(), tensors: [layout].into() },
-            views,
-        })
+        step("make the view");
+        Some(Opened { tree: Tree::of(self.tree.tensors[0].clone()), views })
     }
 }

@@ -40,7 +40,7 @@ pub struct Prepared {
 
 impl Prepared {
     /// `None` unless the frame will be plain.
-    pub fn new(channel: &Arc<Name>, layout: &Layout, view: &View) -> Option<Box<Self>> {
+    pub fn new(channel: &Arc<Name>, layout: &Layout, view: &View) -> Option<Self> {
         let Some((segment, Claim::Block(block))) = &view.backing else { return None };
         let (offset, size) = (block.offset as u64, view.range.len() as u64);
         layout.check(size).ok().filter(|()| size > 0)?;
@@ -58,13 +58,14 @@ impl Prepared {
         export.memory.add_at(view.place, view.range.len());
         export.kept.blocks.push(Arc::clone(block));
         export.kept.segments.push(Arc::clone(segment));
-        Some(Box::new(Self { export, start: Start::of(&manifest) }))
+        Some(Self { export, start: Start::of(&manifest) })
     }
 
     /// Opens the entry behind the work of a GPU slot's stream, unless it is too long for one.
     pub fn open(&mut self, label: &Label, stream: Option<Stream>) -> Result<Option<EntryId>> {
         let (owner, body) = (Owner::get()?, &mut self.start.bytes);
         label.append_to(body);
+        step("make the label");
         if let Some((stream, at)) = stream.zip(self.start.fence_at)
             && let fence @ Some(_) = owner.signals.signal_unless_idle(stream)?
         {
@@ -75,7 +76,6 @@ impl Prepared {
             // The reaper fails the fence if its context faults.
             reaper::tidy_soon();
         }
-        step("the core");
         let fits = body.len() <= LARGEST_BODY;
         let entry = fits.then(|| Ok(owner.insert(&mut self.export, body)?.entry)).transpose();
         step("store the entry");

@@ -3,13 +3,14 @@
 //! `latency METHOD NAME SIDE COUNT` prints two numbers of nanoseconds for each frame that it gets:
 //! from the other end's commit until it holds the frame, and half of the whole round trip.
 
+mod steps;
+
 use std::error::Error;
 use std::hint::spin_loop;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use cudashare::{Layout, ReaderOptions, Writer};
-use iceoryx2::prelude::{LogLevel, NodeBuilder, ipc, set_log_level};
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -90,19 +91,27 @@ impl End {
         let reader = ReaderOptions::new().spin(Duration::MAX).open([theirs])?;
         writer.wait_for_readers(1, Duration::from_secs(10))?;
         let send = || {
-            let slot = writer.loan(layout.clone(), None)?;
+            let (slot, time) = (writer.loan(layout.clone(), None)?, now());
             // SAFETY: the slot is ours until it is sent.
-            unsafe { slot.data_ptr().cast::<u64>().write(now()) };
-            Ok(slot.send().map(drop)?)
+            unsafe { slot.data_ptr().cast::<u64>().write(time) };
+            slot.send()?;
+            steps::note("sent", time);
+            Ok(())
         };
-        self.play(send, || {
-            let frame = reader.recv(None)?.data.into_tensor()?;
+        let played = self.play(send, || {
+            let (frame, time) = (reader.recv(None)?.data.into_tensor()?, now());
+            steps::note("held", time);
             // SAFETY: a frame that is held is not overwritten.
-            Ok((now(), unsafe { frame.data_ptr().cast::<u64>().read() }))
-        })
+            Ok((time, unsafe { frame.data_ptr().cast::<u64>().read() }))
+        });
+        steps::print();
+        played
     }
 
+    #[cfg(feature = "iceoryx2")]
     fn iceoryx2(&self) -> Result<()> {
+        use iceoryx2::prelude::{LogLevel, NodeBuilder, ipc, set_log_level};
+
         set_log_level(LogLevel::Error);
         let node = NodeBuilder::new().create::<ipc::Service>()?;
         let [ours, theirs] = self.names().map(|name| -> Result<_> {
@@ -143,6 +152,7 @@ fn main() -> Result<()> {
     match method.as_str() {
         "bare" => end.bare(),
         "cudashare" => end.cudashare(),
+        #[cfg(feature = "iceoryx2")]
         "iceoryx2" => end.iceoryx2(),
         _ => Err(usage.into()),
     }

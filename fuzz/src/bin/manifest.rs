@@ -35,7 +35,7 @@ fn seeds() -> Vec<Vec<u8>> {
         Node::None,
     ];
     let meta = Tree { nodes: [&scalars[..], &[Node::None]].concat().into(), tensors: Few::new() };
-    let label = Label::new(1, Some(meta)).unwrap();
+    let label = Label::new(1, Some(Box::new(meta))).unwrap();
     let spilled = Body::Spilled { segment: id, offset: 0, size: 900, checksum: 1 };
     let mut seeds = vec![spilled.encode()];
     for (route, dtype, shape, strides) in [
@@ -72,7 +72,7 @@ fn check(body: &Body) {
         Body::Inline(manifest) => check_manifest(manifest),
         Body::Frame(manifest, label) => {
             check_manifest(manifest);
-            assert_eq!(count_tensors(&label.meta), 0);
+            assert_eq!(label.meta.as_deref().map_or(0, count_tensors), 0);
         }
         Body::Spilled { size, .. } => assert!(*size <= LARGEST_MANIFEST as u64),
     }

@@ -15,7 +15,7 @@ use super::torch::Torch;
 use super::unpack::unpack;
 use super::{Object, parse};
 use crate::channel::{self, Options};
-use crate::manifest::{Name, Pattern, Tree};
+use crate::manifest::{Meta, Name, Pattern};
 use crate::os::trace::step;
 use crate::os::{Local, Mutex, Patience, exit};
 use crate::share::{Receiver, TIME_TO_APPEAR};
@@ -25,8 +25,8 @@ fn streaming(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
     py.import("cudashare._streaming")
 }
 
-fn meta_tree(meta: Option<&Object>) -> PyResult<Option<Tree>> {
-    meta.map(|meta| Ok(Packer::pack(meta, Choice::Default)?.0.tree)).transpose()
+fn meta_tree(meta: Option<&Object>) -> PyResult<Meta> {
+    meta.map(|meta| Ok(Box::new(Packer::pack(meta, Choice::Default)?.0.tree))).transpose()
 }
 
 /// Sends frames to any number of readers, through a ring of `depth` frames.
@@ -149,7 +149,7 @@ impl Writer {
 
 struct LoanState {
     slot: Option<Py<PyAny>>,
-    loan: Option<Local<channel::Loan>>,
+    loan: Option<Local<Box<channel::Loan>>>,
     seq: Option<u64>,
 }
 
@@ -267,7 +267,7 @@ impl Reader {
     #[pyo3(signature = (timeout=None))]
     fn recv(&self, py: Python, timeout: Option<f64>) -> PyResult<Frame> {
         let frame = py.detach(|| self.core()?.recv(timeout, &self.target))?;
-        Frame::new(py, frame, self.target.framework)
+        Frame::new(py, *frame, self.target.framework)
     }
 
     /// The next frame of every source, by name, or those that came within `window` seconds of the
@@ -304,7 +304,7 @@ impl Reader {
     fn __next__(&self, py: Python) -> PyResult<Frame> {
         match py.detach(|| self.core()?.recv(None, &self.target)) {
             Err(error) if error.kind == Kind::Closed => Err(PyStopIteration::new_err(())),
-            frame => Frame::new(py, frame?, self.target.framework),
+            frame => Frame::new(py, *frame?, self.target.framework),
         }
     }
 

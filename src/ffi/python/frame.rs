@@ -1,5 +1,7 @@
 //! `Frame`.
 
+use std::sync::Arc;
+
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use pyo3::{PyTraverseError, PyVisit};
@@ -8,7 +10,7 @@ use super::framework::Framework;
 use super::unpack::unpack;
 use crate::Result;
 use crate::channel::{self, Completion};
-use crate::manifest::Few;
+use crate::manifest::{Few, Name};
 use crate::os::{Local, Mutex};
 use crate::share::Opened;
 
@@ -18,10 +20,8 @@ pub struct Frame {
     /// Locked only under the GIL, and never across a call.
     data: Mutex<Option<Py<PyAny>>>,
     #[pyo3(get)]
-    meta: Py<PyAny>,
-    /// The name of its channel.
-    #[pyo3(get)]
-    source: String,
+    meta: Option<Py<PyAny>>,
+    source: Arc<Name>,
     /// Its number among its writer's frames, counted from 0.
     #[pyo3(get)]
     seq: u64,
@@ -40,9 +40,10 @@ impl Frame {
     pub fn new(py: Python, frame: channel::Frame, framework: Framework) -> PyResult<Self> {
         let channel::Frame { data, meta, seq, timestamp_ns, dropped, epoch, completion } = frame;
         let data = Mutex::new(Some(unpack(py, data, framework)?.unbind()));
-        let meta = Opened { tree: meta, views: Few::new() };
-        let meta = unpack(py, meta, Framework::Other("dlpack"))?.unbind();
-        let (source, completion) = (completion.source.as_str().into(), Local::new(completion));
+        let meta = meta.map(|tree| Opened { tree: *tree, views: Few::new() });
+        let meta = meta.map(|meta| unpack(py, meta, Framework::Other("dlpack"))).transpose()?;
+        let (meta, source) = (meta.map(Bound::unbind), Arc::clone(&completion.source));
+        let completion = Local::new(completion);
         Ok(Self { data, meta, source, seq, timestamp_ns, dropped, epoch, completion })
     }
 }
@@ -55,6 +56,12 @@ impl Frame {
         self.data.lock().as_ref().map(|data| data.clone_ref(py)).ok_or_else(|| {
             error!(Closed, "this frame was released. Take its data first, or release it later.")
         })
+    }
+
+    /// The name of its channel.
+    #[getter]
+    fn source(&self) -> &str {
+        self.source.as_str()
     }
 
     /// Blocks until the frame is finished. Raises PeerDiedError if its writer died first.
@@ -78,7 +85,7 @@ impl Frame {
     }
 
     fn __repr__(&self) -> String {
-        let Self { source, seq, dropped, epoch, .. } = self;
+        let (source, Self { seq, dropped, epoch, .. }) = (self.source(), self);
         format!("cudashare.Frame(source={source:?}, seq={seq}, dropped={dropped}, epoch={epoch})")
     }
 
