@@ -149,8 +149,13 @@ def test_a_program_is_ordered_with_python_in_both_directions(peer, program, owne
 @pytest.mark.parametrize("program", ["C"])
 def test_a_stream_is_released_only_once_nothing_uses_it(peer, owner):
     timeout, done = "6", "0"
-    _hold_back(peer, owner, 1)
-    assert peer("release", "-", 0) == timeout
-    peer("drop", "g")
-    assert peer("release", "-", 0.05) == timeout
+    # On a busy GPU a first open may outlast a timed kernel, so the owner's stream waits for a word.
+    owner("x = filled(0); word = driver.Word(); word.wait(0, 1)")
+    try:
+        peer("open", "g", owner("cudashare.share(fill(x, 1))"))
+        assert peer("release", "-", 0) == timeout
+        peer("drop", "g")
+        assert peer("release", "-", 0.5) == timeout
+    finally:
+        owner("word.release()")
     assert peer("release", "-", 10) == done
