@@ -121,7 +121,7 @@ def test_nothing_grows_over_100_000_shares_and_opens(spawn, tmp_path):
     for early, late in zip(run(1000), run(99_000)):
         # One leaked allocation of 16 bytes a share would be 1.5 MiB.
         assert late["kib"] - early["kib"] < 1024
-        # The count may rise once on a real GPU, where the driver has descriptors of its own.
+        # The real driver's descriptors of /dev/nvidiactl come and go.
         assert late["fds"] <= early["fds"] + 2
         # The table keeps the chunks of its busiest moment, each twice as large as the last.
         assert late["shared_maps"] - early["shared_maps"] <= 8
