@@ -1,4 +1,4 @@
-//! The Rust code of docs/cpp-and-rust.md, which tests/test_docs.py compares and runs.
+//! The Rust code of docs/cpp-and-rust.md, which tests/release/test_docs.py compares and runs.
 
 use cudashare::{Device, Reader, Tensor};
 

@@ -1,4 +1,4 @@
-/* A plain CUDA program on a stream of its own, which obeys the orders of tests/test_native.py. */
+/* A plain CUDA program on a stream of its own, which obeys the orders of test_native.py. */
 #include <cuda.h>
 #include <stdio.h>
 #include <stdlib.h>

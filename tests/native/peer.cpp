@@ -1,4 +1,4 @@
-// A libtorch program that obeys the orders of tests/test_native.py, like peer.c. With an argument
+// A libtorch program that obeys the orders of test_native.py, like peer.c. With an argument
 // it checks the rest of the C++ header on that device, within this process.
 #include "cudashare.hpp"
 

@@ -1,4 +1,4 @@
-//! `peer cudarc|tch` obeys the orders of tests/test_native.py, like peer.c, with either library.
+//! `peer cudarc|tch` obeys the orders of test_native.py, like peer.c, with either library.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -9,7 +9,7 @@ import pytest
 from harness import machine, native
 from harness.machine import VERSIONS, on_host, on_sim
 
-NATIVE = Path(__file__).with_name("native")
+NATIVE = Path(__file__).parent
 
 
 @on_host

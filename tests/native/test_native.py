@@ -9,7 +9,7 @@ import pytest
 from harness import machine, native
 from harness.machine import on_cuda
 
-NATIVE, EXAMPLES = Path(__file__).with_name("native"), machine.ROOT / "examples"
+NATIVE, EXAMPLES = Path(__file__).parent, machine.ROOT / "examples"
 both_string_abis = pytest.mark.parametrize("version", ["2.1", "2.11"])
 
 

@@ -124,7 +124,7 @@ FROZEN = """
 """
 
 
-# Torch 2.16 freezes only from C++, as tests/test_service.py does.
+# Torch 2.16 freezes only from C++, as tests/native/test_service.py does.
 @pytest.mark.parametrize("version", VERSIONS[:-1])
 @on_host
 def test_freezing_and_repeated_runs_leave_every_call_in_place(spawn, version):
