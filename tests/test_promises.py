@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -67,6 +68,114 @@ def test_the_public_names_schemas_functions_and_flags_are_the_listed_ones(owner)
     listed, found = set((GOLDEN / "surface.txt").read_text().splitlines()), surface(owner)
     assert not listed - found, "programs were written against these"
     assert not found - listed, "add these to tests/golden/surface.txt"
+
+
+@pytest.fixture
+def headers(tmp_path):
+    """A copy of the installed headers, which a control may change."""
+    package = native.installation(machine.default_version()).package
+    return shutil.copytree(package / "include", tmp_path / "include")
+
+
+def change(header, old, new):
+    text = header.read_text()
+    assert old in text
+    header.write_text(text.replace(old, new))
+
+
+def complaints(source, headers, *flags):
+    """The lines of a pin that the compiler refuses, and its other errors as it words them."""
+    command = ["c++", "-std=c++17", *native.STRICT, f"-I{headers}", source, *flags]
+    done = subprocess.run(
+        command, capture_output=True, text=True, env={**os.environ, "LC_ALL": "C"}
+    )
+    errors = re.findall(r"^(.*?):(\d+):\d+: (?:error|note: in expansion)(.*)", done.stderr, re.M)
+    assert bool(errors) == bool(done.returncode), done.stderr
+    lines = source.read_text().splitlines()
+    return "\n".join(lines[int(n) - 1] if file == str(source) else why for file, n, why in errors)
+
+
+def abi_complaints(headers):
+    program = headers.parent / "program"
+    said = complaints(GOLDEN / "abi-1.cpp", headers, "-o", program)
+    return said or ("CUDASHARE_TORCH_STREAM" if subprocess.run(program).returncode else "")
+
+
+def test_the_c_structs_enums_and_macros_are_those_of_the_release(headers):
+    assert not abi_complaints(headers)
+    change(headers / "cudashare.h", "} cudashare_frame;", "int added;\n} cudashare_frame;")
+    assert not abi_complaints(headers)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "pin"),
+    [
+        ("CUDASHARE_CLOSED = 7", "CUDASHARE_CLOSED = 16", "CUDASHARE_CLOSED, 7"),
+        ("uint64_t seq;", "int64_t seq;", "cudashare_frame, seq"),
+        ("uint64_t seq;", "int added; uint64_t seq;", "cudashare_frame, seq"),
+        ("uint32_t flags;", "uint32_t flags, added;", "sizeof(cudashare_tensor)"),
+        ("1, 300.0,", "1, 30.0,", "kShare.ttl"),
+        ("((void*)-1)", "((void*)-2)", "CUDASHARE_TORCH_STREAM"),
+    ],
+    ids=["enum", "field type", "offset", "size", "default", "pointer"],
+)
+def test_control_a_changed_c_header_fails(headers, old, new, pin):
+    change(headers / "cudashare.h", old, new)
+    assert pin in abi_complaints(headers)
+
+
+def interface_complaints(headers, version):
+    flags = ["-fsyntax-only"]
+    if version:
+        torch = native.installation(version)
+        flags += ["-DWITH_LIBTORCH", f"-std=c++{torch.standard}"]
+        flags += [
+            f"-D_GLIBCXX_USE_CXX11_ABI={torch.cxx11_abi}",
+            f"-isystem{torch.libtorch}/include",
+        ]
+    return complaints(GOLDEN / "interface-1.cpp", headers, *flags)
+
+
+@pytest.mark.parametrize("version", [None, *machine.VERSIONS])
+def test_the_cpp_interface_is_that_of_the_release(headers, version):
+    assert not interface_complaints(headers, version)
+
+
+def test_control_a_changed_cpp_signature_fails(headers):
+    # They are made at once, since torch's headers take seconds to parse.
+    changes = [
+        ("sharing", "source, double timeout", "source, float timeout", "(&open)"),
+        ("sharing", "uint64_t after = 0", "uint64_t after", "wait_published(name);"),
+        ("channel", "uint64_t seq()", "int64_t seq()", "&Frame::seq"),
+        ("channel", "source() const", "source()", "&Frame::source"),
+        ("channel", "int64_t depth", "int32_t depth", "Writer{name, depth};"),
+        ("value", " Value(const char*", " explicit Value(const char*", "<Value, const char*>"),
+        ("shared_stream", "void synchronize(", "void wait(", "&SharedStream::synchronize"),
+    ]
+    for name, old, new, _ in changes:
+        change(headers / f"cudashare/{name}.hpp", old, new)
+    said = interface_complaints(headers, machine.default_version())
+    assert not [pin for *_, pin in changes if pin not in said], said
+
+
+def cpp_defaults(headers):
+    """The values of default arguments and members, which are no part of a type."""
+    found = set()
+    for header in headers.rglob("*.hpp"):
+        text = re.sub(r"//.*", "", header.read_text())
+        for name, parameters in re.findall(r"(\w+)\(([^();]* = [^();]*)\)", text):
+            values = re.findall(r"(\w+ = [^,]+)", parameters)
+            found |= {f"{header.name} {name}({value})" for value in values}
+        members = re.findall(r"^  \w+ (\w+ = \w+);", text, re.M)
+        found |= {f"{header.name} {member}" for member in members}
+    return found
+
+
+def test_the_cpp_defaults_are_those_of_the_release(headers):
+    listed = set((GOLDEN / "defaults-1.txt").read_text().splitlines())
+    assert not listed - cpp_defaults(headers)
+    change(headers / "cudashare/channel.hpp", "depth = 4", "depth = 8")
+    assert listed - cpp_defaults(headers) == {"channel.hpp Writer(depth = 4)"}
 
 
 @pytest.mark.parametrize("path", sorted(GOLDEN.glob("peer-*.json")), ids=lambda path: path.stem)
