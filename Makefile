@@ -47,11 +47,13 @@ test:
 	TORCH="$(TORCH)" $(TOOLS)/pytest -m "not alone" --numprocesses 3 --dist loadfile
 	TORCH="$(TORCH)" $(TOOLS)/pytest -m alone
 
-# What takes too long for every run: the packages as users install them, and more torch versions.
-test-dist: dist build/shim-2.11.built .venvs/torch-2.8/.made .venvs/torch-2.5.0/.made
+# What takes too long for every run: the packages as users install them, more torch versions, and
+# the last release as a peer.
+test-dist: dist build/shim-2.11.built .venvs/torch-2.8/.made .venvs/torch-2.5.0/.made environments
 	for name in tools $(ALL_TORCH:%=torch-%); do \
 		rm -f .venvs/$$name/.installed; $(INSTALL) --python .venvs/$$name dist/*.whl || exit; done
-	TEST_DIST=1 $(TOOLS)/pytest tests/test_packages.py tests/test_compile.py
+	TEST_DIST=1 $(TOOLS)/pytest tests/release/test_packages.py tests/ops/test_compile.py
+	$(TEST_RELEASE)
 	cargo package --locked --allow-dirty
 	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --features cudarc
 	cargo clippy --locked --release --manifest-path benches/native/Cargo.toml -- -D warnings
@@ -77,6 +79,9 @@ venvs: $(TORCH:%=.venvs/torch-%/.installed)
 
 include cpp/manylinux.mk
 include tests/environments.mk
+include tests/release.mk
+
+test-dist: $(RELEASE)/package/.made
 
 dist: $(TOOLCHAIN)/.made $(BUILD_SHIM) .venvs/tools/.made
 	$(WITH_TOOLCHAIN) $(MAKE) --no-print-directory OUT=build/manylinux TORCH="$(ALL_TORCH)" \
