@@ -20,21 +20,26 @@ INSTALL := $(UV) pip install --quiet --reinstall --no-cache --no-index
 TOOLS := .venvs/tools/bin
 # In a directory of its own: its build would replace the library under the running doc tests.
 BUILD_SHIM := target/shim/debug/build-shim
-RUST_SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src -name '*.rs')
-SHIM_SOURCES := $(wildcard cpp/shim/*)
-PACKAGE := pyproject.toml setup.py python/_cudashare_command.py $(shell find python/cudashare cpp/include cpp/cmake -type f ! -name '*.pyc')
+# These list folders too: a file that is moved or removed changes no time but its folder's.
+RUST_SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src -name '*.rs' -o -type d)
+SHIM_SOURCES := cpp/shim $(wildcard cpp/shim/*)
+PACKAGE := pyproject.toml setup.py python/_cudashare_command.py $(shell find python/cudashare cpp/include cpp/cmake -name __pycache__ -prune -o -print)
 CPP_SOURCES := $(shell find cpp tests examples benches -name target -prune -o -type f \( -name '*.cpp' -o -name '*.cc' -o -name '*.c' -o -name '*.h' -o -name '*.hpp' \) -print)
 # Where the shims and the wheel go. `make dist` has a directory of its own.
 OUT := build
 WHEEL := $(OUT)/wheel/.built
+# Every version that a rule may be asked for.
+VERSIONS := $(sort $(TORCH) $(patsubst packages-%,%,$(filter packages-%,$(.VARIABLES))))
 
 # tch needs exactly the libtorch of torch 2.11, so its feature is left out where TORCH lacks that.
 TCH := $(if $(filter 2.11,$(TORCH)),.venvs/torch-2.11/.made)
 FEATURES := --features cudarc $(if $(TCH),--features tch)
 WITH_LIBTORCH := LIBTORCH="$$(echo $(CURDIR)/.venvs/torch-2.11/lib/python*/site-packages/torch)"
 
-.PHONY: demo test test-dist rust-test lint venvs dist bench-native profile clean
-.SECONDARY:
+.PHONY: demo test test-dist rust-test lint venvs dist bench-native profile clean FORCE
+# Make does not miss a secondary file while what is made from it is up to date. That suits only
+# this tool. So the stamps have static pattern rules, since a plain pattern would have them deleted.
+.SECONDARY: $(BUILD_SHIM)
 
 demo:
 	@$(MAKE) --no-print-directory venvs TORCH="2.5 2.1"
@@ -116,13 +121,13 @@ $(UV):
 	$(UV) pip install --quiet --python $(@D) --group tools
 	touch $@
 
-.venvs/torch-%/.made: | $(UV)
+$(VERSIONS:%=.venvs/torch-%/.made): .venvs/torch-%/.made: | $(UV)
 	$(if $(packages-$*),,$(error TORCH has $*, but takes only $(ALL_TORCH)))
 	$(UV) venv --quiet --allow-existing --python $(TORCH_PYTHON) $(@D)
 	$(UV) pip install --python $(@D) --quiet $(packages-$*) pyzmq
 	touch $@
 
-.venvs/%/.installed: .venvs/%/.made $(WHEEL)
+.venvs/tools/.installed $(VERSIONS:%=.venvs/torch-%/.installed): %/.installed: %/.made $(WHEEL)
 	$(INSTALL) --python $(@D) build/wheel/*.whl
 	touch $@
 
@@ -131,12 +136,19 @@ $(BUILD_SHIM): $(RUST_SOURCES) $(SHIM_SOURCES)
 	touch $@
 
 # A changed source makes every shim stale, also those of versions that TORCH leaves out.
-$(OUT)/shim-sources.seen: $(SHIM_SOURCES) src/libtorch/compile.rs
+$(OUT)/shim-sources.seen: $(SHIM_SOURCES) $(wildcard src/*torch/compile.rs)
 	rm -rf $(OUT)/shims
 	mkdir -p $(OUT)/shims
 	touch $@
 
-$(OUT)/shim-%.built: $(OUT)/shim-sources.seen .venvs/torch-%/.made | $(BUILD_SHIM)
+build/manylinux/shim-sources.seen: $(TOOLCHAIN)/.made
+
+# A stamp counts for nothing once the file that it stands for is gone.
+unless-found = $(if $(wildcard $1),,FORCE)
+$(foreach v,$(VERSIONS),$(eval $(OUT)/shim-$v.built: $(call unless-found,$(OUT)/shims/shim-torch$v-*.so)))
+$(WHEEL): $(call unless-found,$(OUT)/wheel/*.whl)
+
+$(VERSIONS:%=$(OUT)/shim-%.built): $(OUT)/shim-%.built: $(OUT)/shim-sources.seen .venvs/torch-%/.made | $(BUILD_SHIM)
 	CXXFLAGS="-Wall -Wextra -Werror $$CXXFLAGS" $(BUILD_SHIM) \
 		.venvs/torch-$*/lib/python*/site-packages/torch $(OUT)/shims
 	touch $@
