@@ -5,6 +5,7 @@ import tempfile
 import pytest
 
 from harness import machine
+from harness.gate import FAIL_SAFE, Gate
 from harness.process import Process
 
 SETUP = "from harness.kit import *"
@@ -33,7 +34,29 @@ def _private_directories():
             patch.setenv(name, f"{root}/{name.lower()}")
         # With no bytecode, each import of torch takes three times as long.
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-        yield
+        yield root
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _gate(_private_directories):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KIT_GATE", f"{_private_directories}/gate")
+        yield Gate(os.environ["KIT_GATE"])
+
+
+@pytest.fixture
+def gate(_gate):
+    """Opens what a child's `hold()` has closed."""
+    _gate.begin()
+    yield _gate
+    assert not _gate.has_hung, f"the gate stayed closed for {FAIL_SAFE} s"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_teardown(item):
+    """Opens the gate before any fixture ends, since those wait for their children's GPU work."""
+    if gate := (item.funcargs or {}).get("gate"):
+        gate.end()
 
 
 @pytest.fixture(params=["host", "sim", "gpu"])
@@ -69,13 +92,19 @@ def _standing():
 
 
 @pytest.fixture
-def borrow(backend, _standing):
+def borrow(request, backend, _standing):
     """Lends a process that outlives the test, since importing torch takes seconds."""
     lent = []
+    needs_calm = "gate" in request.fixturenames and backend != "host"
 
     def lend(role, version="default"):
         key = backend, role, machine.default_version() if version == "default" else version
-        if key not in _standing or _standing[key].child.poll() is not None:
+        old = _standing.get(key)
+        if needs_calm and old and old.child.poll() is None and not old(f"{SETUP}\ncalm()"):
+            old.kill()
+            for process in lent:
+                process("calm()")
+        if not old or old.child.poll() is not None:
             _standing[key] = _start(backend, key[2])
         lent.append(_standing[key])
         lent[-1].start(SETUP, unanswered=True)

@@ -37,7 +37,7 @@ from harness.kit import *
 def work():
     global w
     w = cudashare.Writer("cam"); w.wait_for_readers()
-    threading.Timer(0.2, lambda: send(w, 1, ms=300)).start()
+    threading.Timer(0.2, lambda: send(w, 1, held=1)).start()
 
 if __name__ == "__main__":
     worker = multiprocessing.get_context("fork").Process(target=work)
@@ -47,25 +47,38 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize("kind", ["main", "worker"])
 @on_cuda
-def test_a_process_that_ends_normally_finishes_its_frames_and_closes(model, kind):
+def test_a_process_that_ends_normally_finishes_its_frames_and_closes(model, kind, gate):
     model(
         "import subprocess; child = subprocess.Popen([sys.executable, '-c', text, kind])",
         text=WORKER,
         kind=kind,
     )
-    assert model("r = cudashare.Reader('cam', timeout=60); child.wait(60)") == 0
+    model(
+        """
+        def name_is_free():
+            try:
+                cudashare.Reader("cam", timeout=0).close()
+            except cudashare.NotFoundError:
+                return True
+
+        r = cudashare.Reader("cam", timeout=60)
+        assert eventually(name_is_free, 20)
+        """
+    )
+    assert gate.blocks(model, "child.wait(60)") == 0
     assert model("[f.wait() or peek(f.data) for f in r]") == [{1}]
 
 
 @on_cuda
 def test_a_writer_killed_in_the_middle_of_a_frame_releases_the_stream_and_others_go_on(
-    spawn, camera, reader
+    spawn, camera, reader, gate
 ):
     doomed = spawn(None)
     camera("w = cudashare.Writer('other')")
-    doomed("w = cudashare.Writer('doomed'); send(w, 1, ms=50); send(w, 2, ms=20_000); send(w, 3)")
+    doomed("w = cudashare.Writer('doomed'); send(w, 1, held=1); send(w, 2, held=2); send(w, 3)")
     reader("r = cudashare.Reader(['doomed', 'other']); whole, torn = r.recv(), r.recv()")
-    assert not reader("time.sleep(0.3); torch.cuda.current_stream().query()")
+    gate.open()
+    assert reader("whole.wait(10); pending()")
     doomed.signal(signal.SIGKILL)
     assert reader("eventually(torch.cuda.current_stream().query, 1)")
     reader.refuses("torn.wait()", "PeerDiedError", "incomplete", '"doomed"')
@@ -77,7 +90,7 @@ def test_a_writer_killed_in_the_middle_of_a_frame_releases_the_stream_and_others
 
 
 @on_cuda
-def test_a_writer_whose_gpu_work_faults_counts_as_dead(spawn, model):
+def test_a_writer_whose_gpu_work_faults_counts_as_dead(spawn, model, gate):
     camera = spawn(None)
     camera(
         "w = cudashare.Writer('cam'); send(w, 1)\n"
@@ -86,10 +99,13 @@ def test_a_writer_whose_gpu_work_faults_counts_as_dead(spawn, model):
     model("r = cudashare.Reader('cam', wait='host'); r.recv().seq")
     camera(
         """
+        driver.start()
         with w.loan(8, dtype="uint8", device="cuda"):
-            busy(300); driver.store(0, x.data_ptr())
+            hold(); driver.store(0, x.data_ptr())
         """
     )
+    model.refuses("r.recv(0.01)", "TimeoutError")
+    gate.open()
     model.refuses("r.recv(10)", "PeerDiedError", "faulted")
 
 

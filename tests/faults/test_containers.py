@@ -26,7 +26,7 @@ def contain(spawn):
 
 
 @on_cuda
-def test_between_equal_pids_all_but_the_default_allocator_works_and_that_says_why(contain):
+def test_between_equal_pids_all_but_the_default_allocator_works_and_that_says_why(contain, gate):
     plain, expandable, reader = contain(), contain(env=EXPANDABLE), contain()
     plain("with cudashare.pool(): pooled = filled(1)")
     reader("filled(0)")
@@ -36,18 +36,19 @@ def test_between_equal_pids_all_but_the_default_allocator_works_and_that_says_wh
         (plain, "filled(1)", "copy=True"),
         (expandable, "filled(1, 30 * MIB)", ""),
     ]:
-        token = owner(f"x = {value}; busy(200); cudashare.share(fill(x, 2), {options})")
-        assert reader("y = cudashare.open(token); peek(y)", token=token) == {2}
+        token = owner(f"x = {value}; hold(); cudashare.share(fill(x, 2), {options})")
+        assert gate.peek(reader, "y := cudashare.open(token)", token=token) == {2}
         reader("peek(fill(y, 3))")
         assert owner("peek(x)") == {2 if options else 3}
 
     reader("r = cudashare.Reader('cam/*'); s = cudashare.SharedStream('work')")
     plain("w = cudashare.Writer('cam/0'); w.wait_for_readers(timeout=10); x = filled(1)")
-    plain("busy(200); w.send(fill(x, 4)); send(w, 5, ms=200)")
-    assert reader("peek(r.recv().data), peek(y := r.recv().data)") == ({4}, {5})
+    plain("hold(); w.send(fill(x, 4)); send(w, 5, held=2)")
+    assert gate.peek(reader, "r.recv().data") == {4}
+    assert gate.peek(reader, "y := r.recv().data") == {5}
     plain("x = cudashare.open(token)", token=reader("cudashare.share(y)"))
-    plain("with cudashare.SharedStream('work'): busy(300); fill(x, 6)")
-    assert reader("with s: found = peek(y)\nfound") == {6}
+    plain("with cudashare.SharedStream('work'): hold(); fill(x, 6)")
+    assert gate.blocks(reader, "with s: found = peek(y)\nfound") == {6}
 
     token = plain("t = cudashare.share(filled(1)); t")
     phrases = "default allocator", "both are pid 1", "copy=True", "Writer", "--pid=host"

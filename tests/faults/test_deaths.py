@@ -34,27 +34,31 @@ def test_reader_keeps_data_after_the_owner_ends(spawn, reader, ending):
 
 
 @on_cuda
-def test_a_worker_that_waits_until_its_result_is_opened_may_exit(spawn, reader):
+def test_a_worker_that_waits_until_its_result_is_opened_may_exit(spawn, reader, gate):
     worker = spawn()
-    token = worker("x = filled(1); busy(500); cudashare.share(fill(x, 2))")
+    token = worker("x = filled(1); hold(); cudashare.share(fill(x, 2))")
     worker.start("assert cudashare.wait_opened(); os._exit(0)")
     reader("y = cudashare.open(token)", token=token)
+    gate.open_after_grace(lambda: worker.child.poll() is not None)
     assert worker.child.wait(30) == 0
     assert reader("cudashare.wait(y); peek(y)") == {2}
 
 
 @on_cuda
-def test_a_stream_that_waits_for_a_killed_owner_is_released_and_the_reader_is_told(spawn, reader):
+def test_a_stream_that_waits_for_a_killed_owner_is_released_and_the_reader_is_told(
+    spawn, reader, gate
+):
     owner = spawn(None)
     done, token = owner(
         """
         a, b = filled(1), filled(1)
-        busy(50); done = cudashare.share(fill(a, 2))
-        busy(20_000); done, cudashare.share(fill(b, 2))
+        hold(); done = cudashare.share(fill(a, 2))
+        hold(openings=2); done, cudashare.share(fill(b, 2))
         """
     )
     reader("finished, y = cudashare.open(done), cudashare.open(token)", done=done, token=token)
-    assert not reader("time.sleep(0.3); torch.cuda.current_stream().query()")
+    gate.open()
+    assert owner("cudashare.wait_opened(done, timeout=10)") and reader("pending()")
     owner.signal(signal.SIGKILL)
     assert reader("eventually(torch.cuda.current_stream().query, 1)")
     reader.refuses("cudashare.wait(y)", "PeerDiedError", "incomplete")
@@ -63,12 +67,10 @@ def test_a_stream_that_waits_for_a_killed_owner_is_released_and_the_reader_is_to
 
 
 @on_cuda
-def test_the_release_needs_neither_the_gil_nor_the_driver(spawn):
+def test_the_release_needs_neither_the_gil_nor_the_driver(spawn, gate):
     owner, reader = spawn(None), spawn(None)
     reader("driver.start(); spare = driver.allocate(MIB)")
-    reader(
-        "y = cudashare.open(token)", token=owner("x = filled(1); busy(60_000); cudashare.share(x)")
-    )
+    reader("y = cudashare.open(token)", token=owner("x = filled(1); hold(); cudashare.share(x)"))
     # Freeing waits for all of the process's GPU work, and PyDLL keeps the GIL meanwhile.
     reader.start("ctypes.PyDLL('libcuda.so.1').cuMemFree_v2(ctypes.c_uint64(spare))")
     assert not reader.channel.poll(0.3)
@@ -77,16 +79,18 @@ def test_the_release_needs_neither_the_gil_nor_the_driver(spawn):
 
 
 @on_cuda
-def test_an_owner_whose_context_faults_fails_its_own_fences(spawn, reader):
+def test_an_owner_whose_context_faults_fails_its_own_fences(spawn, reader, gate):
     owner = spawn(None)
     token = owner(
         """
         x, guarded = filled(1), cudashare.open(cudashare.share(filled(1), readonly=True))
-        busy(1000); driver.store(0, guarded.data_ptr())
+        driver.start(); hold(); driver.store(0, guarded.data_ptr())
         cudashare.share(x)
         """
     )
     reader("y = cudashare.open(token)", token=token)
+    assert reader("pending()")
+    gate.open()
     reader.refuses("cudashare.wait(y, timeout=10)", "PeerDiedError", "faulted")
     assert reader("eventually(torch.cuda.current_stream().query, 1)")
     owner.refuses("cudashare.share(x)", "CudaError", "restart")
@@ -117,14 +121,19 @@ def test_a_process_exits_cleanly_with_live_tensors_tokens_and_threads(spawn, own
 
 
 @on_cuda
-def test_a_lease_still_ends_while_python_is_exiting(spawn, owner):
+def test_a_lease_still_ends_while_python_is_exiting(spawn, owner, gate):
     # An exit handler from before the import runs after cudashare's, as multiprocessing's join does.
-    setup = "import atexit, time; atexit.register(time.sleep, 60); from harness.kit import *"
+    setup = """
+        import atexit, time
+        atexit.register(lambda: open_gate() or time.sleep(60))
+        from harness.kit import *
+    """
     reader = spawn(None, setup=setup)
     reader(
-        "y = cudashare.open(token); busy(500); del y",
+        "y = cudashare.open(token); hold(); del y",
         token=owner("t = cudashare.share(filled(1)); t"),
     )
+    assert not owner("cudashare.wait_released(t, timeout=0.2)")
     reader.channel.close()
     assert owner("cudashare.wait_released(t, timeout=10)")
     assert reader.child.poll() is None
@@ -235,11 +244,9 @@ def test_a_blocking_call_lets_other_threads_run_and_answers_ctrl_c(spawn, reader
 
 
 @on_cuda
-def test_waiting_for_a_value_answers_ctrl_c(spawn):
+def test_waiting_for_a_value_answers_ctrl_c(spawn, gate):
     owner, reader = spawn(None), spawn(None)
-    reader(
-        "y = cudashare.open(token)", token=owner("x = filled(1); busy(20_000); cudashare.share(x)")
-    )
+    reader("y = cudashare.open(token)", token=owner("x = filled(1); hold(); cudashare.share(x)"))
     reader.start("cudashare.wait(y)")
     time.sleep(0.2)
     reader.signal(signal.SIGINT)

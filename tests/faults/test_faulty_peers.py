@@ -158,12 +158,14 @@ def test_a_reader_that_sends_garbage_is_refused_and_is_not_told_that_we_died(spa
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_reader_that_scribbles_spoils_only_the_tokens_of_that_moment(
-    spawn, reader, backend, seed
+    spawn, reader, backend, seed, gate
 ):
     owner = spawn(None)
-    share = "x = filled(0); DEVICE == 'cpu' or busy(ms); cudashare.share(fill(x, value))"
-    reader("held = cudashare.open(token); peek(held)", token=owner(share, ms=20, value=1))
-    tokens = [owner(share, ms=0, value=2) for _ in range(20)]
+    share = "x = filled(0); is_late and hold(); cudashare.share(fill(x, value))"
+    waits = backend != "host"
+    token = owner(share, is_late=True, value=1)
+    assert gate.peek(reader, "held := cudashare.open(token)", waits=waits, token=token) == {1}
+    tokens = [owner(share, is_late=False, value=2) for _ in range(20)]
     scribbler = rogue.Reader(tokens[0])
     with scribbler.socket:
         owner("peek(x)")
@@ -173,7 +175,8 @@ def test_a_reader_that_scribbles_spoils_only_the_tokens_of_that_moment(
             error = reader.error("cudashare.open(token)", token=token)
             assert error.kinds[0] == "ProtocolError", error
         for value in range(3, 6):
-            assert reader("peek(cudashare.open(t))", t=owner(share, ms=100, value=value)) == {value}
+            token = owner(share, is_late=True, value=value)
+            assert gate.peek(reader, "cudashare.open(token)", waits=waits, token=token) == {value}
     owner("time.sleep(0.5); others = [filled(9) for _ in range(30)]")
     assert reader("peek(held)") == {1}
     reader("del held")

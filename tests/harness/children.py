@@ -1,18 +1,18 @@
 """What the children of `multiprocessing` do in its tests. None of them calls `install`."""
 
-from .kit import busy, cudashare, fill, filled, peek, torch
+from .kit import cudashare, fill, filled, hold, peek, torch
 
 
 def slowly(value):
-    """A row whose bytes are 1 now, and that value after some GPU work."""
+    """A row whose bytes are 1 now, and that value once the gate has opened."""
     x = filled(1)
-    busy(300)
+    hold()
     return fill(x, value)
 
 
 def late_token():
     x = filled(1)
-    busy(20_000)
+    hold()
     return cudashare.share(fill(x, 2))
 
 
@@ -26,7 +26,7 @@ def put_from_a_side_stream(queue, answers):
     queue.put(x)
     answers.get()
     with torch.cuda.stream(torch.cuda.Stream()):
-        busy(1000)
+        hold()
         queue.put(fill(x, 2))
     answers.get()
 

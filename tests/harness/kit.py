@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc  # noqa: F401
 import os
 import sys
@@ -16,6 +17,7 @@ else:
 import numpy  # noqa: F401
 
 import cudashare
+from harness import gate as _gate
 from sim import driver
 
 DEVICE = os.environ["KIT_DEVICE"]
@@ -60,7 +62,7 @@ def facts(x):
 
 def _stream():
     """The current stream, with its context current for the driver's calls."""
-    driver.start(torch.cuda.current_device() if torch else 0)
+    driver.enter(torch.cuda.current_device() if torch else 0)
     return torch.cuda.current_stream().cuda_stream if torch else 0
 
 
@@ -98,11 +100,35 @@ def peek(x, stream=None):
     return {driver.read(end)[0] for end in ends}
 
 
-def send(writer, value, size=4096, ms=0, **options):
-    """Sends a loaned row of that byte, behind a kernel of that length."""
+@functools.cache
+def _pinned():
+    return driver.Word()
+
+
+class Peek:
+    """A `peek` that is queued on the current stream. A process has one at a time."""
+
+    def __init__(self, x):
+        self.x = x
+        if DEVICE == "cuda":
+            self.stream = _stream()
+            for index, end in enumerate([x.data_ptr(), x.data_ptr() + x.shape[0] - 1]):
+                driver.call("cuMemcpyDtoHAsync_v2", _pinned().host + index, end, 1, self.stream)
+
+    def result(self):
+        if DEVICE == "cpu":
+            return peek(self.x)
+        driver.call("cuStreamSynchronize", self.stream)
+        return set(ctypes.string_at(_pinned().host, 2))
+
+
+def send(writer, value, size=4096, ms=0, held=0, **options):
+    """Sends a loaned row of that byte, behind a kernel of `ms`, or `held` openings of the gate."""
     with writer.loan(size, dtype="uint8", device=DEVICE, **options) as slot:
         if ms:
             busy(ms)
+        if held:
+            hold(openings=held)
         fill(slot, value)
 
 
@@ -115,9 +141,40 @@ def drain(reader):
     return frames
 
 
-def busy(ms=50, stream=None):
-    """Queues a kernel that takes this long."""
-    driver.delay(stream or _stream(), ms)
+def busy(ms):
+    """Queues a kernel that takes this long, as load. No assertion may race it: use `hold`."""
+    driver.delay(_stream(), ms)
+
+
+@functools.cache
+def _gate_word():
+    return driver.Word(_gate.page()[0])
+
+
+def hold(stream=None, openings=1):
+    """Holds up the stream until the gate has been opened that many more times.
+
+    The CPU has no stream, so there it only closes the gate.
+    """
+    words = _gate.page()[1]
+    value = words.opened + openings
+    assert words.is_in_use, "this test needs the `gate` fixture"
+    if DEVICE == "cuda":
+        stream = stream or _stream()
+        _gate_word().wait(stream, value)
+    words.awaited = max(words.awaited, value)
+
+
+def open_gate():
+    """For a moment that only the child knows. Otherwise the test opens the gate."""
+    _gate.page()[1].opened += 1
+
+
+def pending(stream=None):
+    """Whether the stream has work that stays unfinished."""
+    stream = stream or _stream()
+    time.sleep(_gate.GRACE)
+    return driver.status("cuStreamQuery", stream) == "NOT_READY"
 
 
 def timed(work):
@@ -135,6 +192,32 @@ def eventually(condition, seconds=3):
 def settled(seconds=3):
     """Whether every count falls to 0 in time."""
     return eventually(lambda: not any(cudashare.stats().values()), seconds)
+
+
+def unleased(seconds=10):
+    """Whether every lease on an opened value ends in time."""
+    return eventually(lambda: not cudashare.stats()["leases"], seconds)
+
+
+def calm(seconds=3):
+    """Lets the reaper make the calls that would wait for a closed gate. False if some are left."""
+
+    def has_none():
+        with open("/proc/self/maps") as maps:
+            has_host_segment = "cudashare-segment" in maps.read()
+        return unleased(0) and not cudashare.stats()["ipc_mappings"] and not has_host_segment
+
+    if not eventually(has_none, seconds):
+        return False
+    # The counts fall before those calls are made, and dead peers have no count. But the reaper
+    # tidies after ending a lease unless it did in the last 0.1 s, and only then ends the next.
+    time.sleep(0.1)
+    for _ in range(2):
+        x = cudashare.open(cudashare.share(ours()))
+        assert not unleased(0)
+        del x
+        assert unleased()
+    return True
 
 
 def usage():

@@ -1,6 +1,7 @@
 """C, C++ and Rust programs, with no Python in their processes, and Python at the other end."""
 
 import contextlib
+import select
 import subprocess
 from pathlib import Path
 
@@ -55,7 +56,7 @@ def program(request):
 
 
 @pytest.fixture
-def peer(backend, owner, program):
+def peer(backend, owner, program, gate):
     """Gives orders to a program of native/peer.*, whose tensors have one letter for a name."""
     language, _, version = program.partition(" ")
     if language == "C":
@@ -66,8 +67,10 @@ def peer(backend, owner, program):
         command = [*native.rust("peer"), language]
     with native.running(backend, *command) as child:
 
-        def order(verb, name="-", word="-"):
+        def order(verb, name="-", word="-", *, blocks=False):
             print(verb, name, word, file=child.stdin)
+            if blocks:
+                gate.open_after_grace(lambda: select.select([child.stdout], [], [], 0)[0])
             answer = child.stdout.readline()
             assert answer, f"the program ended with {child.wait()}"
             return answer.strip()
@@ -79,50 +82,56 @@ def peer(backend, owner, program):
 def _reads_after_the_writer(peer, owner):
     peer("open", "a", owner("x = filled(1); cudashare.share(x)"))
     assert peer("peek", "a") == "1"
-    token = owner("busy(400); cudashare.share(fill(x, 2))")
+    token = owner("hold(); cudashare.share(fill(x, 2))")
     assert peer("peek", "a") == "1"
     peer("open", "b", token)
-    assert peer("peek", "b") == "2"
+    assert peer("peek", "b", blocks=True) == "2"
 
     owner("w = cudashare.Writer('down'); send(w, 3)")
     peer("recv", "f", "down")
     assert peer("peek", "f") == "3"
-    owner("busy(400); w.send(fill(x, 4))")
+    owner("hold(); w.send(fill(x, 4))")
     assert peer("peek", "a") == "2"
     peer("recv", "f", "down")
-    assert peer("peek", "f") == "4"
+    assert peer("peek", "f", blocks=True) == "4"
 
 
 def _hold_back(peer, process, value):
     """Leaves the program's stream waiting, with a tensor g of that value behind the wait."""
-    peer("open", "g", process(f"gate = filled(0); busy(600); cudashare.share(fill(gate, {value}))"))
+    peer(
+        "open",
+        "g",
+        process(f"g = ours(); peek(fill(g, 0)); hold(); cudashare.share(fill(g, {value}))"),
+    )
 
 
-def _writes_before_the_reader(peer, owner, reader):
+def _writes_before_the_reader(peer, owner, reader, gate):
     peer("make", "m", 5)
     assert reader("y = cudashare.open(t); peek(y)", t=peer("share", "m")) == {5}
     _hold_back(peer, owner, 6)
     peer("copy", "m", "g")
-    assert reader("peek(y), peek(cudashare.open(t))", t=peer("share", "m")) == ({5}, {6})
+    assert reader("peek(y)", t=peer("share", "m")) == {5}
+    assert gate.peek(reader, "cudashare.open(t)") == {6}
 
     peer("send", "m", "up")
     assert reader("r = cudashare.Reader('up'); peek(r.recv(10).data)") == {6}
     _hold_back(peer, owner, 7)
     peer("copy", "m", "g")
     peer("send", "m", "up")
-    assert reader("peek(y), peek(r.recv(10).data)") == ({6}, {7})
-    reader("del y")
+    assert reader("peek(y)") == {6}
+    assert gate.peek(reader, "r.recv(10).data") == {7}
 
 
-def _holds_until_its_stream_has_passed(peer, owner, reader):
+def _holds_until_its_stream_has_passed(peer, owner, reader, gate):
     for is_busy in False, True:
-        peer("open", "h", owner("t = cudashare.share(filled(1)); t"))
+        peer("open", "h", owner("t = cudashare.share(fill(ours(), 1)); t"))
         if is_busy:
             _hold_back(peer, reader, 1)
         peer("drop", "h")
         assert owner("cudashare.wait_released(t, timeout=wait)", wait=0.1 if is_busy else 10) != (
             is_busy
         )
+    gate.open()
     assert owner("cudashare.wait_released(t, timeout=10)")
 
 
@@ -130,32 +139,30 @@ def _follows_a_shared_stream(peer, owner, program):
     owner("s = cudashare.SharedStream('turns'); peek(fill(x, 8))")
     for verb in "enter", "leave":
         peer(verb, "-", "turns")
-    owner("with s: busy(400); fill(x, 9)")
+    owner("with s: hold(); fill(x, 9)")
     assert peer("peek", "a") == "8"
     peer("enter", "-", "turns")
-    assert peer("peek", "a", "raw" if program == "cudarc" else "-") == "9"
+    assert peer("peek", "a", "raw" if program == "cudarc" else "-", blocks=True) == "9"
     peer("leave")
 
 
 @on_cuda
-def test_a_program_is_ordered_with_python_in_both_directions(peer, program, owner, reader):
+def test_a_program_is_ordered_with_python_in_both_directions(peer, program, owner, reader, gate):
     _reads_after_the_writer(peer, owner)
-    _writes_before_the_reader(peer, owner, reader)
-    _holds_until_its_stream_has_passed(peer, owner, reader)
+    _writes_before_the_reader(peer, owner, reader, gate)
+    _holds_until_its_stream_has_passed(peer, owner, reader, gate)
     _follows_a_shared_stream(peer, owner, program)
+    # Not before the last gate: unmapping it would wait for that.
+    reader("del y")
 
 
 @on_cuda
 @pytest.mark.parametrize("program", ["C"])
-def test_a_stream_is_released_only_once_nothing_uses_it(peer, owner):
+def test_a_stream_is_released_only_once_nothing_uses_it(peer, owner, gate):
     timeout, done = "6", "0"
-    # On a busy GPU a first open may outlast a timed kernel, so the owner's stream waits for a word.
-    owner("x = filled(0); word = driver.Word(); word.wait(0, 1)")
-    try:
-        peer("open", "g", owner("cudashare.share(fill(x, 1))"))
-        assert peer("release", "-", 0) == timeout
-        peer("drop", "g")
-        assert peer("release", "-", 0.5) == timeout
-    finally:
-        owner("word.release()")
+    peer("open", "g", owner("x = filled(0); hold(); cudashare.share(fill(x, 1))"))
+    assert peer("release", "-", 0) == timeout
+    peer("drop", "g")
+    assert peer("release", "-", 0.5) == timeout
+    gate.open()
     assert peer("release", "-", 10) == done

@@ -191,12 +191,13 @@ def test_recv_copy_gives_memory_of_its_own_and_holds_no_frame(owner, reader):
 
 
 @on_cuda
-def test_recv_copy_follows_the_writers_work(owner, reader):
+def test_recv_copy_follows_the_writers_work(owner, reader, gate):
     owner("w = cudashare.Writer('late'); x = filled(1); w.send(x)")
-    copy = "peek(torch.ops.cudashare.recv_copy('late', [4096], torch.uint8, 'cuda'))"
-    assert reader(f"x = cudashare.open(t); {copy}", t=owner("cudashare.share(x)")) == {1}
-    owner("busy(400); w.send(fill(x, 2))")
-    assert reader(f"peek(x), {copy}") == ({1}, {2})
+    copy = "torch.ops.cudashare.recv_copy('late', [4096], torch.uint8, 'cuda')"
+    assert reader(f"x = cudashare.open(t); peek({copy})", t=owner("cudashare.share(x)")) == {1}
+    owner("hold(); w.send(fill(x, 2))")
+    assert reader("peek(x)") == {1}
+    assert gate.peek(reader, copy) == {2}
     reader("torch.ops.cudashare.close('late')")
 
 

@@ -58,15 +58,16 @@ def test_anything_with_dlpack_is_shared(owner, reader):
 
 
 @on_cuda
-def test_dlpack_orders_the_consumers_stream(owner, reader):
+def test_dlpack_orders_the_consumers_stream(owner, reader, gate):
     token = owner("x = filled(1); cudashare.share(x)")
     reader(
         "first = cudashare.open(token); peek(first); torch.cuda.set_stream(torch.cuda.Stream())",
         token=token,
     )
-    token = owner("busy(500); cudashare.share(fill(x, 2))")
+    token = owner("hold(); cudashare.share(fill(x, 2))")
     reader("a = cudashare.open(token, framework='dlpack', stream=torch.cuda.Stream())", token=token)
-    assert reader("first.tolist()[0], torch.from_dlpack(a).tolist()[0]") == (1, 2)
+    assert reader("first.tolist()[0]") == 1
+    assert gate.peek(reader, "torch.from_dlpack(a)") == {2}
 
 
 @pytest.mark.parametrize(
@@ -101,7 +102,7 @@ INTERFACE = """
 
 
 @on_cuda
-def test_the_cuda_array_interface_is_shared_in_place_after_its_stream(borrow, reader):
+def test_the_cuda_array_interface_is_shared_in_place_after_its_stream(borrow, reader, gate):
     bare = borrow("owner", None)
     bare(INTERFACE)
     token = bare(
@@ -117,11 +118,12 @@ def test_the_cuda_array_interface_is_shared_in_place_after_its_stream(borrow, re
     )
     unordered, ordered = bare(
         """
-        busy(700, side); fill(x, 2, side)
+        hold(side); fill(x, 2, side)
         [cudashare.share(bare(x, stream=s)) for s in (None, side)]
         """
     )
-    assert reader("[peek(cudashare.open(t)) for t in ts]", ts=[unordered, ordered]) == [{1}, {2}]
+    assert reader("peek(cudashare.open(t))", t=unordered) == {1}
+    assert gate.peek(reader, "cudashare.open(t)", t=ordered) == {2}
     token = bare("cudashare.share(bare(x, data=(0, False), shape=(0, 2)))")
     assert reader("tuple(cudashare.open(t).shape)", t=token) == (0, 2)
 
@@ -144,16 +146,18 @@ def test_a_wrong_cuda_array_interface_is_refused_by_its_fault(borrow):
 
 
 @on_cuda
-def test_an_array_has_the_cuda_array_interface_and_orders_its_stream(owner, reader):
+def test_an_array_has_the_cuda_array_interface_and_orders_its_stream(owner, reader, gate):
     reader("first = cudashare.open(t); peek(first)", t=owner("x = filled(1); cudashare.share(x)"))
     code = """
         a = cudashare.open(t, framework="dlpack", stream=torch.cuda.Stream())
         stale, fields = peek(first), a.__cuda_array_interface__
-        stale, peek(first, fields["stream"]), fields.pop("data") == (a.data_ptr(), False), fields
+        stale, fields.pop("data") == (a.data_ptr(), False), fields
     """
-    token = owner("busy(700); cudashare.share(fill(x, 2).view(torch.int16).view(2, -1).t())")
+    token = owner("hold(); cudashare.share(fill(x, 2).view(torch.int16).view(2, -1).t())")
     fields = {"version": 3, "typestr": "<i2", "shape": (1024, 2), "strides": (2, 2048), "stream": 1}
-    assert reader(code, t=token) == ({1}, {2}, True, fields)
+    assert reader(code, t=token) == ({1}, True, fields)
+    # Stream 1 is the legacy stream, which is the current one.
+    assert gate.peek(reader, "first") == {2}
     assert not reader("hasattr(a, '__array_interface__')")
     assert "from_dlpack" in reader.error("numpy.asarray(a)").message
 
@@ -274,7 +278,7 @@ def test_torch_cupy_and_jax_each_read_what_the_others_shared(spawn, owner):
 
 
 @on_gpu
-def test_cupys_views_and_streams_are_followed_in_both_directions(spawn):
+def test_cupys_views_and_streams_are_followed_in_both_directions(spawn, gate):
     first, second = (spawn(None, env=_environment("cupy")) for _ in range(2))
     for process in first, second:
         process(
@@ -282,15 +286,11 @@ def test_cupys_views_and_streams_are_followed_in_both_directions(spawn):
         )
     second("old = cudashare.open(t, framework='cupy'); old.tolist()", t=first("cudashare.share(x)"))
     token = first(
-        "with side: busy(700, side.ptr); x.data.memset_async(2, 8, side); t = cudashare.share(x)\nt"
+        "with side: hold(side.ptr); x.data.memset_async(2, 8, side); t = cudashare.share(x)\nt"
     )
-    code = """
-        stale = old.tolist()[0]
-        with side:
-            fresh = cudashare.open(t, framework="cupy").tolist()[0]
-        stale, fresh
-    """
-    assert second(code, t=token) == (1, 2)
+    assert second("old.tolist()[0]") == 1
+    second("with side: new = cudashare.open(t, framework='cupy')", t=token)
+    assert gate.blocks(second, "with side: fresh = new.tolist()[0]\nfresh") == 2
     token = first(
         "x = cupy.arange(12).reshape(3, 4); cudashare.share([x[::-1, 1], x.T[1:], x[:0]])"
     )

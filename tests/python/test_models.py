@@ -1,7 +1,5 @@
 """Publishing a module, attaching to it, and waiting for its versions."""
 
-import time
-
 import pytest
 
 from harness.machine import on_cuda, on_gpu, on_host, on_sim
@@ -214,16 +212,25 @@ def test_a_snapshot_of_a_large_tree_is_one_segment(spawn, trainer):
 
 
 @on_cuda
-def test_a_publisher_that_dies_before_its_weights_are_finished_changes_nothing(spawn, worker):
+def test_a_publisher_that_dies_before_its_weights_are_finished_changes_nothing(spawn, worker, gate):
     trainer = spawn(None)
     trainer(
         "x = cudashare.empty(1, dtype='float32', device='cuda')\n"
-        "busy(5000); cudashare.publish('net', {'weight': x})"
+        "hold(); cudashare.publish('net', {'weight': x})"
     )
     worker("net = nn.PReLU(init=0.5)")
-    worker.start("cudashare.attach('net', net, copy=True)")
-    time.sleep(1)
-    trainer.kill()
+    worker.start(
+        """
+        import threading
+        def kill_once_opened():
+            if eventually(lambda: cudashare.stats()["leases"], 20):
+                os.kill(pid, 9)
+
+        threading.Thread(target=kill_once_opened).start()
+        cudashare.attach("net", net, copy=True)
+        """,
+        pid=trainer.child.pid,
+    )
     with pytest.raises(Exception, match="PeerDiedError"):
         worker.result()
     assert worker("net.weight.tolist()") == [0.5]

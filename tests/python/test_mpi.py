@@ -57,6 +57,8 @@ def job(request, backend, _jobs):
         _jobs[key] = Job(*key, count=4)
         _jobs[key](START)
     _jobs[key](SETUP)
+    if "gate" in request.fixturenames:
+        assert all(_jobs[key]("calm(10)"))
     yield _jobs[key]
     if _jobs[key].child.poll() is None:
         _jobs[key]("world.Free(); clean_up(globals())")
@@ -169,16 +171,15 @@ def test_what_cannot_be_written_is_only_read(job):
     job[0].refuses("mpi.buffer([x]).__enter__()", "NotShareableError", "list")
 
 
-def test_a_buffer_follows_the_stream(job):
+def test_a_buffer_follows_the_stream(job, gate):
     code = """
         x, side = filled(1), torch.cuda.Stream()
-        busy(500, side.cuda_stream); fill(x, 2, side.cuda_stream)
-        control = row(x)
-        with torch.cuda.stream(side):
-            seen = row(x)
-        control, seen
+        hold(side.cuda_stream); fill(x, 2, side.cuda_stream)
+        row(x)
     """
-    assert job[0](code) == ({1}, {2})
+    control = job[0](code)
+    seen = gate.blocks(job[0], "with torch.cuda.stream(side): seen = row(x)\nseen")
+    assert (control, seen) == ({1}, {2})
 
 
 def test_staging_memory_is_reused_but_not_under_a_pending_request(job):
@@ -210,7 +211,7 @@ def test_an_error_in_the_block_leaves_the_tensor_as_it_was(job):
     assert job[0]("with mpi.buffer(x) as b: b[0] = 9\npeek(x)") == {1, 9}
 
 
-def test_a_cuda_aware_mpi_gets_the_finished_device_pointer(job, tmp_path):
+def test_a_cuda_aware_mpi_gets_the_finished_device_pointer(job, tmp_path, gate):
     source = tmp_path / "aware.c"
     source.write_text("int MPIX_Query_cuda_support(void) { return 1; }")
     subprocess.check_call(["cc", "-shared", "-o", tmp_path / "aware.so", source])
@@ -226,15 +227,18 @@ def test_a_cuda_aware_mpi_gets_the_finished_device_pointer(job, tmp_path):
         results = [lends_own_memory(x)]
         with mock.patch("ctypes.CDLL", return_value=ctypes.CDLL(path)):
             forget(); mpi.is_cuda_aware()
-        busy(200)
-        results += [lends_own_memory(x), lends_own_memory(x[::2048])]
+        hold()
+    """
+    job[0](code, path=str(tmp_path / "aware.so"))
+    gate.blocks(job[0], "results.append(lends_own_memory(x))")
+    code = """
+        results.append(lends_own_memory(x[::2048]))
         with mock.patch.dict(os.environ, CUDASHARE_MPI_CUDA="0"):
             results.append(lends_own_memory(x))
         forget()
         results
     """
-    results = job[0](code, path=str(tmp_path / "aware.so"))
-    assert results == [(False, True), (True, True), (False, True), (False, True)]
+    assert job[0](code) == [(False, True), (True, True), (False, True), (False, True)]
 
 
 TREE = """
@@ -268,24 +272,26 @@ def test_a_tree_arrives_as_it_was(job, size, dest):
 
 @pytest.mark.parametrize("dest", [1, 2, 3], ids=["near", "far", "no torch"])
 @pytest.mark.parametrize("size", [4096, LARGE])
-def test_each_side_keeps_its_own_value_and_the_senders_stream_is_followed(job, dest, size):
+def test_each_side_keeps_its_own_value_and_the_senders_stream_is_followed(job, dest, size, gate):
     sending = """
         x = filled(1, size)
         with torch.cuda.stream(torch.cuda.Stream()):
-            busy(200); fill(x, 2)
+            hold(); fill(x, 2)
             mpi.send(x, dest, comm=world)
         fill(x, 3); peek(x); None
     """
-    job.each({0: sending, dest: "y = mpi.recv(0, comm=world)"}, dest=dest, size=size)
+    job[dest].start("y = mpi.recv(0, comm=world)")
+    gate.blocks(job[0], sending, dest=dest, size=size)
+    job[dest].result()
     assert job[dest]("first = row(y); peek(fill(y, 4)); first") == {2}
     assert job[0]("row(x)") == {3}
 
 
-def test_a_send_is_stale_behind_work_on_another_stream(job):
+def test_a_send_is_stale_behind_work_on_another_stream(job, gate):
     """The control for the test above."""
     sending = f"""
         x, side = filled(1, {LARGE}), torch.cuda.Stream()
-        busy(700, side.cuda_stream); fill(x, 2, side.cuda_stream)
+        hold(side.cuda_stream); fill(x, 2, side.cuda_stream)
         mpi.send(x, 1, comm=world)
     """
     assert job.each({0: sending, 1: "row(mpi.recv(0, comm=world))"})[1] == {1}

@@ -53,19 +53,20 @@ def test_a_pool_works_on_the_parents_memory(parent):
         "concurrent.futures.ProcessPoolExecutor(1, context)",
     ],
 )
-def test_results_are_finished_and_valid_after_the_pool_has_ended(parent, pool):
-    parent(f"with {pool} as pool: results = list(pool.map(children.slowly, [2, 3]))")
+def test_results_are_finished_and_valid_after_the_pool_has_ended(parent, pool, gate):
+    code = f"with {pool} as pool: results = list(pool.map(children.slowly, [2, 3]))"
+    gate.blocks(parent, code, openings=2)
     assert parent("cudashare.wait(results); [peek(x) for x in results]") == [{2}, {3}]
     assert parent("eventually(lambda: cudashare.stats()['leases'] == 2)")
 
 
-def test_a_bare_token_is_unfinished_when_the_pool_ends(parent):
+def test_a_bare_token_is_unfinished_when_the_pool_ends(parent, gate):
     """The control for the test above."""
     parent("with context.Pool(1) as pool: x = cudashare.open(pool.apply(children.late_token))")
     parent.refuses("cudashare.wait(x)", "PeerDiedError")
 
 
-def test_the_result_of_a_dead_worker_is_sent_on_as_a_copy_with_a_warning(parent):
+def test_the_result_of_a_dead_worker_is_sent_on_as_a_copy_with_a_warning(parent, gate):
     code = """
         with context.Pool(1) as pool:
             x = pool.apply(children.slowly, [2])
@@ -75,11 +76,11 @@ def test_the_result_of_a_dead_worker_is_sent_on_as_a_copy_with_a_warning(parent)
             y = through(x)
         peek(y), [str(one.message)[:14] for one in said]
     """
-    assert parent(code) == ({2}, ["sending a copy"])
+    assert gate.blocks(parent, code) == ({2}, ["sending a copy"])
 
 
 @pytest.mark.parametrize("method", ["forkserver", "spawn"])
-def test_a_queue_is_read_after_its_writer_was_joined(parent, method):
+def test_a_queue_is_read_after_its_writer_was_joined(parent, method, gate):
     code = """
         context = multiprocessing.get_context(method)
         queue = context.Queue()
@@ -87,18 +88,18 @@ def test_a_queue_is_read_after_its_writer_was_joined(parent, method):
         child.join(60)
         child.exitcode, [peek(queue.get(timeout=10)) for _ in range(2)]
     """
-    assert parent(code, method=method) == (0, [{2}, {3}])
+    assert gate.blocks(parent, code, openings=2, method=method) == (0, [{2}, {3}])
     assert parent("settled()")
 
 
-def test_a_sibling_reads_what_a_child_left(parent):
+def test_a_sibling_reads_what_a_child_left(parent, gate):
     code = """
         queue, answers = context.Queue(), context.Queue()
         started(children.put, queue, [2]).join(60)
         started(children.report, queue, answers).join(60)
         answers.get(timeout=10), settled()
     """
-    assert parent(code) == ({2}, True)
+    assert gate.blocks(parent, code) == ({2}, True)
 
 
 def test_what_a_killed_child_left_is_an_error_and_no_hang(parent):
@@ -113,20 +114,19 @@ def test_what_a_killed_child_left_is_an_error_and_no_hang(parent):
     parent.refuses("queue.get(timeout=10)", "NotFoundError")
 
 
-def test_put_follows_the_stream_that_was_current_for_it(parent):
+def test_put_follows_the_stream_that_was_current_for_it(parent, gate):
     code = """
         queue, answers = context.Queue(), context.Queue()
         child = started(children.put_from_a_side_stream, queue, answers)
         first, side = queue.get(timeout=60), torch.cuda.Stream()
         peek(first); answers.put(0)
         eventually(lambda: not queue.empty(), 60)
-        stale = peek(first)
-        with torch.cuda.stream(side):
-            fresh = peek(queue.get(timeout=60))
-        answers.put(0); child.join(60)
-        stale, fresh
+        peek(first)
     """
-    assert parent(code) == ({1}, {2})
+    assert parent(code) == {1}
+    parent("torch.cuda.set_stream(side)")
+    assert gate.peek(parent, "queue.get(timeout=60)") == {2}
+    parent("answers.put(0); child.join(60)")
 
 
 def test_a_data_loader_sends_gpu_batches_and_is_left_early_without_a_wait(parent):

@@ -68,12 +68,13 @@ def test_a_call_that_enqueues_work_raises_and_the_capture_survives(owner, reader
 
 
 @on_cuda
-def test_leases_mappings_and_deaths_during_a_capture_do_not_break_it(spawn, owner):
+def test_leases_mappings_and_deaths_during_a_capture_do_not_break_it(spawn, owner, gate):
     reader, doomed = spawn(), spawn(None)
     reader(CAPTURE)
     tokens = owner("ts = [cudashare.share(filled(1, 30 * MIB)) for _ in range(2)]; ts")
-    tokens.append(doomed("x = filled(1); busy(500); cudashare.share(x)"))
-    reader("inside, *before = map(cudashare.open, tokens); torch.cuda.synchronize()", tokens=tokens)
+    tokens.append(doomed("x = filled(1); hold(); cudashare.share(x)"))
+    reader("inside, *before = map(cudashare.open, tokens)", tokens=tokens)
+    gate.blocks(reader, "torch.cuda.synchronize()")
     reader(
         "cudashare.share([filled(1), ours()], ttl=0.3)\n"
         "block = capture(); before.clear(); block.__enter__()"

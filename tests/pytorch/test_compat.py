@@ -112,35 +112,27 @@ REUSE = """
 
 @on_cuda
 @pytest.mark.parametrize("again", [False, True], ids=["first open", "after a release"])
-def test_the_producer_reuses_the_memory_only_when_the_readers_stream_is_done(pair, again):
+def test_the_producer_reuses_the_memory_only_when_the_readers_stream_is_done(pair, again, gate):
     producer, consumer = pair()
     message = producer("x = filled(3, 3 * MIB); address = x.data_ptr(); export(x)")
     if again:
         assert consumer("ours(m); eventually(lambda: count(m) == 0)", m=message)
     consumer("y = ours(message)", message=message)
     assert not producer(REUSE, others=[])
-    code = """
-        copy = filled(0, 3 * MIB)
-        busy(1000); copy.copy_(y); del y
-        time.sleep(0.05)
-        count(message) == 1 or torch.cuda.current_stream().query(), peek(copy)
-    """
-    assert consumer(code) == (True, {3})
+    consumer("copy = filled(0, 3 * MIB); hold(); copy.copy_(y); del y")
+    assert consumer("pending(), count(message)") == (True, 1)
+    assert gate.peek(consumer, "copy") == {3}
     assert consumer("eventually(lambda: count(message) == 0)")
     assert producer(REUSE, x=None)
 
 
 @on_cuda
-def test_the_stream_waits_for_the_producers_event_and_the_call_does_not(pair):
+def test_the_stream_waits_for_the_producers_event_and_the_call_does_not(pair, gate):
     producer, consumer = pair()
     consumer("first = ours(message); peek(first)", message=producer("x = filled(1); export(x)"))
-    code = """
-        stale = peek(ours(message, event_sync_required=False))
-        y = ours(message)
-        stale, torch.cuda.current_stream().query(), peek(y)
-    """
-    message = producer("busy(1000); export(fill(x, 2))")
-    assert consumer(code, message=message) == ({1}, False, {2})
+    message = producer("hold(); export(fill(x, 2))")
+    assert consumer("peek(ours(message, event_sync_required=False))", message=message) == {1}
+    assert gate.peek(consumer, "ours(message)") == {2}
 
 
 @on_cuda

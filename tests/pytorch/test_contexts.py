@@ -59,7 +59,7 @@ def test_another_contexts_memory_is_wrapped_in_place_and_can_be_shared(owner, re
     ids=["ours", "control"],
 )
 @on_cuda
-def test_a_copy_follows_the_other_contexts_work(spawn, copy, expected):
+def test_a_copy_follows_the_other_contexts_work(spawn, copy, expected, gate):
     owner = spawn(None)
     owner(FOREIGN)
     owner(
@@ -67,12 +67,13 @@ def test_a_copy_follows_the_other_contexts_work(spawn, copy, expected):
         y = filled(0)
         driver.call("cuCtxPushCurrent_v2", context)
         stream = driver.get("cuStreamCreate", 1)
-        driver.delay(stream, 0); driver.delay(stream, 400)
+        hold(stream)
         driver.call("cuMemsetD8Async", pointer, 9, 4096, stream)
         driver.get("cuCtxPopCurrent_v2")
         """
     )
-    assert owner(f"{copy}; peek(y)") == {expected}
+    code = f"{copy}; peek(y)"
+    assert (gate.blocks(owner, code) if expected == 9 else owner(code)) == {expected}
 
 
 @on_cuda
@@ -88,7 +89,7 @@ def test_a_tree_keeps_memory_that_an_earlier_leaf_only_points_to(owner, reader):
 
 
 @on_cuda
-def test_the_owner_lives_as_long_as_the_last_view_and_its_gpu_work(owner):
+def test_the_owner_lives_as_long_as_the_last_view_and_its_gpu_work(owner, gate):
     owner(
         """
         import weakref
@@ -100,7 +101,8 @@ def test_the_owner_lives_as_long_as_the_last_view_and_its_gpu_work(owner):
         """
     )
     assert owner("time.sleep(0.1); alive() is not None and read(row)") == [2, 5]
-    assert owner("busy(500); del row; time.sleep(0.1); alive() is not None")
+    assert owner("hold(); del row; pending() and alive() is not None")
+    gate.open()
     assert owner("eventually(lambda: alive() is None)")
 
 
@@ -165,14 +167,14 @@ def test_a_raw_handle_that_cannot_be_opened_says_why(spawn, reader):
     "current", ["0", "driver.get('cuCtxCreate_v2', 0, 0)"], ids=["none", "foreign"]
 )
 @on_cuda
-def test_no_call_changes_the_current_context(spawn, owner, current):
+def test_no_call_changes_the_current_context(spawn, owner, current, gate):
     process = spawn()
     process(f"driver.call('cuInit', 0); context = {current}")
-    tokens = owner("x = filled(1); busy(100); [cudashare.share(v) for v in (x, ours(), x)]")
+    tokens = owner("x = filled(1); hold(); [cudashare.share(v) for v in (x, ours(), x)]")
     for call in [
         "y = cudashare.open(tokens[0])",
         "z = torch.ops.cudashare.open(tokens[1])",
-        "cudashare.wait(y)",
+        "open_gate(); cudashare.wait(y)",
         "cudashare.share(y, copy=True)",
         "cudashare.empty(8, dtype='uint8', device='cuda')",
         "torch.ops.cudashare.empty([8], torch.uint8, 'cuda')",
@@ -184,10 +186,11 @@ def test_no_call_changes_the_current_context(spawn, owner, current):
 
 @both_ways
 @on_sim
-def test_no_context_is_made_on_a_gpu_that_is_not_used(spawn, calls):
+def test_no_context_is_made_on_a_gpu_that_is_not_used(spawn, calls, gate):
     owner, reader = spawn(), spawn()
-    token = owner("torch.cuda.set_device(1); x = filled(1); busy(100); cudashare.share(x)")
+    token = owner("torch.cuda.set_device(1); x = filled(1); hold(); cudashare.share(x)")
     reader(f"y = {calls}.open(token); {calls}.share(y, copy=True, ttl=0)", token=token)
+    gate.open()
     reader(f"{calls}.empty([8], dtype=torch.uint8, device='cuda:1'); del y; assert settled()")
     active = """
         def active(gpu):

@@ -68,9 +68,10 @@ def test_with_no_shim_the_python_calls_work_and_the_operators_raise(without_shim
 
 
 @on_cuda
-def test_with_no_shim_the_current_stream_is_still_ordered(without_shim, owner):
+def test_with_no_shim_the_current_stream_is_still_ordered(without_shim, owner, gate):
     bare = without_shim()
     token = owner("x = filled(1); cudashare.share(x)")
     bare("first = cudashare.open(token); torch.cuda.set_stream(torch.cuda.Stream())", token=token)
-    token = owner("busy(400); cudashare.share(fill(x, 2))")
-    assert bare("peek(first), peek(cudashare.open(token))", token=token) == ({1}, {2})
+    token = owner("hold(); cudashare.share(fill(x, 2))")
+    assert bare("peek(first)") == {1}
+    assert gate.peek(bare, "cudashare.open(token)", token=token) == {2}

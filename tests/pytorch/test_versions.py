@@ -44,15 +44,17 @@ def test_both_sides_use_the_same_memory(borrow, backend, first, second, calls):
 
 
 @every_pair
-def test_frames_and_a_shared_stream_go_from_one_to_the_other(borrow, backend, first, second):
+def test_frames_and_a_shared_stream_go_from_one_to_the_other(borrow, backend, first, second, gate):
     owner, reader = borrow("owner", first), borrow("reader", second)
     owner("w = cudashare.Writer('cam'); s = cudashare.SharedStream('work')")
     reader("r = cudashare.Reader('cam'); s = cudashare.SharedStream('work')")
-    owner("send(w, 1, ms=30 * (DEVICE == 'cuda')); w.send(place(torch.eye(2)).t())")
-    assert reader("x = r.recv().data; peek(x), read(r.recv().data)") == ({1}, [[1, 0], [0, 1]])
+    owner("eye = place(torch.eye(2)); send(w, 1, held=1); w.send(eye.t())")
+    assert gate.peek(reader, "x := r.recv().data", waits=backend != "host") == {1}
+    assert reader("read(r.recv().data)") == [[1, 0], [0, 1]]
     owner("x = cudashare.open(token)", token=reader("cudashare.share(x)"))
-    reader("with s: DEVICE == 'cpu' or busy(30); fill(x, 2)")
-    assert owner("with s: found = peek(x)\nfound") == {2}
+    reader("with s: hold(); fill(x, 2)")
+    code = "with s: found = peek(x)\nfound"
+    assert (owner(code) if backend == "host" else gate.blocks(owner, code)) == {2}
 
 
 DTYPES = """

@@ -75,26 +75,28 @@ def test_torchs_memory_needs_a_copy_after_its_first_owner_dies(spawn, reader):
     ids=["plain", "the middle dies", "opened on another stream", "and copied"],
 )
 @on_cuda
-def test_the_last_reader_follows_the_first_owners_work(owner, spawn, reader, forward, dies):
+def test_the_last_reader_follows_the_first_owners_work(owner, spawn, reader, forward, dies, gate):
     middle = spawn(None)
     middle("driver.start(); side = driver.get('cuStreamCreate', 1)")
     token = middle(FORWARD, token=owner("x = filled(1); cudashare.share(x)"))
     reader("first, seen = cudashare.open(token), filled(0); peek(first)", token=token)
-    token = middle(forward, token=owner("busy(1000); cudashare.share(fill(x, 2))"))
+    token = middle(forward, token=owner("hold(); cudashare.share(fill(x, 2))"))
     assert reader(
         "before = peek(first); seen.copy_(cudashare.open(token)); before", token=token
     ) == {1}
     if dies:
         middle.kill()
-    assert reader("peek(seen)") == {2}
+    assert gate.blocks(reader, "peek(seen)") == {2}
 
 
 @pytest.mark.parametrize("opened_first", [True, False])
 @on_cuda
-def test_the_last_reader_is_told_if_the_first_owner_died_too_early(spawn, reader, opened_first):
+def test_the_last_reader_is_told_if_the_first_owner_died_too_early(
+    spawn, reader, opened_first, gate
+):
     first, middle = spawn(None), spawn(None)
     middle("ours()")
-    token = middle(FORWARD, token=first("x = filled(1); busy(5000); cudashare.share(fill(x, 2))"))
+    token = middle(FORWARD, token=first("x = filled(1); hold(); cudashare.share(fill(x, 2))"))
     reader(
         "opened_first and (y := cudashare.open(token)) is None",
         token=token,

@@ -16,52 +16,53 @@ def meet(first, *others):
     token = first(f"{JOIN}; x = filled(1); cudashare.share(x, readers=None, ttl=20)")
     for process in first, *others:
         process(f"{JOIN}; x = cudashare.open(token); seen = filled(0)", token=token)
-        process("with s: DEVICE == 'cpu' or busy(1)\ns.synchronize()")
+        process("with s: fill(seen, 0)\ns.synchronize()")
     first("cudashare.revoke(token)")
 
 
 @pytest.mark.parametrize("name", ["work", "other"], ids=["one name", "control"])
 @on_cuda
-def test_a_block_follows_an_earlier_block_and_neither_waits_for_the_gpu(owner, reader, name):
+def test_a_block_follows_an_earlier_block_and_neither_waits_for_the_gpu(owner, reader, name, gate):
     meet(owner, reader)
-    assert owner("with s: busy(500); fill(x, 2)\nnot torch.cuda.current_stream().query()")
-    waits = reader(
-        "with cudashare.SharedStream(name): seen.copy_(x)\ntime.sleep(0.05)\n"
-        "not torch.cuda.current_stream().query()",
-        name=name,
-    )
-    assert (waits, reader("peek(seen)")) == ((True, {2}) if name == "work" else (False, {1}))
+    assert owner("with s: hold(); fill(x, 2)\npending()")
+    reader("with cudashare.SharedStream(name): seen.copy_(x)", name=name)
+    assert gate.peek(reader, "seen", waits=name == "work") == ({2} if name == "work" else {1})
 
 
 @pytest.mark.parametrize("ordered", [True, False], ids=["current stream", "control"])
 @on_cuda
-def test_a_block_follows_its_process_s_earlier_work_and_later_work_follows_it(owner, ordered):
+def test_a_block_follows_its_process_s_earlier_work_and_later_work_follows_it(owner, ordered, gate):
     meet(owner)
     owner(
         """
-        side, other = torch.cuda.Stream(), torch.cuda.Stream()
+        side, other, copied = torch.cuda.Stream(), torch.cuda.Stream(), torch.cuda.Event()
         torch.cuda.set_stream(side)
         work = side if ordered else other
-        busy(300, work.cuda_stream); fill(x, 2, work.cuda_stream)
+        hold(work.cuda_stream); fill(x, 2, work.cuda_stream)
         with s:
             assert torch.cuda.current_stream().cuda_stream == s.cuda_stream != side.cuda_stream
-            seen.copy_(x); busy(600); fill(x, 3)
+            seen.copy_(x); copied.record(); hold(openings=2); fill(x, 3)
         assert torch.cuda.current_stream() == side and s.cuda_stream is None
         """,
         ordered=ordered,
     )
-    after, before = owner("torch.cuda.set_stream(work); read(x)[0], read(seen)[0]")
-    assert (before, after) == ((2, 3) if ordered else (1, 2))
+    assert owner("eventually(copied.query, 0.2 if ordered else 10)") != ordered
+    gate.open()
+    owner("torch.cuda.set_stream(work)")
+    after, before = gate.peek(owner, "x", waits=ordered), owner("peek(seen)")
+    assert (before, after) == (({2}, {3}) if ordered else ({1}, {2}))
 
 
 @on_cuda
-def test_synchronize_waits_for_every_process_and_a_cpu_member_waits_to_enter(camera, model):
+def test_synchronize_waits_for_every_process_and_a_cpu_member_waits_to_enter(camera, model, gate):
     meet(camera, model)
-    camera("with s: busy(500); fill(x, 2)")
+    camera("with s: hold(); fill(x, 2)")
     model.refuses("s.synchronize(0.01)", "TimeoutError", '"work"')
-    assert model("before = peek(x); s.synchronize(); before, peek(x)") == ({1}, {2})
-    camera("with s: busy(300); fill(x, 3)")
-    assert model("with cudashare.SharedStream('work', device='cpu'): found = peek(x)\nfound") == {3}
+    assert model("peek(x)") == {1}
+    assert gate.blocks(model, "s.synchronize(); peek(x)") == {2}
+    camera("with s: hold(); fill(x, 3)")
+    on_the_cpu = "with cudashare.SharedStream('work', device='cpu'): found = peek(x)\nfound"
+    assert gate.blocks(model, on_the_cpu) == {3}
 
 
 def test_entering_waits_until_the_holder_has_left_and_blocks_may_nest(camera, model):
@@ -141,15 +142,18 @@ def test_ctrl_c_at_any_point_of_a_block_gives_the_turn_back(spawn, camera):
 
 
 @on_cuda
-def test_a_newcomer_that_waits_for_a_stopped_member_does_not_keep_others_out(spawn, camera, model):
+def test_a_newcomer_that_waits_for_a_stopped_member_does_not_keep_others_out(
+    spawn, camera, model, gate
+):
     stopped = spawn(None)
     meet(stopped, camera)
-    stopped("with s: busy(300)")
-    camera("s.synchronize()")
-    stopped("with s: busy(300)")
+    stopped("with s: hold()")
+    gate.blocks(camera, "s.synchronize()")
+    stopped("with s: hold()")
     stopped.stop()
+    model("filled(0)")
     model.start("with cudashare.SharedStream('work'): pass")
-    time.sleep(0.2)
+    assert not model.channel.poll(0.2)
     camera("with cudashare.SharedStream('work', timeout=10): pass")
     stopped.signal(signal.SIGCONT)
     model.result()
@@ -182,12 +186,14 @@ def test_a_death_before_anyone_else_joined_is_not_raised_and_no_file_is_left(spa
 
 @pytest.mark.parametrize("met", [True, False], ids=["waiting", "never met"])
 @on_cuda
-def test_a_death_before_a_block_s_gpu_work_is_finished_releases_the_others(spawn, reader, met):
+def test_a_death_before_a_block_s_gpu_work_is_finished_releases_the_others(
+    spawn, reader, met, gate
+):
     doomed = spawn(None)
     reader(f"{JOIN}; driver.start()")
-    doomed(f"{JOIN}\nwith s: busy(20_000)")
+    doomed(f"{JOIN}\nwith s: hold()")
     if met:
-        assert not reader("with s: pass\ntime.sleep(0.2); torch.cuda.current_stream().query()")
+        assert reader("with s: pass\npending()")
     doomed.kill()
     assert reader("eventually(torch.cuda.current_stream().query, 1)")
     reader.refuses("s.synchronize(5)", "PeerDiedError")
@@ -195,23 +201,29 @@ def test_a_death_before_a_block_s_gpu_work_is_finished_releases_the_others(spawn
 
 
 @on_cuda
-def test_a_block_still_follows_a_live_process_when_a_later_one_has_died(spawn, camera, model):
+def test_a_block_still_follows_a_live_process_when_a_later_one_has_died(spawn, camera, model, gate):
     doomed = spawn(None)
     meet(camera, model, doomed)
-    camera("with s: busy(1500); fill(x, 2)")
+    camera("with s: hold(); fill(x, 2)")
     doomed("with s: pass")
     model("with s: driver.call('cuMemcpyDtoDAsync_v2', seen.data_ptr(), x.data_ptr(), 4096, 0)")
     doomed.kill()
-    assert model("peek(seen)") == {2}
+    assert gate.blocks(model, "peek(seen)") == {2}
 
 
 @pytest.mark.parametrize("ending", ["exit", "kill"])
 @on_cuda
-def test_a_process_that_exits_or_is_killed_once_its_work_is_done_is_no_death(spawn, model, ending):
+def test_a_process_that_exits_or_is_killed_once_its_work_is_done_is_no_death(
+    spawn, model, ending, gate
+):
     child = spawn(None)
     token = model(f"{JOIN}; x = filled(1); cudashare.share(x)")
-    child(f"{JOIN}; x = cudashare.open(token)\nwith s: busy(300); fill(x, 2)", token=token)
-    child("s.synchronize()" if ending == "kill" else "")
+    child(f"{JOIN}; x = cudashare.open(token)\nwith s: hold(); fill(x, 2)", token=token)
+    if ending == "kill":
+        gate.blocks(child, "s.synchronize()")
+    else:
+        child.channel.close()
+        gate.open_after_grace(lambda: child.child.poll() is not None)
     assert not getattr(child, ending)()
     assert model("with s: found = peek(x)\ns.synchronize(); found") == {2}
 
@@ -261,7 +273,7 @@ def test_a_pickled_copy_is_the_same_stream_on_the_same_gpu(camera, spawn):
 
 
 @on_gpu
-def test_it_is_cupy_s_current_stream_too(spawn, owner):
+def test_it_is_cupy_s_current_stream_too(spawn, owner, gate):
     pytest.importorskip("cupy")
     other = spawn(None)
     meet(owner, other)
@@ -269,6 +281,7 @@ def test_it_is_cupy_s_current_stream_too(spawn, owner):
         "import cupy; y = cupy.from_dlpack(x); y.copy()\n"
         "own = cupy.cuda.Stream(non_blocking=True).use().ptr"
     )
-    owner("with s: busy(500); fill(x, 2)")
+    owner("with s: hold(); fill(x, 2)")
     other("with s:\n assert cupy.cuda.get_current_stream().ptr == s.cuda_stream; z = y.copy()")
-    assert other("int(z.get()[0]), cupy.cuda.get_current_stream().ptr == own") == (2, True)
+    code = "int(z.get()[0]), cupy.cuda.get_current_stream().ptr == own"
+    assert gate.blocks(other, code) == (2, True)

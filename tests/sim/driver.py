@@ -108,11 +108,17 @@ def outcome(function, *arguments):
     return "SUCCESS"
 
 
-def start(device=0):
-    """Makes the device's primary context current, ready for `delay`, and returns it."""
+def enter(device=0):
+    """Makes the device's primary context current, and returns it. It waits for no GPU work."""
     call("cuInit", 0)
     context = get("cuDevicePrimaryCtxRetain", device)
     call("cuCtxSetCurrent", context)
+    return context
+
+
+def start(device=0):
+    """Like `enter`, and readies the context for `delay` and `store`."""
+    context = enter(device)
     if not simulated():
         _kernels(context)
     return context
