@@ -152,25 +152,40 @@ def test_with_a_host_wait_only_finished_frames_are_returned(owner, reader, warm,
     assert gate.blocks(reader, code) == (0, {2})
 
 
+POLL = """
+    def poll(reader):
+        try:
+            frame = reader.recv(0)
+        except cudashare.TimeoutError:
+            return []
+        with frame:
+            frame.wait(0)
+            return [(frame.seq, *peek(frame.data))]
+
+    def latest():
+        return cudashare.Reader("cam", mode="latest", wait="host")
+"""
+
+
 @on_cuda
 def test_a_polling_reader_of_finished_frames_is_not_starved_by_a_writer_ahead_of_its_gpu(
-    camera, model
+    camera, model, gate
 ):
-    camera("w = cudashare.Writer('cam', depth=2)")
-    model("r = cudashare.Reader('cam', mode='latest', wait='host')")
-    camera.start("for n in range(60): send(w, n, ms=10)\nw.close()")
-    seen = model(
-        """
-        seen = []
-        with contextlib.suppress(cudashare.ClosedError):
-            while not time.sleep(0.02):
-                with contextlib.suppress(cudashare.TimeoutError), r.recv(0) as f:
-                    f.wait(0); seen.append((f.seq, *peek(f.data)))
-        seen
-        """
-    )
-    camera.result()
-    assert len(seen) > 5 and all(seq == value for seq, value in seen) and seen[-1] == (59, 59)
+    """At each poll, both frames in the ring are unfinished. The control is a new reader."""
+    model(POLL)
+    camera("w = cudashare.Writer('cam', depth=2); send(w, 0, held=1); send(w, 1, held=2)")
+    seen = model("r = latest(); poll(r)")
+    for n in range(2, 60):
+        gate.open()
+        camera("send(w, n, held=2)", n=n)
+        assert model("with latest() as new: control = poll(new)\ncontrol") == []
+        seen += model("assert unleased(); poll(r)")
+    # It takes three frames to get one: a poll picks the newest, which is finished two polls later.
+    assert seen == [(n, n) for n in range(1, 58, 3)]
+    gate.open()
+    gate.blocks(camera, "w.close()")
+    assert model("assert unleased(); poll(r)") == [(59, 59)]
+    model.refuses("poll(r)", "ClosedError")
 
 
 @on_cuda

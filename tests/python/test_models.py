@@ -202,13 +202,15 @@ def test_plain_attributes_are_a_worker_s_own_unless_they_are_views_of_weights(tr
     assert worker("a.state.tolist(), len(c.cache)") == ([1, 1], 8)
 
 
-def test_a_snapshot_of_a_large_tree_is_one_segment(spawn, trainer):
-    worker = spawn(None)
+def test_a_snapshot_of_a_large_tree_is_one_segment(spawn, trainer, capfd):
+    worker = spawn(None, env={"CUDASHARE_LOG": "debug"})
     trainer("cudashare.publish('net', [filled(n % 256, 3000 + n) for n in range(500)], copy=True)")
     assert worker("xs = cudashare.open('net'); [peek(x) for x in xs[::99]]") == [
         {n % 256} for n in range(0, 500, 99)
     ]
-    assert worker("cudashare.stats()['mappings']") == 2, "the memory, and its long description"
+    # Only the log has both for certain: the description's mapping is idle, so it soon goes.
+    assert capfd.readouterr().err.count("maps a segment") == 2, "the memory, and its description"
+    assert worker("eventually(lambda: cudashare.stats()['mappings'] == 1, 10)")
 
 
 @on_cuda
