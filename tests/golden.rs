@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 
 use cudashare::manifest::{
-    Body, Device, Dtype, EntryId, Fence, Label, Layout, Manifest, PeerId, Route, SegmentId,
+    Body, Dtype, EntryId, Fence, GpuRef, Label, Layout, Manifest, PeerId, Route, SegmentId,
     SegmentRef, StorageRef, Token, Tree,
 };
-use cudashare::peer::report::{Channel, Entries, Listener, Memory, Report, Subject};
+use cudashare::peer::report::{
+    ChannelReport, EntryReport, MemoryUse, ReaderReport, Report, Subject,
+};
 use cudashare::peer::wire::{Mode, Reply, Request};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -89,7 +91,7 @@ fn bodies_with_gpu_memory() {
         StorageRef { device: Some(0), segment: Some(1), origin: Some(0), offset: 512, size: 96 };
     let layout = Layout::new(Dtype::from_name("complex64").unwrap(), &[2, 3], Some(&[1, 2]));
     let manifest = Manifest {
-        devices: [Device { uuid: [3; 16], fence: Some(fence) }].into(),
+        devices: [GpuRef { uuid: [3; 16], fence: Some(fence) }].into(),
         origins: [ENTRY].into(),
         inherited: [(OWNER, fence)].into(),
         segments: vec![segment(ipc, false), segment(Route::Vmm, true)].into(),
@@ -105,20 +107,28 @@ fn bodies_with_gpu_memory() {
 
 #[test]
 fn a_report() {
-    let memory = Memory(vec![(None, 10), (Some([3; 16]), 1 << 33)].into());
+    let memory = MemoryUse(vec![(None, 10), (Some([3; 16]), 1 << 33)].into());
     let holders = BTreeMap::from([(Some(OWNER), memory.clone())]);
-    let readers = vec![Listener { id: None, mode: Mode::Queue, behind: 1, dropped: 2 }];
+    let readers = vec![ReaderReport { id: None, mode: Mode::Queue, behind: 1, dropped: 2 }];
     let (name, slots) = ("camera".into(), memory.clone());
-    let channel =
-        Channel { name, depth: 4, closed: true, sent: 9, frames_per_second: 2.5, slots, readers };
+    let channel = ChannelReport {
+        name,
+        depth: 4,
+        closed: true,
+        sent: 9,
+        frames_per_second: 2.5,
+        slots,
+        readers,
+    };
     let subjects = [
         Subject::Tokens,
         Subject::Value("a".into()),
         Subject::OldValues("b".into()),
         Subject::Frames("c".into()),
     ];
-    let entries =
-        |subject| (subject, Entries { count: 2, memory: memory.clone(), holders: holders.clone() });
+    let entries = |subject| {
+        (subject, EntryReport { count: 2, memory: memory.clone(), holders: holders.clone() })
+    };
     let report = Report {
         pid: 1,
         command: "python".into(),

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 use super::{Dtype, Element, Tensor};
 use crate::Result;
 use crate::cuda::{Address, Gpu, Place};
-use crate::os::Patience;
+use crate::os::Deadline;
 
 impl Tensor {
     /// The elements in row-major order. It waits for the tensor's stream.
@@ -87,7 +87,7 @@ impl Tensor {
             let scope = stream.enter()?;
             // SAFETY: the caller's promise. The driver is through with pageable memory on return.
             unsafe { stream.transfer(&scope, to, from, size) }?;
-            stream.finish(&scope, Patience::FOREVER).map(drop)
+            stream.finish(&scope, Deadline::FOREVER).map(drop)
         };
         match self.extent().0 {
             _ if size == 0 => {}

@@ -1,11 +1,11 @@
 //! Values as the core takes and gives them.
 
-use super::tensor::Memory;
+use super::tensor::TensorMemory;
 use super::{Stream, Tensor, Value};
 use crate::Result;
 use crate::cuda::{self, Gpu, Place};
-use crate::manifest::{DEEPEST, Few, Layout, Meta, Node, Tree};
-use crate::share::{self, Opened, Streams};
+use crate::manifest::{Few, Layout, MAX_DEPTH, Meta, Node, Tree};
+use crate::share::{self, Opened, PickStream};
 
 /// What can be shared or sent: a [`Tensor`], a [`Value`] or, with that feature, a `tch::Tensor`.
 pub trait Shareable {
@@ -15,7 +15,7 @@ pub trait Shareable {
 
 #[derive(Default)]
 pub struct Packer {
-    value: share::Value,
+    value: share::LocalValue,
     /// The distinct streams of its tensors.
     streams: Few<(Place, Stream)>,
     level: usize,
@@ -60,7 +60,7 @@ impl Shareable for Value {
 impl Packer {
     fn descend<'a>(&mut self, mut items: impl Iterator<Item = &'a Value>) -> Result<()> {
         // The core refuses a tree that is too deep, from what there is of it.
-        if self.level < DEEPEST {
+        if self.level < MAX_DEPTH {
             self.level += 1;
             items.try_for_each(|item| item.pack(self))?;
             self.level -= 1;
@@ -81,7 +81,7 @@ impl Packer {
     pub(super) fn hand_over<T>(
         value: &(impl Shareable + ?Sized),
         chosen: Option<&Stream>,
-        call: impl FnOnce(share::Value, Streams) -> Result<T>,
+        call: impl FnOnce(share::LocalValue, PickStream) -> Result<T>,
     ) -> Result<T> {
         let mut packer = Self::default();
         value.pack(&mut packer)?;
@@ -116,7 +116,7 @@ pub(super) fn unpack(opened: &mut Opened, stream: &Stream) -> Result<Value> {
     }
     let Opened { tree: Tree { nodes, tensors }, views } = opened;
     let tensor = |layout: Layout| {
-        let memory = Memory::View(views[layout.storage as usize].clone());
+        let memory = TensorMemory::View(views[layout.storage as usize].clone());
         Tensor { layout, memory, stream: stream.clone() }
     };
     Ok(item(&mut nodes.drain(..), &mut tensors.drain(..).map(tensor)))

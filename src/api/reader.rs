@@ -16,7 +16,7 @@ use crate::{Kind, Result};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ReaderOptions {
-    core: channel::Options,
+    core: channel::ReaderOptions,
     device: Option<Device>,
     timeout: Option<f64>,
     stream: Stream,
@@ -79,7 +79,7 @@ impl ReaderOptions {
     pub fn open(&self, names: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Reader> {
         let names = names.into_iter().map(|name| Pattern::parse(name.as_ref()));
         let device = self.device.map(Device::place).transpose()?;
-        let options = channel::Options { device, ..self.core };
+        let options = channel::ReaderOptions { device, ..self.core };
         let core = channel::Reader::open(names.collect::<Result<_>>()?, options, self.timeout)?;
         Ok(Reader { core: Local::new(core), stream: self.stream.clone() })
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::packing::{Packer, unpack};
 use super::stream::On;
 use super::{Shareable, Stream, Value, seconds};
-use crate::manifest::{Name, Source};
+use crate::manifest::{Name, TokenOrName};
 use crate::{Result, share as core};
 
 /// How a value is shared or published.
@@ -26,14 +26,14 @@ use crate::{Result, share as core};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ShareOptions {
-    core: core::Options,
+    core: core::ShareOptions,
     stream: Option<Stream>,
 }
 
 impl Default for ShareOptions {
     fn default() -> Self {
         let core =
-            core::Options { readers: Some(1), ttl: Some(300.0), copy: None, readonly: false };
+            core::ShareOptions { readers: Some(1), ttl: Some(300.0), copy: None, readonly: false };
         Self { core, stream: None }
     }
 }
@@ -121,7 +121,8 @@ impl OpenOptions {
 
     /// The value behind a token or a published name. A refusal spends no open.
     pub fn open(&self, source: impl AsRef<[u8]>) -> Result<Value> {
-        let opened = core::open(&Source::parse(source.as_ref())?, self.timeout, &On(&self.stream));
+        let opened =
+            core::open(&TokenOrName::parse(source.as_ref())?, self.timeout, &On(&self.stream));
         unpack(&mut self.stream.outlast(opened)?, &self.stream)
     }
 }
@@ -168,20 +169,20 @@ pub fn wait_published(name: &str, after: u64, timeout: impl Into<Option<Duration
 
 /// Ends a token of this process early. Holders keep what they opened.
 pub fn revoke(token: &str) -> Result<()> {
-    core::revoke(Source::token(token.as_bytes())?)
+    core::revoke(TokenOrName::token(token.as_bytes())?)
 }
 
 /// Waits until that token, or every counted token of this process, is opened and its data is
 /// finished. The process may then exit. False at the timeout, or if one ended unopened.
 pub fn wait_opened(token: Option<&str>, timeout: impl Into<Option<Duration>>) -> Result<bool> {
-    let token = token.map(|token| Source::token(token.as_bytes())).transpose()?;
+    let token = token.map(|token| TokenOrName::token(token.as_bytes())).transpose()?;
     core::wait_opened(token, seconds(timeout))
 }
 
 /// Waits until no open is left and every reader is done, GPU work included. The memory may then be
 /// overwritten. False at the timeout.
 pub fn wait_released(token: &str, timeout: impl Into<Option<Duration>>) -> Result<bool> {
-    core::wait_released(Source::token(token.as_bytes())?, seconds(timeout))
+    core::wait_released(TokenOrName::token(token.as_bytes())?, seconds(timeout))
 }
 
 /// What this process shares and holds: `exports`, `leases`, `mappings`, `mapped_bytes` and more.

@@ -12,7 +12,7 @@ use super::stream::On;
 use super::{Device, Dtype, Element, Stream, seconds};
 use crate::cuda::Place;
 use crate::peer::{Kept, Lease, reaper};
-use crate::share::{self, Handle, Opened, Storage, View};
+use crate::share::{self, Opened, Storage, View, ViewHandle};
 use crate::{Result, manifest};
 
 /// A dtype, a shape and strides. Strides count elements.
@@ -57,12 +57,12 @@ pub(super) struct Foreign {
 }
 
 #[derive(Clone)]
-pub(super) enum Memory {
-    View(Handle),
+pub(super) enum TensorMemory {
+    View(ViewHandle),
     Foreign(Arc<Foreign>),
 }
 
-impl Memory {
+impl TensorMemory {
     pub fn foreign(place: Place, range: Range<usize>, owner: impl Any + Send + Sync) -> Self {
         let (owner, lease) = (Arc::new(owner), Lease::new(Kept::default()));
         Self::Foreign(Arc::new(Foreign { place, range, owner, lease }))
@@ -86,7 +86,7 @@ impl Memory {
 #[derive(Clone)]
 pub struct Tensor {
     pub(super) layout: manifest::Layout,
-    pub(super) memory: Memory,
+    pub(super) memory: TensorMemory,
     pub(super) stream: Stream,
 }
 
@@ -124,7 +124,7 @@ impl Tensor {
         }
         Ok(Self {
             layout,
-            memory: Memory::foreign(Place::Host, range, owner),
+            memory: TensorMemory::foreign(Place::Host, range, owner),
             stream: Stream::default(),
         })
     }
@@ -184,7 +184,7 @@ impl Tensor {
     pub(super) fn take_only(opened: &mut Opened, stream: &Stream) -> Self {
         let only = opened.tree.tensors.pop().zip(opened.views.pop());
         let (layout, view) = only.expect("it is a single tensor");
-        Self { layout, memory: Memory::View(view), stream: stream.clone() }
+        Self { layout, memory: TensorMemory::View(view), stream: stream.clone() }
     }
 
     /// The element type.
@@ -237,7 +237,7 @@ impl Tensor {
 
     /// Whether its owner shared it read-only. A write through the pointer then faults.
     pub fn is_readonly(&self) -> bool {
-        matches!(&self.memory, Memory::View(view) if view.is_readonly())
+        matches!(&self.memory, TensorMemory::View(view) if view.is_readonly())
     }
 
     /// Whether the values are the complex conjugates of what memory holds, as in torch's `conj()`.
@@ -278,10 +278,10 @@ impl Tensor {
     /// Says that it is also used on that stream, so that its memory is not reused too early.
     pub fn record_stream(&self, stream: &Stream) -> Result<()> {
         let Some(gpu) = self.lent().map(|_| self.extent().0.gpu())? else { return Ok(()) };
-        let (picked, _attention) = (stream.pick(gpu)?, reaper::attention()?);
+        let (picked, _tidy) = (stream.pick(gpu)?, reaper::tidy_guard()?);
         let lease = match &self.memory {
-            Memory::View(view) => &*view.lease,
-            Memory::Foreign(foreign) => {
+            TensorMemory::View(view) => &*view.lease,
+            TensorMemory::Foreign(foreign) => {
                 foreign.lease.keep_owner(0, || Box::new(Arc::clone(&foreign.owner)))?;
                 &foreign.lease
             }
@@ -296,14 +296,14 @@ impl Tensor {
 
     pub(super) fn extent(&self) -> (Place, &Range<usize>) {
         match &self.memory {
-            Memory::View(view) => (view.place, &view.range),
-            Memory::Foreign(foreign) => (foreign.place, &foreign.range),
+            TensorMemory::View(view) => (view.place, &view.range),
+            TensorMemory::Foreign(foreign) => (foreign.place, &foreign.range),
         }
     }
 
     /// Our view of its memory, unless that is foreign.
     pub(super) fn lent(&self) -> Result<Option<&Arc<View>>> {
-        let Memory::View(view) = &self.memory else { return Ok(None) };
+        let TensorMemory::View(view) = &self.memory else { return Ok(None) };
         view.live().map(Some).ok_or_else(|| {
             error!(Unsupported, "this tensor was inherited through fork. Open it in this process.")
         })
@@ -312,10 +312,10 @@ impl Tensor {
     pub(super) fn storage(&self) -> Result<Storage> {
         Ok(match &self.memory {
             // SAFETY: its owner keeps the range, as the function that made it was promised.
-            Memory::Foreign(foreign) => unsafe {
+            TensorMemory::Foreign(foreign) => unsafe {
                 Storage::new(foreign.place, foreign.range.clone(), Box::new(Arc::clone(foreign)))
             },
-            Memory::View(_) => Storage::of(Arc::clone(self.lent()?.expect("it is a view"))),
+            TensorMemory::View(_) => Storage::of(Arc::clone(self.lent()?.expect("it is a view"))),
         })
     }
 }

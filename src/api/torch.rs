@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ffi::c_void;
 
-use super::tensor::Memory;
+use super::tensor::TensorMemory;
 use super::{Dtype, Stream, Tensor};
 use crate::Result;
 use crate::libtorch::{self, Described, Shim, TorchStorage};
@@ -34,10 +34,10 @@ impl Tensor {
         let described = unsafe { Shim::get()?.inspect(tensor) }?;
         let Described { layout, place, range, storage, view } = described;
         layout.check(range.len() as u64).map_err(libtorch::refusal)?;
-        let foreign = || Memory::foreign(place, range, storage);
+        let foreign = || TensorMemory::foreign(place, range, storage);
         Ok(Self {
             layout,
-            memory: view.map_or_else(foreign, Memory::View),
+            memory: view.map_or_else(foreign, TensorMemory::View),
             stream: Stream::torch(),
         })
     }
@@ -54,22 +54,22 @@ impl Tensor {
         while let Some(tensor) = tensors.next() {
             let tree = Tree::of(tensor.layout.clone());
             libtorch::accept(&tree, &shim.torch.version, |dtype| shim.has(dtype))?;
-            if matches!(tensor.memory, Memory::Foreign(_)) && !tensor.stream.is_torch() {
+            if matches!(tensor.memory, TensorMemory::Foreign(_)) && !tensor.stream.is_torch() {
                 tensor.on(&Stream::torch())?;
             }
             let storage = match &tensor.memory {
-                Memory::Foreign(foreign) => foreign.owner.downcast_ref().ok_or_else(|| {
+                TensorMemory::Foreign(foreign) => foreign.owner.downcast_ref().ok_or_else(|| {
                     error!(
                         Unsupported,
                         "this tensor wraps a CPU pointer, which torch cannot keep alive through \
                          cudashare. Use torch's from_blob, or allocate it with empty."
                     )
                 })?,
-                Memory::View(view) if made.is_empty() && tensors.peek().is_none() => {
+                TensorMemory::View(view) if made.is_empty() && tensors.peek().is_none() => {
                     tensor.ready_for_torch()?;
                     &shim.storage(view.clone())?
                 }
-                Memory::View(view) => match numbers.entry(std::ptr::from_ref(&**view)) {
+                TensorMemory::View(view) => match numbers.entry(std::ptr::from_ref(&**view)) {
                     Entry::Occupied(number) => &made[*number.get()],
                     Entry::Vacant(number) => {
                         tensor.ready_for_torch()?;

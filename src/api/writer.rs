@@ -7,7 +7,7 @@ use super::packing::Packer;
 use super::stream::On;
 use super::{Device, Layout, Shareable, Stream, Tensor, Value, seconds};
 use crate::manifest::Name;
-use crate::os::{Local, Patience, exit};
+use crate::os::{Deadline, Local, exit};
 use crate::{Result, channel};
 
 /// How a [`Writer`] is opened.
@@ -163,13 +163,13 @@ impl Writer {
 
     /// Frees the name, and waits until the last frames are finished. Readers drain, and then end.
     pub fn close(&self) -> Result<()> {
-        self.core().map_or(Ok(()), |writer| writer.close(Patience::FOREVER))
+        self.core().map_or(Ok(()), |writer| writer.close(Deadline::FOREVER))
     }
 }
 
 impl Drop for Writer {
     fn drop(&mut self) {
-        let _ = self.core().and_then(|writer| writer.close(exit::patience()));
+        let _ = self.core().and_then(|writer| writer.close(exit::deadline()));
     }
 }
 

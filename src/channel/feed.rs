@@ -5,26 +5,26 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::frame::{Completion, Frame};
-use super::inbox::Inbox;
+use super::inbox::WriterConnection;
 use super::names::WriterId;
-use super::pages::Alarm;
-use super::{Mode, Options};
+use super::pages::ReaderBell;
+use super::{Mode, ReaderOptions};
 use crate::cuda::Stream;
 use crate::fence::Progress;
 use crate::manifest::{Body, EntryId, Few, Label, Manifest, Name, SegmentId};
 use crate::memory::Part;
 use crate::os::trace::step;
-use crate::os::{Fd, Patience, prefetch};
-use crate::peer::{Hold, LARGEST_BODY, Link, Tally, bad_answer, reaper};
-use crate::share::{Description, Known, Opening, Receiver};
+use crate::os::{Deadline, Fd, prefetch};
+use crate::peer::{Hold, MAX_BODY, OwnerConnection, Tally, bad_answer, reaper};
+use crate::share::{CachedFrame, Description, Opening, Receiver};
 use crate::{Error, Kind, Result};
 
 /// Enough for the slots of a usual depth. A search through more would cost what it saves.
-const MOST_KNOWN: usize = 16;
+const MAX_KNOWN: usize = 16;
 
 /// How a feed stands.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Look {
+pub enum Readiness {
     /// `take` has a frame to give.
     Ready,
     Empty,
@@ -52,16 +52,16 @@ struct Candidate {
 
 impl Candidate {
     fn progress(&self) -> Progress {
-        self.hold.link.fences.progress_of_all(self.manifest.devices.iter().filter_map(|d| d.fence))
+        self.hold.owner.fences.progress_of_all(self.manifest.devices.iter().filter_map(|d| d.fence))
     }
 }
 
-pub struct Feed {
+pub struct Subscription {
     pub name: Arc<Name>,
     epoch: u64,
-    options: Options,
-    link: Arc<Link>,
-    inbox: Arc<Inbox>,
+    options: ReaderOptions,
+    owner: Arc<OwnerConnection>,
+    connection: Arc<WriterConnection>,
     /// No earlier frame will be given out.
     next: u64,
     /// The frame after the last one that was.
@@ -70,7 +70,7 @@ pub struct Feed {
     /// The next frame, once this reader has enqueued a copy of it that it must wait for.
     copied: Option<Frame>,
     /// The latest plain frames that were new, the oldest first.
-    known: VecDeque<Known>,
+    known: VecDeque<CachedFrame>,
     tally: Tally,
     /// Those that the last frame was opened on.
     streams: Few<Stream>,
@@ -78,32 +78,34 @@ pub struct Feed {
     failed: bool,
 }
 
-impl Feed {
+impl Subscription {
     /// `None` if that writer has closed or died.
     pub fn join(
         (name, epoch): (Name, u64),
         writer: WriterId,
-        options: Options,
-        alarm: (&Arc<Alarm>, &Fd),
-        patience: Patience,
+        options: ReaderOptions,
+        alarm: (&Arc<ReaderBell>, &Fd),
+        deadline: Deadline,
     ) -> Result<Option<Self>> {
-        let join =
-            |link| Ok(Inbox::join(writer, options.mode, alarm, patience)?.map(|j| (link, j)));
-        let (link, (inbox, next)) = match Link::to(writer.0, patience).and_then(join) {
-            Ok(Some(joined)) => joined,
-            Err(error) if error.kind != Kind::NotFound => {
-                return Err(error.and(format_args!("It is the writer of {name}.")));
-            }
-            _ => return Ok(None),
+        let join = |owner| {
+            Ok(WriterConnection::join(writer, options.mode, alarm, deadline)?.map(|j| (owner, j)))
         };
+        let (owner, (connection, next)) =
+            match OwnerConnection::to(writer.0, deadline).and_then(join) {
+                Ok(Some(joined)) => joined,
+                Err(error) if error.kind != Kind::NotFound => {
+                    return Err(error.and(format_args!("It is the writer of {name}.")));
+                }
+                _ => return Ok(None),
+            };
         let (name, (candidate, tally, streams, failed)) = (Arc::new(name), Default::default());
         let expected = next;
         Ok(Some(Self {
             name,
             epoch,
             options,
-            link,
-            inbox,
+            owner,
+            connection,
             next,
             expected,
             candidate,
@@ -116,11 +118,11 @@ impl Feed {
     }
 
     pub fn has_frames(&self) -> bool {
-        self.candidate.is_some() || self.next < self.inbox.page.ring().head().sent
+        self.candidate.is_some() || self.next < self.connection.page.ring().head().sent
     }
 
     pub fn has_ended(&self) -> bool {
-        self.failed || self.inbox.has_hung_up() || self.inbox.page.ring().head().closed
+        self.failed || self.connection.has_hung_up() || self.connection.page.ring().head().closed
     }
 
     /// Ends the leases of released frames whose streams have passed.
@@ -140,42 +142,46 @@ impl Feed {
         views.for_each(|view| view.lease.forget_streams());
     }
 
-    pub fn look(&mut self, patience: Patience) -> Result<Look> {
+    pub fn look(&mut self, deadline: Deadline) -> Result<Readiness> {
         if let Some(frame) = &self.copied {
-            return Ok(if frame.completion.is_copied()? { Look::Ready } else { Look::Busy });
+            return Ok(if frame.completion.is_copied()? {
+                Readiness::Ready
+            } else {
+                Readiness::Busy
+            });
         }
         // The end is read first: no frame follows it.
-        let (ended, depth) = (self.has_ended(), self.inbox.page.depth());
+        let (ended, depth) = (self.has_ended(), self.connection.page.depth());
         let has_frame = self.has_frames();
         if ended && !has_frame {
-            let closed = self.inbox.page.ring().head().closed && !self.failed;
-            return Ok(if closed { Look::Closed } else { Look::Died });
+            let closed = self.connection.page.ring().head().closed && !self.failed;
+            return Ok(if closed { Readiness::Closed } else { Readiness::Died });
         } else if self.tally.held() >= depth {
-            return Ok(Look::Full { depth, has_frame });
+            return Ok(Readiness::Full { depth, has_frame });
         } else if !has_frame {
-            return Ok(Look::Empty);
+            return Ok(Readiness::Empty);
         }
         if self.tally.used() >= depth {
             self.reap();
             if self.tally.used() >= depth {
-                return Ok(Look::Busy);
+                return Ok(Readiness::Busy);
             }
         }
         for _ in 0..depth {
-            self.choose(patience)?;
+            self.choose(deadline)?;
             let Some(candidate) = &self.candidate else { break };
             match candidate.progress() {
                 Progress::Pending if self.options.finishes() => break,
                 Progress::Failed => self.lose(candidate.seq),
-                _ => return Ok(Look::Ready),
+                _ => return Ok(Readiness::Ready),
             }
         }
-        Ok(Look::Busy)
+        Ok(Readiness::Busy)
     }
 
     /// Makes the right frame the candidate, if there is one.
-    fn choose(&mut self, patience: Patience) -> Result<()> {
-        let (ring, newest) = (self.inbox.page.ring(), self.options.mode == Mode::Latest);
+    fn choose(&mut self, deadline: Deadline) -> Result<()> {
+        let (ring, newest) = (self.connection.page.ring(), self.options.mode == Mode::Latest);
         if let Some(candidate) = &self.candidate {
             let sent = ring.head().sent;
             let (oldest, wanted) = (ring.oldest(sent), ring.wanted(sent, newest));
@@ -186,7 +192,7 @@ impl Feed {
                 // A writer may always be ahead of its GPU, so give way only to a finished frame.
                 if candidate.progress() != Progress::Pending {
                     let finished = |seq| {
-                        let better = self.hold(ring.entry(seq)?, seq, patience)?.ok()?;
+                        let better = self.hold(ring.entry(seq)?, seq, deadline)?.ok()?;
                         (better.progress() == Progress::Finished).then_some(better)
                     };
                     if let Some(better) =
@@ -199,7 +205,7 @@ impl Feed {
             }
         }
         let mut next = self.next;
-        let found = ring.find(&mut next, newest, |entry| self.hold(entry, 0, patience));
+        let found = ring.find(&mut next, newest, |entry| self.hold(entry, 0, deadline));
         (self.next, self.candidate) = (next, None);
         match found {
             Some(Ok(candidate)) => self.candidate = Some(Candidate { seq: next, ..candidate }),
@@ -210,13 +216,13 @@ impl Feed {
     }
 
     fn raise(&self, entry: u64) -> Result<Hold> {
-        let (owner, index, generation) = (self.link.owner, (entry >> 32) as u32, entry as u32);
-        Hold::raise(Arc::clone(&self.link), EntryId { owner, index, generation })
+        let (owner, index, generation) = (self.owner.id, (entry >> 32) as u32, entry as u32);
+        Hold::raise(Arc::clone(&self.owner), EntryId { owner, index, generation })
     }
 
     /// Whether `look` would say `Empty`. It is all that a spinning reader does between frames.
     pub fn is_empty(&self) -> bool {
-        let ring = self.inbox.page.ring();
+        let ring = self.connection.page.ring();
         // So that the next cell comes along with the head, and not after it.
         std::hint::black_box(ring.entry(self.next));
         let has_room = self.copied.is_none() && self.tally.held() < ring.cells.len();
@@ -227,16 +233,16 @@ impl Feed {
     /// Anything else, an error too, is left for `look` and `take`.
     #[inline]
     pub fn take_known(&mut self, receiver: &dyn Receiver) -> Option<Box<Frame>> {
-        let ring = self.inbox.page.ring();
+        let ring = self.connection.page.ring();
         let (sent, is_begun) =
             (ring.head().sent, self.candidate.is_some() || self.copied.is_some());
         let has_room = self.tally.used() < ring.cells.len();
         if self.known.is_empty() || is_begun || self.next >= sent || !has_room {
             return None;
         }
-        prefetch::to_write(self.inbox.seat());
+        prefetch::to_write(self.connection.seat());
         let seq = if self.options.mode == Mode::Latest { sent - 1 } else { self.next };
-        let (hold, mut buffer) = (self.raise(ring.entry(seq)?).ok()?, [0; LARGEST_BODY]);
+        let (hold, mut buffer) = (self.raise(ring.entry(seq)?).ok()?, [0; MAX_BODY]);
         let body = hold.copy_frame(&mut buffer).ok()??;
         step("copy and check the entry");
         let (known, (fence, label)) = self.known.iter().find_map(|k| Some((k, k.read(body)?)))?;
@@ -255,36 +261,36 @@ impl Feed {
         Some(Box::new(Frame { data, meta, seq, timestamp_ns, dropped, epoch, completion }))
     }
 
-    fn remember(&mut self, known: Known) {
-        self.known.drain(..self.known.len().saturating_sub(MOST_KNOWN - 1));
+    fn remember(&mut self, known: CachedFrame) {
+        self.known.drain(..self.known.len().saturating_sub(MAX_KNOWN - 1));
         self.known.push_back(known);
     }
 
     /// `None` if the entry has been closed.
-    fn hold(&self, entry: u64, seq: u64, patience: Patience) -> Option<Result<Candidate>> {
+    fn hold(&self, entry: u64, seq: u64, deadline: Deadline) -> Option<Result<Candidate>> {
         let attempt = || {
             let hold = self.raise(entry)?;
-            let mut buffer = [0; LARGEST_BODY];
+            let mut buffer = [0; MAX_BODY];
             let Some(body) = hold.copy_frame(&mut buffer)? else { return Ok(None) };
             let is_known = self.known.iter().any(|known| known.read(body).is_some());
             let Description { manifest, label, segment } =
-                Description::read(Body::decode(body)?, &|id| self.fetch(id, patience))?;
-            segment.inspect(|segment| self.inbox.keep_mapped(segment));
+                Description::read(Body::decode(body)?, &|id| self.fetch(id, deadline))?;
+            segment.inspect(|segment| self.connection.keep_mapped(segment));
             let label = label.ok_or_else(bad_answer)?;
             Ok(Some(Candidate { seq, hold: Arc::new(hold), manifest, label, is_known }))
         };
         attempt().transpose()
     }
 
-    fn fetch(&self, id: SegmentId, patience: Patience) -> Result<Vec<Part>> {
-        match (id.owner == self.link.owner).then(|| self.inbox.take_part(id.serial)).flatten() {
+    fn fetch(&self, id: SegmentId, deadline: Deadline) -> Result<Vec<Part>> {
+        match (id.owner == self.owner.id).then(|| self.connection.take_part(id.serial)).flatten() {
             Some(part) => Ok(vec![part]),
-            None => self.link.fetch_parts(id, patience),
+            None => self.owner.fetch_parts(id, deadline),
         }
     }
 
     /// Opens the frame that `look` found, without consuming it. `None` calls for another look.
-    pub fn take(&mut self, receiver: &dyn Receiver, patience: Patience) -> Result<Option<Frame>> {
+    pub fn take(&mut self, receiver: &dyn Receiver, deadline: Deadline) -> Result<Option<Frame>> {
         if let Some(frame) = &self.copied {
             for view in &frame.data.views {
                 view.place
@@ -297,19 +303,19 @@ impl Feed {
         }
         let Candidate { seq, hold, mut manifest, label, is_known } =
             self.candidate.take().expect("it is ready");
-        let stays = |known: &Known| self.options.device.is_none_or(|to| to == known.place);
-        let known = (!is_known).then(|| Known::new(&manifest, &hold)).flatten().filter(stays);
-        manifest.inherited.retain(|&mut (owner, fence)| !self.inbox.has_passed(owner, fence));
+        let stays = |known: &CachedFrame| self.options.device.is_none_or(|to| to == known.place);
+        let known = (!is_known).then(|| CachedFrame::new(&manifest, &hold)).flatten().filter(stays);
+        manifest.inherited.retain(|&mut (owner, fence)| !self.connection.has_passed(owner, fence));
         let opening = match Opening::check(manifest, self.options.device, receiver) {
             Ok(opening) => opening,
             Err(error) => return Err(self.skip(seq, error)),
         };
-        let (fetch, tally) = (|id| self.fetch(id, patience), Some(self.tally.clone()));
-        let (data, lease) = match opening.finish(&hold, &fetch, patience, tally, || Ok(())) {
+        let (fetch, tally) = (|id| self.fetch(id, deadline), Some(self.tally.clone()));
+        let (data, lease) = match opening.finish(&hold, &fetch, deadline, tally, || Ok(())) {
             Ok(opened) => opened,
             Err(error) => return self.refuse(seq, error).map(|()| None),
         };
-        lease.kept.segments.iter().for_each(|segment| self.inbox.keep_mapped(segment));
+        lease.kept.segments.iter().for_each(|segment| self.connection.keep_mapped(segment));
         known.into_iter().for_each(|known| self.remember(known));
         self.streams = lease.streams().into_iter().collect();
         let (fences, copies) = (lease.kept.fences.clone(), lease.copies.clone());
@@ -325,18 +331,18 @@ impl Feed {
 
     pub fn consume(&mut self, seq: u64) {
         self.expected = seq + 1;
-        let received = &self.inbox.seat().received;
+        let received = &self.connection.seat().received;
         received.store(received.load(Relaxed).wrapping_add(1), Relaxed);
         self.pass(seq + 1);
     }
 
     fn pass(&mut self, next: u64) {
         (self.next, self.copied) = (next, None);
-        self.inbox.seat().advance(next);
+        self.connection.seat().advance(next);
         if self.options.mode == Mode::All {
-            self.inbox.page.bell().ring(|| ());
+            self.connection.page.bell().ring(|| ());
         }
-        self.inbox.leave_if_drained();
+        self.connection.leave_if_drained();
     }
 
     fn lose(&mut self, seq: u64) {

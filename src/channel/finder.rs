@@ -4,19 +4,19 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::feed::Feed;
+use super::feed::Subscription;
 use super::names::{self, Follower, WriterId};
-use super::reader::Shared;
+use super::reader::ReaderState;
 use crate::manifest::{Name, Pattern};
 use crate::os::patience::{SIGNAL_INTERVAL, check_signals, now};
-use crate::os::{Patience, thread};
+use crate::os::{Deadline, thread};
 use crate::peer::directory::Directory;
 use crate::{Doing, Error, Kind, Result};
 
 /// The pause before another try at a writer that is stopped, or that could not be joined.
 const RETRY: Duration = Duration::from_secs(1);
 
-pub struct Finder {
+pub struct Discovery {
     wanted: Vec<Pattern>,
     reconnect: bool,
     /// For each name: the last writer that was tried, and how many were joined.
@@ -25,7 +25,7 @@ pub struct Finder {
     failed: BTreeMap<WriterId, u64>,
 }
 
-impl Finder {
+impl Discovery {
     pub fn new(wanted: Vec<Pattern>, reconnect: bool) -> Self {
         Self { wanted, reconnect, known: BTreeMap::new(), failed: BTreeMap::new() }
     }
@@ -48,8 +48,8 @@ impl Finder {
         exact.filter(|name| !self.follows(name) && self.joined(name) == 0)
     }
 
-    /// Joins the writers that are new. `patience` is for those that must be there.
-    fn scan(&mut self, reader: &Shared, patience: Patience) -> Result<()> {
+    /// Joins the writers that are new. `deadline` is for those that must be there.
+    fn scan(&mut self, reader: &ReaderState, deadline: Deadline) -> Result<()> {
         let exact: Option<Vec<&Name>> = self.wanted.iter().map(Pattern::exact).collect();
         let found = match exact {
             Some(all) => all.into_iter().filter_map(|n| names::find(n).transpose()).collect(),
@@ -64,13 +64,17 @@ impl Finder {
             if tried || resting || !follows && epoch > 0 {
                 continue;
             }
-            let patience = if follows { Patience { deadline: 0 } } else { patience };
+            let deadline = if follows { Deadline::NOW } else { deadline };
             let alarm = (&reader.alarm, &reader.bell_file);
-            match Feed::join((name.clone(), epoch), writer, reader.options, alarm, patience) {
-                Ok(feed) => {
+            match Subscription::join((name.clone(), epoch), writer, reader.options, alarm, deadline)
+            {
+                Ok(subscription) => {
                     self.failed.remove(&writer);
-                    self.known.insert(name, (Some(writer), epoch + u64::from(feed.is_some())));
-                    feed.into_iter().for_each(|feed| reader.add(feed, rank, follows));
+                    self.known
+                        .insert(name, (Some(writer), epoch + u64::from(subscription.is_some())));
+                    subscription
+                        .into_iter()
+                        .for_each(|subscription| reader.add(subscription, rank, follows));
                 }
                 Err(error) if !follows || error.kind == Kind::Interrupted => return Err(error),
                 Err(_) => _ = self.failed.insert(writer, now() + RETRY.as_nanos() as u64),
@@ -91,24 +95,28 @@ impl Finder {
     }
 
     /// Waits for the writers that must be there. Returns what stops the search for later ones.
-    pub fn start(mut self, reader: &Arc<Shared>, patience: Patience) -> Result<Weak<Follower>> {
+    pub fn start(
+        mut self,
+        reader: &Arc<ReaderState>,
+        deadline: Deadline,
+    ) -> Result<Weak<Follower>> {
         if !self.follows_any() {
-            self.scan(reader, patience)?;
+            self.scan(reader, deadline)?;
             if self.absent().next().is_none() {
                 return Ok(Weak::new());
             }
         }
         // A writer makes its link and then knocks, so it is in the scan or it finds this socket.
         let follower = Arc::new(Follower::listen()?);
-        self.scan(reader, patience)?;
+        self.scan(reader, deadline)?;
         while self.absent().next().is_some() {
-            if patience.left().is_zero() {
+            if deadline.left().is_zero() {
                 return Err(self.not_found());
             }
-            let knocks = follower.knocks(patience.left().min(5 * SIGNAL_INTERVAL));
+            let knocks = follower.knocks(deadline.left().min(5 * SIGNAL_INTERVAL));
             let _waiting = knocks.doing("accept a connection")?;
             check_signals()?;
-            self.scan(reader, patience)?;
+            self.scan(reader, deadline)?;
         }
         if !self.follows_any() {
             return Ok(Weak::new());
@@ -118,14 +126,14 @@ impl Finder {
         Ok(Arc::downgrade(&follower))
     }
 
-    fn follow(mut self, reader: &Weak<Shared>, follower: &Follower) {
+    fn follow(mut self, reader: &Weak<ReaderState>, follower: &Follower) {
         let mut retry = !self.failed.is_empty();
         loop {
             let knocks = follower.knocks(if retry { RETRY } else { Duration::MAX });
             let Some(reader) = reader.upgrade().filter(|reader| !reader.is_closed()) else {
                 return;
             };
-            retry = self.scan(&reader, Patience::FOREVER).is_err() || !self.failed.is_empty();
+            retry = self.scan(&reader, Deadline::FOREVER).is_err() || !self.failed.is_empty();
             drop(reader);
             // Out of descriptors. The knock stays queued, so do not spin on it.
             if knocks.is_err() {

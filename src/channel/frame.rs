@@ -5,8 +5,8 @@ use std::sync::Arc;
 use crate::Result;
 use crate::cuda::Event;
 use crate::manifest::{Few, Meta, Name};
-use crate::os::Patience;
-use crate::peer::Awaited;
+use crate::os::Deadline;
+use crate::peer::PeerFence;
 use crate::share::{Opened, wait_finished};
 
 pub struct Frame {
@@ -33,7 +33,7 @@ impl Frame {
 #[derive(Clone)]
 pub struct Completion {
     pub source: Arc<Name>,
-    pub(super) fences: Few<Awaited>,
+    pub(super) fences: Few<PeerFence>,
     pub(super) copies: Vec<Arc<Event>>,
 }
 
@@ -50,7 +50,7 @@ impl Completion {
     }
 
     pub fn wait(&self, timeout: Option<f64>) -> Result<()> {
-        wait_finished(&self.fences, &self.copies, Patience::seconds("timeout", timeout)?)
+        wait_finished(&self.fences, &self.copies, Deadline::seconds("timeout", timeout)?)
             .map_err(|error| error.and(format_args!("It is a frame of {}.", self.source)))
     }
 }

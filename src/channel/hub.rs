@@ -11,26 +11,26 @@ use smallvec::SmallVec;
 
 use super::Mode;
 use super::pace::Pace;
-use super::pages::{Alarm, RingPage, SEATS};
+use super::pages::{ReaderBell, RingPage, SEATS};
 use super::slots::SlotSet;
-use super::subscriber::{Connection, Subscriber, Told};
+use super::subscriber::{Connection, SentSlots, Subscriber};
 use super::upstream::Upstream;
 use crate::cuda::{Place, Stream};
 use crate::fence::Progress;
 use crate::manifest::{EntryId, Name, PeerId};
-use crate::memory::Block;
+use crate::memory::PoolBlock;
 use crate::os::patience::now;
 use crate::os::socket::Socket;
 use crate::os::trace::step;
 use crate::os::{Fd, Mutex, debug};
-use crate::peer::report::Channel;
+use crate::peer::report::ChannelReport;
 use crate::peer::wire::{self, Reply};
-use crate::peer::{Awaited, Door, Owner, Service, Visit, reaper};
+use crate::peer::{ChannelHandler, JoinRequest, Owner, PeerFence, Service, reaper};
 use crate::share::{Slots, allocate, describe};
 use crate::{Error, Result};
 
 #[derive(Default)]
-struct State {
+struct Guarded {
     sent: u64,
     pace: Pace,
     /// Frames that have room in the ring and are being filled, and how many of those are loans.
@@ -57,16 +57,16 @@ pub enum Obstacle {
     Threads,
 }
 
-pub struct Hub {
+pub struct WriterState {
     pub name: Arc<Name>,
     pub device: Option<Place>,
     pub page: RingPage,
     file: Fd,
     owner: &'static Owner,
-    state: Mutex<State>,
+    state: Mutex<Guarded>,
 }
 
-impl Hub {
+impl WriterState {
     pub fn new(name: Name, depth: u32, device: Option<Place>) -> Result<Self> {
         let (owner, (page, file)) = (Owner::get()?, RingPage::create(depth)?);
         Ok(Self { name: Arc::new(name), device, page, file, owner, state: Mutex::default() })
@@ -169,7 +169,7 @@ impl Hub {
         Ok(seq)
     }
 
-    fn close_frames(&self, state: &mut State, keep: usize) {
+    fn close_frames(&self, state: &mut Guarded, keep: usize) {
         for entry in state.frames.drain(..state.frames.len().saturating_sub(keep)) {
             self.owner.close(entry);
             state.leaving.push(entry);
@@ -191,7 +191,7 @@ impl Hub {
     }
 
     /// Once closed, it keeps only the readers that have frames left to read, and only those frames.
-    fn wind_down(&self, state: &mut State) {
+    fn wind_down(&self, state: &mut Guarded) {
         let left = |reader: &Subscriber| {
             state.sent.saturating_sub(self.page.seat(reader.seat).cursor()) as usize
         };
@@ -219,7 +219,7 @@ impl Hub {
         let (Some(bell), Some(poke)) = (files.next(), files.next()) else {
             bail!(Resource, "the writer is out of file descriptors. Raise its `ulimit -n`.");
         };
-        let alarm = Alarm::open(&bell, Socket::from_peer(poke))?;
+        let alarm = ReaderBell::open(&bell, Socket::from_peer(poke))?;
         let state = &mut *self.state.lock();
         if state.closed {
             return Ok(Some(Reply::Gone));
@@ -237,7 +237,7 @@ impl Hub {
         Service::get()?.watch(connection)?;
         let joined = Reply::Joined { depth: self.page.depth() as u32, seat: seat as u32, first };
         if connection.socket.send(&wire::encode(number, &joined), &[self.file.as_fd()]).is_ok() {
-            let (connection, told) = (Arc::clone(connection), Told::default());
+            let (connection, told) = (Arc::clone(connection), SentSlots::default());
             let mut reader = Subscriber { connection, mode, id, seat, first, alarm, told };
             reader.tell(&state.slots, &self.page, false);
             state.upstream.iter().for_each(|(owner, file)| reader.introduce(*owner, file));
@@ -249,9 +249,9 @@ impl Hub {
 
     fn block(
         &self,
-        set: fn(&mut State) -> &mut SlotSet,
+        set: fn(&mut Guarded) -> &mut SlotSet,
         (place, size, stream): (Place, usize, Option<Stream>),
-    ) -> Result<Arc<Block>> {
+    ) -> Result<Arc<PoolBlock>> {
         let take = || set(&mut self.state.lock()).take(place, size);
         let reclaimed = || {
             reaper::reap_now(stream.as_slice());
@@ -281,16 +281,16 @@ impl Hub {
     }
 }
 
-impl Slots for Hub {
-    fn slot(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<Block>> {
+impl Slots for WriterState {
+    fn slot(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<PoolBlock>> {
         self.block(|state| &mut state.slots, (place, size, stream))
     }
 
-    fn staging(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<Block>> {
+    fn staging(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<PoolBlock>> {
         self.block(|state| &mut state.staging, (place, size, stream))
     }
 
-    fn inherit(&self, Awaited { owner, page, .. }: &Awaited) {
+    fn inherit(&self, PeerFence { owner, page, .. }: &PeerFence) {
         let state = &mut *self.state.lock();
         if state.upstream.add(*owner, Arc::clone(&page.file)) {
             state.subscribers.iter().for_each(|reader| reader.introduce(*owner, &page.file));
@@ -298,10 +298,10 @@ impl Slots for Hub {
     }
 }
 
-impl Door for Hub {
-    fn describe(&self) -> Channel {
+impl ChannelHandler for WriterState {
+    fn describe(&self) -> ChannelReport {
         let state = self.state.lock();
-        Channel {
+        ChannelReport {
             name: self.name.as_str().into(),
             depth: self.page.depth() as u32,
             closed: state.closed,
@@ -312,8 +312,8 @@ impl Door for Hub {
         }
     }
 
-    fn admit(self: Arc<Self>, Visit { socket, number, mode, reader, files }: Visit) {
-        let connection = Arc::new(Connection { socket, hub: Arc::clone(&self) });
+    fn admit(self: Arc<Self>, JoinRequest { socket, number, mode, reader, files }: JoinRequest) {
+        let connection = Arc::new(Connection { socket, writer: Arc::clone(&self) });
         let refusal = self.enrol(&connection, (number, mode, reader, files));
         if let Some(reply) = refusal.unwrap_or_else(|why| Some(Reply::Refused { why: why.message }))
         {

@@ -9,24 +9,24 @@ use rustix::io::Errno;
 
 use super::Mode;
 use super::names::WriterId;
-use super::pages::{Alarm, DEPTHS, RingPage, SEATS};
+use super::pages::{DEPTHS, ReaderBell, RingPage, SEATS};
 use super::ring::Seat;
 use super::upstream::Upstream;
 use crate::Result;
-use crate::fence::{Page, Progress};
+use crate::fence::{FencePage, Progress};
 use crate::manifest::{Fence, PeerId};
 use crate::memory::{Part, Segment, own_id};
 use crate::os::socket::Socket;
-use crate::os::{Fd, Mutex, Patience};
+use crate::os::{Deadline, Fd, Mutex};
 use crate::peer::wire::{self, Reply, Request};
-use crate::peer::{Line, Service, Watched, bad_answer};
+use crate::peer::{RequestSocket, Service, Watched, bad_answer};
 
 /// Notices in one turn, so that a faulty writer cannot keep the service thread.
 const NOTICES_AT_ONCE: usize = 1024;
 /// No sound writer has so many segments. Those beyond can still be asked for.
-const MOST_SLOTS: usize = 1 << 14;
+const MAX_SLOTS: usize = 1 << 14;
 
-enum Slot {
+enum ReceivedSlot {
     Sent(Part),
     /// It stays mapped until the writer retires it, however seldom frames come.
     Mapped {
@@ -34,29 +34,30 @@ enum Slot {
     },
 }
 
-pub struct Inbox {
+pub struct WriterConnection {
     socket: Socket,
     pub page: RingPage,
     seat: usize,
-    alarm: Arc<Alarm>,
+    alarm: Arc<ReaderBell>,
     /// By serial number.
-    slots: Mutex<BTreeMap<u64, Slot>>,
+    slots: Mutex<BTreeMap<u64, ReceivedSlot>>,
     /// Locked after `slots`. No stream waits on these pages, so dropping one calls no driver.
-    upstream: Mutex<Upstream<Page>>,
+    upstream: Mutex<Upstream<FencePage>>,
     hung_up: AtomicBool,
 }
 
-impl Inbox {
+impl WriterConnection {
     /// Returns it with the number of its first frame, or `None` if that writer has closed.
     pub fn join(
         (owner, channel): WriterId,
         mode: Mode,
-        (alarm, bell): (&Arc<Alarm>, &Fd),
-        patience: Patience,
+        (alarm, bell): (&Arc<ReaderBell>, &Fd),
+        deadline: Deadline,
     ) -> Result<Option<(Arc<Self>, u64)>> {
-        let (line, files) = (Line::to(owner, patience)?, [bell.as_fd(), alarm.poke.as_fd()]);
+        let (line, files) =
+            (RequestSocket::to(owner, deadline)?, [bell.as_fd(), alarm.poke.as_fd()]);
         let join = Request::Join { channel, mode, reader: Some(own_id()) };
-        let (reply, files) = line.ask(&join, &files, patience)?;
+        let (reply, files) = line.ask(&join, &files, deadline)?;
         let (page, seat, first) = match (reply, &files[..]) {
             (Reply::Gone, _) => return Ok(None),
             (Reply::Joined { depth, seat, first }, [ring, ..])
@@ -68,9 +69,9 @@ impl Inbox {
         };
         let (alarm, (slots, upstream, hung_up)) = (Arc::clone(alarm), Default::default());
         let socket = line.socket;
-        let inbox = Arc::new(Self { socket, page, seat, alarm, slots, upstream, hung_up });
-        Service::get()?.watch(&inbox)?;
-        Ok(Some((inbox, first)))
+        let connection = Arc::new(Self { socket, page, seat, alarm, slots, upstream, hung_up });
+        Service::get()?.watch(&connection)?;
+        Ok(Some((connection, first)))
     }
 
     pub fn seat(&self) -> &Seat {
@@ -84,7 +85,7 @@ impl Inbox {
     }
 
     /// Handles the notices that have come. Returns false at the end of the connection.
-    fn listen(&self, slots: &mut BTreeMap<u64, Slot>) -> bool {
+    fn listen(&self, slots: &mut BTreeMap<u64, ReceivedSlot>) -> bool {
         for _ in 0..NOTICES_AT_ONCE {
             let mut message = match self.socket.receive() {
                 Ok(message) if !message.bytes.is_empty() => message,
@@ -95,14 +96,14 @@ impl Inbox {
             match wire::decode(&message.bytes).1 {
                 Some(Reply::Slots { retired, added }) => {
                     retired.iter().for_each(|serial| _ = slots.remove(serial));
-                    let room = MOST_SLOTS.saturating_sub(slots.len());
-                    let part = |file, size| Slot::Sent(Part { file, size: size as usize });
+                    let room = MAX_SLOTS.saturating_sub(slots.len());
+                    let part = |file, size| ReceivedSlot::Sent(Part { file, size: size as usize });
                     let new = added.into_iter().zip(message.files).take(room);
                     slots.extend(new.map(|((serial, size), file)| (serial, part(file, size))));
                     self.seat().heard.fetch_add(1, Ordering::Relaxed);
                 }
                 Some(Reply::Upstream { owner }) => {
-                    if let Some(Ok(page)) = message.files.pop().map(|f| Page::open(owner, f)) {
+                    if let Some(Ok(page)) = message.files.pop().map(|f| FencePage::open(owner, f)) {
                         self.upstream.lock().add(owner, page);
                     }
                 }
@@ -116,9 +117,9 @@ impl Inbox {
     pub fn take_part(&self, serial: u64) -> Option<Part> {
         let mut slots = self.slots.lock();
         self.listen(&mut slots);
-        match std::mem::replace(slots.get_mut(&serial)?, Slot::Mapped { _segment: None }) {
-            Slot::Sent(part) => Some(part),
-            Slot::Mapped { .. } => None,
+        match std::mem::replace(slots.get_mut(&serial)?, ReceivedSlot::Mapped { _segment: None }) {
+            ReceivedSlot::Sent(part) => Some(part),
+            ReceivedSlot::Mapped { .. } => None,
         }
     }
 
@@ -134,9 +135,9 @@ impl Inbox {
 
     pub fn keep_mapped(&self, segment: &Arc<Segment>) {
         if let Some(slot) = self.slots.lock().get_mut(&segment.id.serial)
-            && !matches!(slot, Slot::Mapped { _segment: Some(_) })
+            && !matches!(slot, ReceivedSlot::Mapped { _segment: Some(_) })
         {
-            *slot = Slot::Mapped { _segment: Some(Arc::clone(segment)) };
+            *slot = ReceivedSlot::Mapped { _segment: Some(Arc::clone(segment)) };
         }
     }
 
@@ -150,7 +151,7 @@ impl Inbox {
     }
 }
 
-impl Watched for Inbox {
+impl Watched for WriterConnection {
     fn socket(&self) -> &Socket {
         &self.socket
     }

@@ -25,7 +25,7 @@ use std::sync::atomic;
 
 pub use frame::{Completion, Frame};
 pub use names::all as writers;
-pub use reader::{Options, Reader};
+pub use reader::{Reader, ReaderOptions};
 pub use writer::{DEFAULT_DEPTH, Loan, Writer};
 
 use crate::os::futex;

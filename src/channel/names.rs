@@ -11,7 +11,7 @@ use crate::manifest::{Name, PeerId};
 use crate::memory::random_id;
 use crate::os::patience::now;
 use crate::os::socket::Socket;
-use crate::os::{Mutex, Patience, PerProcess};
+use crate::os::{Deadline, Mutex, PerProcess};
 use crate::peer::directory::{Directory, FOLLOWER};
 
 const KIND: &str = "channel";
@@ -71,7 +71,7 @@ pub fn knock() -> Result<()> {
     let (start, before) = (now(), silent.lock().clone());
     knocks.retain(|(id, socket)| {
         let time = if before.contains(id) { TIME_TO_JOIN_AGAIN } else { TIME_TO_JOIN };
-        socket.wait(Patience { deadline: start + time.as_nanos() as u64 }.left());
+        socket.wait(Deadline { at: start + time.as_nanos() as u64 }.left());
         !socket.is_closed()
     });
     *silent.lock() = knocks.into_iter().map(|(id, _)| id).collect();

@@ -3,13 +3,13 @@
 const SECOND: u64 = 1_000_000_000;
 
 /// A frame's time and number.
-type Mark = (u64, u64);
+type Sample = (u64, u64);
 
 #[derive(Default)]
 pub struct Pace {
-    older: Mark,
-    newer: Mark,
-    last: Mark,
+    older: Sample,
+    newer: Sample,
+    last: Sample,
 }
 
 impl Pace {

@@ -7,7 +7,7 @@ use super::bell::Bell;
 use super::ring::{self, Ring, Seat};
 use crate::Result;
 use crate::os::Fd;
-use crate::os::pages::{self, Cell, Mmap};
+use crate::os::pages::{self, AtomicCell, Mmap};
 use crate::os::socket::Socket;
 
 pub const DEPTHS: std::ops::RangeInclusive<u32> = 2..=4096;
@@ -18,17 +18,17 @@ const CELLS_AT: usize = (2 + SEATS) * LINE;
 
 const _: () = assert!(size_of::<Bell>() == LINE && size_of::<Seat>() == LINE);
 // SAFETY: it has only atomic integers, and its size is asserted above.
-unsafe impl Cell for Bell {}
+unsafe impl AtomicCell for Bell {}
 // SAFETY: likewise.
-unsafe impl Cell for Seat {}
+unsafe impl AtomicCell for Seat {}
 // SAFETY: it is two atomic integers of 8 bytes.
-unsafe impl Cell for ring::Cell {}
+unsafe impl AtomicCell for ring::RingCell {}
 
 pub struct RingPage(Mmap);
 
 impl RingPage {
     fn size(depth: u32) -> usize {
-        CELLS_AT + depth as usize * size_of::<ring::Cell>()
+        CELLS_AT + depth as usize * size_of::<ring::RingCell>()
     }
 
     pub fn create(depth: u32) -> Result<(Self, Fd)> {
@@ -41,7 +41,7 @@ impl RingPage {
     }
 
     pub fn ring(&self) -> Ring<'_> {
-        let cells = &self.0.cells()[CELLS_AT / size_of::<ring::Cell>()..];
+        let cells = &self.0.cells()[CELLS_AT / size_of::<ring::RingCell>()..];
         Ring { head: &self.0.cells::<AtomicU64>()[0], cells }
     }
 
@@ -60,12 +60,12 @@ impl RingPage {
 }
 
 /// A reader's one bell for all of its sources, with the socket that makes its `fileno` readable.
-pub struct Alarm {
+pub struct ReaderBell {
     page: Mmap,
     pub poke: Socket,
 }
 
-impl Alarm {
+impl ReaderBell {
     pub fn create(poke: Socket) -> Result<(Self, Fd)> {
         let file = pages::create("cudashare-bell", LINE)?;
         Ok((Self::open(&file, poke)?, file))

@@ -7,17 +7,17 @@ use std::time::Duration;
 
 use super::Frame;
 use super::Mode;
-use super::feed::Feed;
-use super::finder::Finder;
+use super::feed::Subscription;
+use super::finder::Discovery;
 use super::names::Follower;
-use super::pages::Alarm;
+use super::pages::ReaderBell;
 use super::sources::{Gathering, Sources};
 use super::waiting::{Step, wait};
 use crate::cuda::Place;
 use crate::manifest::Pattern;
 use crate::os::socket::Socket;
 use crate::os::trace::step;
-use crate::os::{Fd, Mutex, Patience};
+use crate::os::{Deadline, Fd, Mutex};
 use crate::peer::{Service, reaper};
 use crate::share::Receiver;
 use crate::{Doing, Error, Result};
@@ -26,7 +26,7 @@ use crate::{Doing, Error, Result};
 const TIME_FOR_OTHERS: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Options {
+pub struct ReaderOptions {
     pub mode: Mode,
     /// Only finished frames are returned.
     pub host_wait: bool,
@@ -36,14 +36,14 @@ pub struct Options {
     pub spin: Duration,
 }
 
-impl Default for Options {
+impl Default for ReaderOptions {
     fn default() -> Self {
         let spin = Duration::from_micros(50);
         Self { mode: Mode::All, host_wait: false, reconnect: false, device: None, spin }
     }
 }
 
-impl Options {
+impl ReaderOptions {
     pub fn mode(text: &str) -> Result<Mode> {
         match text {
             "all" => Ok(Mode::All),
@@ -60,9 +60,9 @@ impl Options {
 }
 
 /// What calls in progress and the finder use. Its end closes every connection.
-pub(super) struct Shared {
-    pub options: Options,
-    pub alarm: Arc<Alarm>,
+pub(super) struct ReaderState {
+    pub options: ReaderOptions,
+    pub alarm: Arc<ReaderBell>,
     pub bell_file: Fd,
     /// The other end of the alarm's socket.
     readable: Socket,
@@ -78,25 +78,26 @@ fn closed() -> Error {
     error!(Closed, "this reader is closed. Make a new Reader to receive more.")
 }
 
-impl Shared {
+impl ReaderState {
     pub fn is_closed(&self) -> bool {
         self.closed.load(Ordering::Relaxed)
     }
 
-    pub fn add(&self, feed: Feed, rank: usize, follows: bool) {
-        let has_frames = |feed: &Feed| feed.has_frames() || feed.has_ended();
+    pub fn add(&self, subscription: Subscription, rank: usize, follows: bool) {
+        let has_frames =
+            |subscription: &Subscription| subscription.has_frames() || subscription.has_ended();
         let mut sources = self.sources.lock();
         // A sleeper looks under the lock, so it finds the feed.
-        if has_frames(&feed) {
+        if has_frames(&subscription) {
             self.alarm.ring();
         }
-        sources.add(feed, rank, follows);
+        sources.add(subscription, rank, follows);
     }
 
-    fn lock(&self, patience: Patience) -> Result<Option<MutexGuard<'_, Sources>>> {
+    fn lock(&self, deadline: Deadline) -> Result<Option<MutexGuard<'_, Sources>>> {
         match self.sources.try_lock() {
             Some(sources) => Ok(Some(sources)),
-            None => patience.at_least(TIME_FOR_OTHERS).until(|| Ok(self.sources.try_lock())),
+            None => deadline.at_least(TIME_FOR_OTHERS).until(|| Ok(self.sources.try_lock())),
         }
     }
 
@@ -115,15 +116,15 @@ impl Shared {
     /// `None` at the deadline.
     fn call<T>(
         &self,
-        patience: Patience,
+        deadline: Deadline,
         mut attempt: impl FnMut(&mut Sources) -> Result<Step<T>>,
     ) -> Result<Option<T>> {
-        let (_attention, mut reaped) = (reaper::attention()?, false);
-        let result = wait(self.alarm.bell(), patience, self.options.spin, || {
+        let (_tidy, mut reaped) = (reaper::tidy_guard()?, false);
+        let result = wait(self.alarm.bell(), deadline, self.options.spin, || {
             if self.is_closed() {
                 return Err(closed());
             }
-            let Some(mut sources) = self.lock(patience)? else { return Ok(Step::again(true)) };
+            let Some(mut sources) = self.lock(deadline)? else { return Ok(Step::again(true)) };
             let step = attempt(&mut sources)?;
             match step {
                 Step::Done(_) => self.rest(&mut sources),
@@ -134,7 +135,7 @@ impl Shared {
             Ok(step)
         });
         if !matches!(result, Ok(Some(_)))
-            && let Ok(Some(mut sources)) = self.lock(Patience { deadline: 0 })
+            && let Ok(Some(mut sources)) = self.lock(Deadline::NOW)
         {
             self.rest(&mut sources);
         }
@@ -149,46 +150,47 @@ impl Shared {
 }
 
 pub struct Reader {
-    options: Options,
+    options: ReaderOptions,
     /// `None` once it is closed.
-    shared: Mutex<Option<Arc<Shared>>>,
+    shared: Mutex<Option<Arc<ReaderState>>>,
     /// Its thread keeps it.
     follower: Weak<Follower>,
 }
 
 impl Reader {
     /// Waits up to `timeout` for a writer of each name that is not followed.
-    pub fn open(names: Vec<Pattern>, options: Options, timeout: Option<f64>) -> Result<Self> {
-        let patience = Patience::seconds("timeout", timeout)?;
+    pub fn open(names: Vec<Pattern>, options: ReaderOptions, timeout: Option<f64>) -> Result<Self> {
+        let deadline = Deadline::seconds("timeout", timeout)?;
         if names.is_empty() {
             bail!(InvalidArgument, "a reader needs at least one name or pattern");
         }
-        let _attention = reaper::attention()?;
+        let _tidy = reaper::tidy_guard()?;
         // So that `ls` lists a reader that has no writer yet.
         let _ = Service::get()?.listen();
-        let finder = Finder::new(names, options.reconnect);
+        let discovery = Discovery::new(names, options.reconnect);
         let (readable, poke) = Socket::pair().doing("make a socket")?;
-        let ((alarm, bell_file), (closed, polled)) = (Alarm::create(poke)?, Default::default());
+        let ((alarm, bell_file), (closed, polled)) =
+            (ReaderBell::create(poke)?, Default::default());
         let (alarm, sources) =
-            (Arc::new(alarm), Mutex::new(Sources::new(options.mode, finder.follows_any())));
+            (Arc::new(alarm), Mutex::new(Sources::new(options.mode, discovery.follows_any())));
         let shared =
-            Arc::new(Shared { options, alarm, bell_file, readable, sources, closed, polled });
-        let follower = finder.start(&shared, patience)?;
+            Arc::new(ReaderState { options, alarm, bell_file, readable, sources, closed, polled });
+        let follower = discovery.start(&shared, deadline)?;
         Ok(Self { options, shared: Mutex::new(Some(shared)), follower })
     }
 
-    pub fn options(&self) -> Options {
+    pub fn options(&self) -> ReaderOptions {
         self.options
     }
 
-    fn shared(&self) -> Result<Arc<Shared>> {
+    fn shared(&self) -> Result<Arc<ReaderState>> {
         self.shared.lock().clone().ok_or_else(closed)
     }
 
     /// A frame is large, and moving it from call to call takes longer than allocating it.
     pub fn recv(&self, timeout: Option<f64>, receiver: &dyn Receiver) -> Result<Box<Frame>> {
-        let (patience, shared) = (Patience::seconds("timeout", timeout)?, self.shared()?);
-        let frame = shared.call(patience, |sources| sources.next(receiver, patience))?;
+        let (deadline, shared) = (Deadline::seconds("timeout", timeout)?, self.shared()?);
+        let frame = shared.call(deadline, |sources| sources.next(receiver, deadline))?;
         step("make the frame, and unlock");
         frame.ok_or_else(|| shared.timeout("Try again, or give a longer timeout.", None))
     }
@@ -200,11 +202,11 @@ impl Reader {
         window: Option<f64>,
         receiver: &dyn Receiver,
     ) -> Result<Vec<Frame>> {
-        let (patience, shared) = (Patience::seconds("timeout", timeout)?, self.shared()?);
-        Patience::seconds("window", window)?;
+        let (deadline, shared) = (Deadline::seconds("timeout", timeout)?, self.shared()?);
+        Deadline::seconds("window", window)?;
         let window = window.map(|seconds| (seconds * 1e9) as u64);
         let mut gathering = Gathering { window, ends: None, missing: Vec::new() };
-        let frames = shared.call(patience, |all| all.gather(&mut gathering, receiver, patience))?;
+        let frames = shared.call(deadline, |all| all.gather(&mut gathering, receiver, deadline))?;
         let remedy = "No frame was consumed. With window=, gather does without late sources.";
         frames.ok_or_else(|| shared.timeout(remedy, Some(&gathering.missing)))
     }

@@ -7,12 +7,12 @@ use super::atomic::{AtomicU64, Ordering};
 
 const CLOSED: u64 = 1 << 63;
 /// Frames that one search may find gone. Only a faulty writer stays ahead of a search so long.
-const MOST_MISSES: usize = 1 << 13;
+const MAX_MISSES: usize = 1 << 13;
 
 /// Frame `n` is in cell `n % depth`.
 #[derive(Default)]
 #[repr(C)]
-pub struct Cell {
+pub struct RingCell {
     seq: AtomicU64,
     entry: AtomicU64,
 }
@@ -27,11 +27,11 @@ pub struct Head {
 #[derive(Clone, Copy)]
 pub struct Ring<'a> {
     pub head: &'a AtomicU64,
-    pub cells: &'a [Cell],
+    pub cells: &'a [RingCell],
 }
 
 impl Ring<'_> {
-    fn cell(&self, seq: u64) -> &Cell {
+    fn cell(&self, seq: u64) -> &RingCell {
         &self.cells[(seq % self.cells.len() as u64) as usize]
     }
 
@@ -78,7 +78,7 @@ impl Ring<'_> {
         newest: bool,
         mut hold: impl FnMut(u64) -> Option<T>,
     ) -> Option<T> {
-        for _ in 0..MOST_MISSES {
+        for _ in 0..MAX_MISSES {
             let sent = self.head().sent;
             if *next >= sent {
                 break;

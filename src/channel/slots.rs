@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::cuda::Place;
-use crate::memory::{Block, Segment};
+use crate::memory::{PoolBlock, Segment};
 use crate::os::patience::now;
-use crate::peer::report::Memory;
+use crate::peer::report::MemoryUse;
 
 /// A slot that no frame has needed for this many nanoseconds is spare.
 const SPARE_AFTER: u64 = 1_000_000_000;
@@ -15,7 +15,7 @@ const SMALL: usize = 1 << 20;
 
 struct Slot {
     /// It is free while this is the only reference.
-    block: Arc<Block>,
+    block: Arc<PoolBlock>,
     /// The time and the turn at which a frame last filled a good part of it.
     needed: (u64, u64),
 }
@@ -36,7 +36,7 @@ pub struct SlotSet {
 
 impl SlotSet {
     /// The smallest free slot that is large enough, and of equals the one needed last.
-    pub fn take(&mut self, place: Place, size: usize) -> Option<Arc<Block>> {
+    pub fn take(&mut self, place: Place, size: usize) -> Option<Arc<PoolBlock>> {
         self.turn += 1;
         let (now, turn, before) = (now(), self.turn, self.slots.len());
         let fits =
@@ -69,13 +69,13 @@ impl SlotSet {
         if old < size { size.max(old + old / 4) } else { size }
     }
 
-    pub fn add(&mut self, block: &Arc<Block>) {
+    pub fn add(&mut self, block: &Arc<PoolBlock>) {
         self.slots.push(Slot { block: Arc::clone(block), needed: (now(), self.turn) });
         self.version += 1;
     }
 
-    pub fn memory(&self) -> Memory {
-        let mut memory = Memory::default();
+    pub fn memory(&self) -> MemoryUse {
+        let mut memory = MemoryUse::default();
         self.slots.iter().for_each(|s| memory.add_at(s.block.segment.place, s.block.size()));
         memory
     }

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 
 use super::Frame;
 use super::Mode;
-use super::feed::{Feed, Look};
+use super::feed::{Readiness, Subscription};
 use super::waiting::Step;
 use crate::manifest::Name;
-use crate::os::Patience;
+use crate::os::Deadline;
 use crate::os::patience::now;
 use crate::share::Receiver;
 use crate::{Error, Result};
@@ -19,7 +19,7 @@ struct Source {
     /// Its writers may come and go.
     follows: bool,
     /// Each is drained before its successor.
-    feeds: VecDeque<Feed>,
+    subscriptions: VecDeque<Subscription>,
 }
 
 pub struct Sources {
@@ -50,30 +50,34 @@ fn too_many(name: &Name, depth: usize) -> Error {
 
 impl Source {
     fn name(&self) -> &Name {
-        &self.feeds[0].name
+        &self.subscriptions[0].name
     }
 
     /// `Closed` once no feed is left. A death is an error, once, unless the source is followed.
-    fn look(&mut self, mode: Mode, patience: Patience) -> Result<Look> {
-        while mode == Mode::Latest && self.feeds.get(1).is_some_and(Feed::has_frames) {
-            self.feeds.pop_front();
+    fn look(&mut self, mode: Mode, deadline: Deadline) -> Result<Readiness> {
+        while mode == Mode::Latest
+            && self.subscriptions.get(1).is_some_and(Subscription::has_frames)
+        {
+            self.subscriptions.pop_front();
         }
-        while let Some(feed) = self.feeds.front_mut() {
-            let look = feed.look(patience)?;
-            if !matches!(look, Look::Closed | Look::Died) {
+        while let Some(subscription) = self.subscriptions.front_mut() {
+            let look = subscription.look(deadline)?;
+            if !matches!(look, Readiness::Closed | Readiness::Died) {
                 return Ok(look);
             }
-            if let (Some(feed), Look::Died, false) = (self.feeds.pop_front(), look, self.follows) {
+            if let (Some(subscription), Readiness::Died, false) =
+                (self.subscriptions.pop_front(), look, self.follows)
+            {
                 bail!(
                     PeerDied,
                     "the writer of {} died, or its GPU work faulted. Its last frame may be \
                      incomplete, which frame.wait() tells. Other sources go on; with \
                      reconnect=True a reader waits for the next writer.",
-                    feed.name
+                    subscription.name
                 );
             }
         }
-        Ok(Look::Closed)
+        Ok(Readiness::Closed)
     }
 }
 
@@ -82,47 +86,50 @@ impl Sources {
         Self { mode, follows, all: Vec::new(), turn: 0 }
     }
 
-    pub fn add(&mut self, feed: Feed, rank: usize, follows: bool) {
+    pub fn add(&mut self, subscription: Subscription, rank: usize, follows: bool) {
         self.forget_ended();
-        let key = (rank, &*feed.name);
+        let key = (rank, &*subscription.name);
         let found = self.all.binary_search_by(|source| (source.rank, source.name()).cmp(&key));
         let index = found.unwrap_or_else(|index| {
-            self.all.insert(index, Source { rank, follows, feeds: VecDeque::new() });
+            self.all.insert(index, Source { rank, follows, subscriptions: VecDeque::new() });
             self.turn += usize::from(index < self.turn);
             index
         });
-        let feeds = &mut self.all[index].feeds;
+        let subscriptions = &mut self.all[index].subscriptions;
         // A reader that may drop frames does not keep the memory of every writer that it missed.
-        let surplus = if self.mode == Mode::All { 0 } else { feeds.len().saturating_sub(1) };
-        feeds.drain(..surplus);
-        feeds.retain(|feed| !feed.has_ended() || feed.has_frames());
-        feeds.push_back(feed);
+        let surplus =
+            if self.mode == Mode::All { 0 } else { subscriptions.len().saturating_sub(1) };
+        subscriptions.drain(..surplus);
+        subscriptions.retain(|subscription| !subscription.has_ended() || subscription.has_frames());
+        subscriptions.push_back(subscription);
     }
 
     fn forget_ended(&mut self) {
-        let ended = |source: &&Source| source.feeds.is_empty();
+        let ended = |source: &&Source| source.subscriptions.is_empty();
         self.turn -= self.all.iter().take(self.turn).filter(ended).count();
-        self.all.retain(|source| !source.feeds.is_empty());
+        self.all.retain(|source| !source.subscriptions.is_empty());
     }
 
-    fn feeds(&mut self) -> impl Iterator<Item = &mut Feed> {
-        self.all.iter_mut().flat_map(|source| &mut source.feeds)
+    fn subscriptions(&mut self) -> impl Iterator<Item = &mut Subscription> {
+        self.all.iter_mut().flat_map(|source| &mut source.subscriptions)
     }
 
     pub fn reap(&mut self) {
-        self.feeds().for_each(|feed| feed.reap());
+        self.subscriptions().for_each(|subscription| subscription.reap());
     }
 
     /// Ends a call.
     pub fn rest(&mut self) {
-        self.feeds().for_each(Feed::rest);
+        self.subscriptions().for_each(Subscription::rest);
     }
 
     /// Whether a call would have something to return or to raise.
     pub fn has_news(&mut self) -> bool {
         self.forget_ended();
         let news = |source: &Source| {
-            source.feeds.iter().any(|feed| feed.has_frames() || feed.has_ended() && !source.follows)
+            source.subscriptions.iter().any(|subscription| {
+                subscription.has_frames() || subscription.has_ended() && !source.follows
+            })
         };
         self.all.iter().any(news) || self.all.is_empty() && !self.follows
     }
@@ -131,7 +138,9 @@ impl Sources {
     pub fn names(&self, places: Option<&[usize]>) -> Vec<String> {
         let listed = |(index, _): &(usize, &Source)| places.is_none_or(|p| p.contains(index));
         let sources = self.all.iter().enumerate().filter(listed);
-        sources.filter_map(|(_, source)| Some(source.feeds.front()?.name.to_string())).collect()
+        sources
+            .filter_map(|(_, source)| Some(source.subscriptions.front()?.name.to_string()))
+            .collect()
     }
 
     fn check_open(&mut self) -> Result<()> {
@@ -150,36 +159,36 @@ impl Sources {
     pub fn next(
         &mut self,
         receiver: &dyn Receiver,
-        patience: Patience,
+        deadline: Deadline,
     ) -> Result<Step<Box<Frame>>> {
         let (mut on_gpu, mut full, mut any_with_room) = (false, None, false);
         let (count, first) = (self.all.len(), self.turn);
         for index in (first..count).chain(0..first.min(count)) {
             let source = &mut self.all[index];
             self.turn = index + 1;
-            if source.feeds.len() == 1 {
-                if source.feeds[0].is_empty() {
+            if source.subscriptions.len() == 1 {
+                if source.subscriptions[0].is_empty() {
                     any_with_room = true;
                     continue;
-                } else if let Some(frame) = source.feeds[0].take_known(receiver) {
+                } else if let Some(frame) = source.subscriptions[0].take_known(receiver) {
                     return Ok(Step::Done(frame));
                 }
             }
-            match source.look(self.mode, patience)? {
-                Look::Ready => match source.feeds[0].take(receiver, patience)? {
+            match source.look(self.mode, deadline)? {
+                Readiness::Ready => match source.subscriptions[0].take(receiver, deadline)? {
                     Some(frame) => {
-                        source.feeds[0].consume(frame.seq);
+                        source.subscriptions[0].consume(frame.seq);
                         return Ok(Step::Done(Box::new(frame)));
                     }
                     None => return Ok(Step::Again { on_gpu: true, until: 0 }),
                 },
-                Look::Full { depth, has_frame: true } => {
+                Readiness::Full { depth, has_frame: true } => {
                     return Err(too_many(source.name(), depth));
                 }
-                Look::Full { depth, .. } => full = Some((index, depth)),
-                Look::Busy => (on_gpu, any_with_room) = (true, true),
-                Look::Empty => any_with_room = true,
-                Look::Closed | Look::Died => {}
+                Readiness::Full { depth, .. } => full = Some((index, depth)),
+                Readiness::Busy => (on_gpu, any_with_room) = (true, true),
+                Readiness::Empty => any_with_room = true,
+                Readiness::Closed | Readiness::Died => {}
             }
         }
         if let Some((index, depth)) = full.filter(|_| !any_with_room) {
@@ -193,18 +202,18 @@ impl Sources {
         &mut self,
         gathering: &mut Gathering,
         receiver: &dyn Receiver,
-        patience: Patience,
+        deadline: Deadline,
     ) -> Result<Step<Vec<Frame>>> {
         let (mut ready, mut on_gpu) = (Vec::new(), false);
         self.forget_ended();
         gathering.missing.clear();
         for (index, source) in self.all.iter_mut().enumerate() {
-            match source.look(self.mode, patience)? {
-                Look::Ready => ready.push(index),
-                Look::Full { depth, .. } => return Err(too_many(source.name(), depth)),
-                Look::Closed | Look::Died => {}
+            match source.look(self.mode, deadline)? {
+                Readiness::Ready => ready.push(index),
+                Readiness::Full { depth, .. } => return Err(too_many(source.name(), depth)),
+                Readiness::Closed | Readiness::Died => {}
                 look => {
-                    on_gpu |= look == Look::Busy;
+                    on_gpu |= look == Readiness::Busy;
                     gathering.missing.push(index);
                 }
             }
@@ -218,7 +227,7 @@ impl Sources {
         }
         if !gathering.missing.is_empty() {
             let Some(window) = gathering.window else { return Ok(Step::again(on_gpu)) };
-            let end = || now().saturating_add(window).min(patience.deadline);
+            let end = || now().saturating_add(window).min(deadline.at);
             let until = *gathering.ends.get_or_insert_with(end);
             if now() < until {
                 return Ok(Step::Again { on_gpu, until });
@@ -226,16 +235,16 @@ impl Sources {
         }
         // A source may have a newer frame since it was looked at, before the last one arrived.
         for &index in ready.iter().filter(|_| self.mode == Mode::Latest) {
-            if self.all[index].look(self.mode, patience)? != Look::Ready {
+            if self.all[index].look(self.mode, deadline)? != Readiness::Ready {
                 return Ok(Step::Again { on_gpu: true, until: 0 });
             }
         }
-        let take = |&index: &usize| self.all[index].feeds[0].take(receiver, patience);
+        let take = |&index: &usize| self.all[index].subscriptions[0].take(receiver, deadline);
         let Some(frames) = ready.iter().map(take).collect::<Result<Option<Vec<_>>>>()? else {
             return Ok(Step::Again { on_gpu: true, until: 0 });
         };
         for (&index, frame) in ready.iter().zip(&frames) {
-            self.all[index].feeds[0].consume(frame.seq);
+            self.all[index].subscriptions[0].consume(frame.seq);
         }
         Ok(Step::Done(frames))
     }

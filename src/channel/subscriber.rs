@@ -6,20 +6,20 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::Mode;
-use super::hub::Hub;
-use super::pages::{Alarm, RingPage};
+use super::hub::WriterState;
+use super::pages::{ReaderBell, RingPage};
 use super::slots::SlotSet;
 use crate::manifest::PeerId;
 use crate::os::Fd;
-use crate::os::socket::{MOST_FILES, Socket};
+use crate::os::socket::{MAX_FILES, Socket};
 use crate::peer::Watched;
-use crate::peer::report::Listener;
+use crate::peer::report::ReaderReport;
 use crate::peer::wire::{self, Reply};
 
 /// The reader's connection. It keeps a closed channel's last frames there to be drained.
 pub struct Connection {
     pub socket: Socket,
-    pub hub: Arc<Hub>,
+    pub writer: Arc<WriterState>,
 }
 
 impl Watched for Connection {
@@ -29,7 +29,7 @@ impl Watched for Connection {
 
     /// A reader sends nothing after its request, so this is its end, or it is faulty.
     fn attend(self: Arc<Self>) -> bool {
-        self.hub.dismiss(&self);
+        self.writer.dismiss(&self);
         false
     }
 }
@@ -41,13 +41,13 @@ pub struct Subscriber {
     pub seat: usize,
     /// The frame that it started at.
     pub first: u64,
-    pub alarm: Alarm,
-    pub told: Told,
+    pub alarm: ReaderBell,
+    pub told: SentSlots,
 }
 
 /// What a reader has been sent of the slots.
 #[derive(Default)]
-pub struct Told {
+pub struct SentSlots {
     segments: BTreeSet<u64>,
     version: u64,
     notices: u64,
@@ -57,13 +57,13 @@ pub struct Told {
 
 impl Subscriber {
     /// Frames that it can no longer get count as dropped, also while it is stopped.
-    pub fn describe(&self, page: &RingPage, sent: u64) -> Listener {
+    pub fn describe(&self, page: &RingPage, sent: u64) -> ReaderReport {
         let (seat, Self { id, mode, first, .. }) = (page.seat(self.seat), self);
         let oldest = page.ring().wanted(sent, *mode == Mode::Latest);
         let next = seat.cursor().max(oldest).min(sent);
         let received = seat.received.load(Ordering::Relaxed);
         let dropped = next.saturating_sub(*first).saturating_sub(received);
-        Listener { id: *id, mode: *mode, behind: sent - next, dropped }
+        ReaderReport { id: *id, mode: *mode, behind: sent - next, dropped }
     }
 
     pub fn introduce(&self, owner: PeerId, fences: &Fd) {
@@ -85,13 +85,13 @@ impl Subscriber {
         let live = slots.segments();
         loop {
             let retired = told.segments.iter().copied().filter(|serial| !live.contains_key(serial));
-            let retired: Vec<_> = retired.take(MOST_FILES).collect();
+            let retired: Vec<_> = retired.take(MAX_FILES).collect();
             let listens = last || told.unheard <= page.depth();
             let new = live.iter().filter(|(serial, _)| listens && !told.segments.contains(serial));
             let (added, files): (Vec<_>, Vec<_>) = new
                 .map(|(&serial, segment)| (serial, &segment.parts[0]))
                 .map(|(serial, part)| ((serial, part.size as u64), part.file.as_fd()))
-                .take(MOST_FILES)
+                .take(MAX_FILES)
                 .unzip();
             if retired.is_empty() && added.is_empty() {
                 told.version = if listens { slots.version } else { told.version };

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use crate::manifest::PeerId;
 
 /// Owners come and go. A reader asks for the page of one that is forgotten.
-const MOST_OWNERS: usize = 64;
+const MAX_OWNERS: usize = 64;
 
 pub struct Upstream<T>(VecDeque<(PeerId, T)>);
 
@@ -21,7 +21,7 @@ impl<T> Upstream<T> {
     pub fn add(&mut self, owner: PeerId, page: T) -> bool {
         let is_new = self.get(owner).is_none();
         self.0.extend(is_new.then_some((owner, page)));
-        self.0.drain(..self.0.len().saturating_sub(MOST_OWNERS));
+        self.0.drain(..self.0.len().saturating_sub(MAX_OWNERS));
         is_new
     }
 

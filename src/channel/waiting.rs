@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use super::bell::Bell;
 use crate::Result;
-use crate::os::Patience;
+use crate::os::Deadline;
 use crate::os::patience::{SIGNAL_INTERVAL, check_signals, now};
 
 /// A signal ends a sleep by itself, unless it came just before it or went to another thread.
-const LONGEST_SLEEP: Duration = Duration::from_millis(500);
+const MAX_SLEEP: Duration = Duration::from_millis(500);
 const SHORTEST_POLL: Duration = Duration::from_micros(100);
-const LONGEST_POLL: Duration = Duration::from_millis(2);
+const MAX_POLL: Duration = Duration::from_millis(2);
 const ATTEMPTS_AT_ONCE: usize = 16;
 
 /// What an attempt came to.
@@ -45,7 +45,7 @@ fn burst<T>(attempt: &mut impl FnMut() -> Result<Step<T>>) -> Result<Step<T>> {
 /// `None` at the deadline. An attempt is always made, and the last one after the deadline.
 pub fn wait<T>(
     bell: &Bell,
-    patience: Patience,
+    deadline: Deadline,
     spin: Duration,
     mut attempt: impl FnMut() -> Result<Step<T>>,
 ) -> Result<Option<T>> {
@@ -57,7 +57,7 @@ pub fn wait<T>(
     let (mut time, mut checked) = (start, start);
     let since = |then: u64, time: u64| Duration::from_nanos(time - then);
     while let Step::Again { on_gpu, .. } = step {
-        let (waited, last) = (since(start, time), time >= patience.deadline);
+        let (waited, last) = (since(start, time), time >= deadline.at);
         let mut slept = false;
         step = if last || on_gpu && waited < spin {
             attempt()?
@@ -70,9 +70,9 @@ pub fn wait<T>(
             bell.sleep(|| {
                 let step = attempt();
                 let Ok(Step::Again { on_gpu, until }) = step else { return (step, None) };
-                let most = if on_gpu { (waited / 8).min(LONGEST_POLL) } else { LONGEST_SLEEP };
+                let most = if on_gpu { (waited / 8).min(MAX_POLL) } else { MAX_SLEEP };
                 slept = true;
-                (step, Some(Patience { deadline: until.min(patience.deadline) }.left().min(most)))
+                (step, Some(Deadline { at: until.min(deadline.at) }.left().min(most)))
             })?
         };
         // News comes before a look for signals, which may have to wait for the GIL.

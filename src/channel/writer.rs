@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 
-use super::hub::{Hub, Obstacle};
+use super::hub::{Obstacle, WriterState};
 use super::names;
 use super::pages::DEPTHS;
 use super::waiting::{Step, wait};
@@ -12,10 +12,11 @@ use crate::Result;
 use crate::cuda::Place;
 use crate::manifest::{EntryId, Label, Layout, Meta, Name};
 use crate::os::patience::now;
-use crate::os::{Mutex, Patience, PerProcess, exit};
+use crate::os::{Deadline, Mutex, PerProcess, exit};
 use crate::peer::{Service, reaper};
 use crate::share::{
-    self, Framing, Handle, Opened, Prepared, Receiver, Slots, Storage, Streams, Value,
+    self, FrameTemplate, Framing, LocalValue, Opened, PickStream, Receiver, Slots, Storage,
+    ViewHandle,
 };
 
 pub const DEFAULT_DEPTH: i64 = 4;
@@ -30,38 +31,38 @@ fn open_writers() -> MutexGuard<'static, BTreeMap<Name, Writer>> {
 
 /// A process that ends normally has closed its channels, and has not died in the middle of them.
 fn close_all() {
-    let (writers, patience): (Vec<_>, _) =
-        (open_writers().values().cloned().collect(), exit::patience());
-    writers.iter().for_each(|writer| _ = writer.close(patience));
+    let (writers, deadline): (Vec<_>, _) =
+        (open_writers().values().cloned().collect(), exit::deadline());
+    writers.iter().for_each(|writer| _ = writer.close(deadline));
 }
 
 /// It stays open until `close`, or until the process ends.
 #[derive(Clone)]
-pub struct Writer(Arc<Hub>);
+pub struct Writer(Arc<WriterState>);
 
 /// Room in the ring for one frame.
 struct Room {
-    hub: Option<Arc<Hub>>,
+    writer: Option<Arc<WriterState>>,
     is_loan: bool,
 }
 
 impl Drop for Room {
     fn drop(&mut self) {
-        self.hub.take().inspect(|hub| hub.cancel(self.is_loan));
+        self.writer.take().inspect(|writer| writer.cancel(self.is_loan));
     }
 }
 
 impl Room {
-    fn fill(self, value: Value, label: Label, streams: Streams) -> Result<u64> {
-        let hub = self.hub.as_ref().expect("nothing is published yet");
-        let (channel, destination) = (&hub.name, hub.device);
-        let framing = Framing { channel, label, destination, lent: self.is_loan, slots: &**hub };
+    fn fill(self, value: LocalValue, label: Label, streams: PickStream) -> Result<u64> {
+        let writer = self.writer.as_ref().expect("nothing is published yet");
+        let (channel, destination) = (&writer.name, writer.device);
+        let framing = Framing { channel, label, destination, lent: self.is_loan, slots: &**writer };
         let entry = share::share_frame(value, framing, streams)?;
         self.publish(entry)
     }
 
     fn publish(mut self, entry: EntryId) -> Result<u64> {
-        self.hub.take().expect("only this and `drop` take it").publish(entry, self.is_loan)
+        self.writer.take().expect("only this and `drop` take it").publish(entry, self.is_loan)
     }
 }
 
@@ -75,17 +76,17 @@ impl Writer {
         let Some(depth) = u32::try_from(depth).ok().filter(|depth| DEPTHS.contains(depth)) else {
             bail!(InvalidArgument, "depth must be from 2 to {}, not {depth}", DEPTHS.end());
         };
-        let hub = Arc::new(Hub::new(name.clone(), depth, device)?);
+        let writer = Arc::new(WriterState::new(name.clone(), depth, device)?);
         static HOOKED: PerProcess<()> = PerProcess::new();
         HOOKED.get_or(|| exit::flush_at_exit(close_all));
-        let door = Service::get()?.open_door(Arc::downgrade(&hub) as _);
+        let door = Service::get()?.open_door(Arc::downgrade(&writer) as _);
         let mut open = open_writers();
         names::claim(&name, door)?;
-        open.insert(name, Self(Arc::clone(&hub)));
+        open.insert(name, Self(Arc::clone(&writer)));
         drop(open);
         // A follower that cannot be reached is a late reader, no worse.
         let _ = names::knock();
-        Ok(Self(hub))
+        Ok(Self(writer))
     }
 
     /// This process's open writer of that name.
@@ -106,7 +107,7 @@ impl Writer {
     }
 
     fn room(&self, is_loan: bool, timeout: Option<f64>) -> Result<Room> {
-        let (patience, mut obstacle) = (Patience::seconds("timeout", timeout)?, Obstacle::Threads);
+        let (deadline, mut obstacle) = (Deadline::seconds("timeout", timeout)?, Obstacle::Threads);
         let attempt = || {
             Ok(self.0.reserve(is_loan)?.map_or_else(
                 |found| {
@@ -116,7 +117,7 @@ impl Writer {
                 Step::Done,
             ))
         };
-        if wait(self.0.page.bell(), patience, SPIN, attempt)?.is_none() {
+        if wait(self.0.page.bell(), deadline, SPIN, attempt)?.is_none() {
             let (name, depth) = (self.name(), self.depth());
             let why = match obstacle {
                 Obstacle::Reader => format!(
@@ -128,17 +129,17 @@ impl Writer {
             };
             bail!(Timeout, "{name} had no room in time: {why}. Nothing was sent.");
         }
-        Ok(Room { hub: Some(Arc::clone(&self.0)), is_loan })
+        Ok(Room { writer: Some(Arc::clone(&self.0)), is_loan })
     }
 
     /// Copies the value into a slot, and returns the frame's number.
     pub fn send(
         &self,
-        value: Value,
+        value: LocalValue,
         meta: Meta,
         timestamp_ns: Option<i64>,
         timeout: Option<f64>,
-        streams: Streams,
+        streams: PickStream,
     ) -> Result<u64> {
         let label = label(meta, timestamp_ns)?;
         self.room(false, timeout)?.fill(value, label, streams)
@@ -162,7 +163,7 @@ impl Writer {
         })?;
         let (room, view) = (room.expect("the block was found"), opened.views[0].clone());
         let stays = self.device().is_none_or(|device| device == place);
-        let prepared = stays.then(|| Prepared::new(&self.0.name, &layout, &view)).flatten();
+        let prepared = stays.then(|| FrameTemplate::new(&self.0.name, &layout, &view)).flatten();
         Ok((Box::new(Loan { room, layout, view, prepared }), opened))
     }
 
@@ -171,12 +172,12 @@ impl Writer {
         let Ok(count) = usize::try_from(count) else {
             bail!(InvalidArgument, "the number of readers must be 0 or more, not {count}");
         };
-        let (patience, mut seen) = (Patience::seconds("timeout", timeout)?, 0);
+        let (deadline, mut seen) = (Deadline::seconds("timeout", timeout)?, 0);
         let attempt = || {
             seen = self.0.readers()?;
             Ok(if seen >= count { Step::Done(seen) } else { Step::again(false) })
         };
-        wait(self.0.page.bell(), patience, Duration::ZERO, attempt)?.ok_or_else(|| {
+        wait(self.0.page.bell(), deadline, Duration::ZERO, attempt)?.ok_or_else(|| {
             error!(
                 Timeout,
                 "{} has {seen} of the {count} readers that it waited for. Check their name and \
@@ -187,7 +188,7 @@ impl Writer {
     }
 
     /// Frees the name, lets the readers drain, and waits until the last frames are finished.
-    pub fn close(&self, patience: Patience) -> Result<()> {
+    pub fn close(&self, deadline: Deadline) -> Result<()> {
         let mut open = open_writers();
         if open.get(self.name()).is_some_and(|writer| Arc::ptr_eq(&writer.0, &self.0)) {
             open.remove(self.name());
@@ -196,7 +197,7 @@ impl Writer {
         }
         drop(open);
         reaper::tidy_soon();
-        patience.until(|| Ok(self.0.tidy().then_some(()))).map(drop)
+        deadline.until(|| Ok(self.0.tidy().then_some(()))).map(drop)
     }
 }
 
@@ -204,8 +205,8 @@ impl Writer {
 pub struct Loan {
     room: Room,
     layout: Layout,
-    view: Handle,
-    prepared: Option<Prepared>,
+    view: ViewHandle,
+    prepared: Option<FrameTemplate>,
 }
 
 impl Loan {
@@ -214,7 +215,7 @@ impl Loan {
         mut self: Box<Self>,
         meta: Meta,
         timestamp_ns: Option<i64>,
-        streams: Streams,
+        streams: PickStream,
     ) -> Result<u64> {
         let view = self.view.live().expect("a forked child cannot reach a loan");
         let label = label(meta, timestamp_ns)?;
@@ -225,7 +226,7 @@ impl Loan {
         if let Some(entry) = self.prepared.as_mut().map_or(Ok(None), |p| p.open(&label, stream))? {
             return self.room.publish(entry);
         }
-        let mut value = Value::default();
+        let mut value = LocalValue::default();
         value.push_tensor(self.layout, Storage::of(Arc::clone(view)));
         self.room.fill(value, label, streams)
     }

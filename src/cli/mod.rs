@@ -21,11 +21,11 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Check that sharing works here, and say what to do where it does not
-    Doctor(doctor::Options),
+    Doctor(doctor::DoctorOptions),
     /// List the processes, names and channels, and who keeps memory alive
-    Ls(ls::Options),
+    Ls(ls::LsOptions),
     /// Load safetensors weights into shared memory, and publish them until Ctrl-C
-    Serve(serve::Options),
+    Serve(serve::ServeOptions),
     /// Time cudashare on this machine, beside the usual ways
     #[command(disable_help_flag = true)]
     Bench {

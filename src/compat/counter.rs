@@ -21,13 +21,13 @@ use crate::peer::Lease;
 const HEADER: u64 = 64;
 const SLOTS: u64 = 10_000;
 /// An exiting process waits this long for its GPU work on exports, and else leaves them counted.
-const LONGEST_WAIT: Duration = Duration::from_secs(2);
+const MAX_WAIT: Duration = Duration::from_secs(2);
 
 /// Where a counter lies: a file in `/dev/shm`, and a number. Torch never uses one twice.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Slot(pub(super) PathBuf, u64);
+pub struct CounterSlot(pub(super) PathBuf, u64);
 
-impl Slot {
+impl CounterSlot {
     pub fn new(name: &[u8], number: i64) -> Result<Self> {
         let file = name.strip_prefix(b"/").unwrap_or(name);
         if file.contains(&b'/') || !(0..SLOTS as i64).contains(&number) {
@@ -59,7 +59,7 @@ impl Slot {
 #[derive(Default)]
 struct Counts {
     /// The leases that share each count, by the serial numbers of their `Counter`s.
-    held: BTreeMap<Slot, BTreeMap<u64, Weak<Lease>>>,
+    held: BTreeMap<CounterSlot, BTreeMap<u64, Weak<Lease>>>,
     /// The slots in each file whose count from the producer we have taken.
     taken: BTreeMap<PathBuf, BTreeSet<u64>>,
     serial: u64,
@@ -75,11 +75,11 @@ fn counts() -> MutexGuard<'static, Counts> {
 }
 
 /// One lease's share in a count.
-pub struct Counter(Slot, u64);
+pub struct Counter(CounterSlot, u64);
 
 impl Counter {
     /// If the producer's count is spent, this adds one, so that the memory is protected again.
-    pub fn hold(slot: Slot, lease: Weak<Lease>) -> Self {
+    pub fn hold(slot: CounterSlot, lease: Weak<Lease>) -> Self {
         let counts = &mut *counts();
         if !counts.taken.contains_key(&slot.0) {
             counts.taken.retain(|file, _| file.exists());
@@ -106,9 +106,9 @@ impl Drop for Counter {
     }
 }
 
-/// Not `Patience`, which would look for Python's signals after Python has ended.
+/// Not `Deadline`, which would look for Python's signals after Python has ended.
 fn wait_until(mut done: impl FnMut() -> bool) -> bool {
-    let deadline = now() + LONGEST_WAIT.as_nanos() as u64;
+    let deadline = now() + MAX_WAIT.as_nanos() as u64;
     while !done() {
         if now() > deadline {
             return false;
@@ -135,7 +135,7 @@ extern "C" fn release_all() {
     let mark = |stream: Stream| stream.mark(&stream.enter().ok()?).ok();
     let marks: Vec<_> = leases.iter().flat_map(|lease| lease.streams()).filter_map(mark).collect();
     if wait_until(|| marks.iter().all(|mark| !matches!(mark.has_passed(), Ok(false)))) {
-        let finished = |(_, all): &(&Slot, &BTreeMap<u64, Weak<Lease>>)| {
+        let finished = |(_, all): &(&CounterSlot, &BTreeMap<u64, Weak<Lease>>)| {
             all.values().all(|lease| lease.strong_count() > 0)
         };
         held.iter().filter(finished).for_each(|(slot, _)| slot.release());

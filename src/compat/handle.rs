@@ -13,7 +13,7 @@ const DESCRIPTOR: (u32, usize) = (1, 4);
 const FABRIC: (u32, usize) = (2, 64);
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Handle {
+pub enum StorageHandle {
     /// One allocation of the default allocator.
     Allocation(IpcHandle),
     Expandable(Chunks),
@@ -37,7 +37,7 @@ fn malformed(bytes: &[u8]) -> Error {
     )
 }
 
-impl Handle {
+impl StorageHandle {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         if let Ok(raw) = bytes.try_into() {
             return Ok(Self::Allocation(raw));
@@ -119,13 +119,13 @@ mod tests {
 
     const RELEASES: [(u32, u32); 4] = [(2, 1), (2, 5), (2, 11), (2, 16)];
 
-    fn handles() -> impl Strategy<Value = Handle> {
+    fn handles() -> impl Strategy<Value = StorageHandle> {
         let chunks = (1..i32::MAX, 1u64..1 << 30, vec(any::<[u8; 64]>(), 1..4), any::<bool>());
         prop_oneof![
-            any::<[u8; 64]>().prop_map(Handle::Allocation),
+            any::<[u8; 64]>().prop_map(StorageHandle::Allocation),
             chunks.prop_map(|(pid, size, names, fabric)| {
                 let kind = if fabric { FABRIC } else { DESCRIPTOR };
-                Handle::Expandable(Chunks { pid, size, kind, names: names.concat() })
+                StorageHandle::Expandable(Chunks { pid, size, kind, names: names.concat() })
             }),
         ]
     }
@@ -135,7 +135,7 @@ mod tests {
         fn what_is_written_for_a_release_reads_back_the_same(handle in handles()) {
             prop_assert!(handle.encode(RELEASES[3]).is_ok());
             for bytes in RELEASES.iter().filter_map(|&release| handle.encode(release).ok()) {
-                prop_assert_eq!(&Handle::parse(&bytes).unwrap(), &handle);
+                prop_assert_eq!(&StorageHandle::parse(&bytes).unwrap(), &handle);
             }
         }
 
@@ -145,9 +145,9 @@ mod tests {
         ) {
             let mut bytes = handle.encode(RELEASES[3]).unwrap();
             let at = at.index(bytes.len());
-            prop_assert_eq!(Handle::parse(&bytes[..at]).is_ok(), at == 64);
+            prop_assert_eq!(StorageHandle::parse(&bytes[..at]).is_ok(), at == 64);
             bytes[at] = byte;
-            if let Ok(changed) = Handle::parse(&bytes) {
+            if let Ok(changed) = StorageHandle::parse(&bytes) {
                 prop_assert!(changed.encode(RELEASES[3]).is_ok());
             }
         }

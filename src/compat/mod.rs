@@ -6,5 +6,5 @@ mod handle;
 mod open;
 
 pub use counter::settle;
-pub use handle::Handle;
-pub use open::{Export, open};
+pub use handle::StorageHandle;
+pub use open::{TorchExport, open};

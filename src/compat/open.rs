@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::CUresult;
 
-use super::counter::{Counter, Slot};
-use super::{Handle, expandable};
+use super::counter::{Counter, CounterSlot};
+use super::{StorageHandle, expandable};
 use crate::cuda::{Failure, Gpu, IpcEvent, Place};
 use crate::manifest::{Layout, Tree};
 use crate::peer::{Kept, Lease, reaper};
@@ -14,7 +14,7 @@ use crate::share::{Opened, Receiver, foreign_view, map_ipc_handle};
 use crate::{Error, Kind, Result};
 
 /// What `_share_cuda_()` returns.
-pub struct Export<'a> {
+pub struct TorchExport<'a> {
     /// As the producer numbers its GPUs.
     pub ordinal: i32,
     /// `None` for a storage with no memory.
@@ -27,9 +27,9 @@ pub struct Export<'a> {
     pub event: Option<&'a [u8]>,
 }
 
-pub fn open(export: &Export, layout: Layout, receiver: &dyn Receiver) -> Result<Opened> {
-    let handle = export.handle.map(Handle::parse).transpose()?;
-    let slot = export.counter.map(|(name, number)| Slot::new(name, number)).transpose()?;
+pub fn open(export: &TorchExport, layout: Layout, receiver: &dyn Receiver) -> Result<Opened> {
+    let handle = export.handle.map(StorageHandle::parse).transpose()?;
+    let slot = export.counter.map(|(name, number)| CounterSlot::new(name, number)).transpose()?;
     let event = export.event.map(<[u8; 64]>::try_from).transpose().map_err(|_| {
         error!(BadToken, "an event_handle is 64 bytes. Pass the one from _share_cuda_() as it is.")
     })?;
@@ -40,7 +40,7 @@ pub fn open(export: &Export, layout: Layout, receiver: &dyn Receiver) -> Result<
     let (element, tree) = (layout.dtype.size() as u64, Tree::of(layout));
     receiver.accept(&tree, &|_| true)?;
 
-    let (_attention, mut kept) = (reaper::attention()?, Kept::default());
+    let (_tidy, mut kept) = (reaper::tidy_guard()?, Kept::default());
     let (gpu, memory) = match &handle {
         Some(handle) => find(export.ordinal, |gpu| map(handle, slot.as_ref(), gpu, &mut kept))?,
         None => find(export.ordinal, |_| Ok(0..0))?,
@@ -97,18 +97,18 @@ fn find(
 }
 
 fn map(
-    handle: &Handle,
-    slot: Option<&Slot>,
+    handle: &StorageHandle,
+    slot: Option<&CounterSlot>,
     gpu: &'static Gpu,
     kept: &mut Kept,
 ) -> Result<Range<usize>> {
     match handle {
-        Handle::Allocation(raw) => {
+        StorageHandle::Allocation(raw) => {
             let segment = map_ipc_handle(raw, gpu)?;
             kept.segments.push(Arc::clone(&segment));
             Ok(segment.range.clone())
         }
-        Handle::Expandable(chunks) => {
+        StorageHandle::Expandable(chunks) => {
             let mapping = expandable::map(chunks, slot.map_or("".as_ref(), |slot| &slot.0), gpu)?;
             kept.others.push(Box::new(Arc::clone(&mapping)));
             Ok(mapping.range.clone())

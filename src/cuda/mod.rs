@@ -11,5 +11,5 @@ pub mod vmm;
 pub use device::{Gpu, Place, Scope, Uuid, spell_uuid};
 pub use driver::{Failure, driver_version, is_absent};
 pub use ipc_event::IpcEvent;
-pub use rows::LARGEST_PITCH;
+pub use rows::MAX_PITCH;
 pub use stream::{Address, DeviceWord, Event, Stream};

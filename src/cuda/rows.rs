@@ -11,7 +11,7 @@ use crate::Result;
 pub type Pitched = (usize, usize);
 
 /// `CU_DEVICE_ATTRIBUTE_MAX_PITCH` of every GPU that CUDA 12 supports.
-pub const LARGEST_PITCH: usize = i32::MAX as usize;
+pub const MAX_PITCH: usize = i32::MAX as usize;
 
 impl Stream {
     /// Enqueues a copy of `height` rows of `width` bytes. Neither pitch is less than `width`.

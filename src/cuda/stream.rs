@@ -9,7 +9,7 @@ use cudarc::driver::sys::{
 
 use super::driver::call;
 use super::{Failure, Gpu, Place, Scope};
-use crate::os::Patience;
+use crate::os::Deadline;
 use crate::{Error, Result};
 
 const LEGACY: usize = 1;
@@ -117,8 +117,8 @@ impl Stream {
     }
 
     /// Waits for the stream's work so far. False at the deadline.
-    pub fn finish(self, scope: &Scope, patience: Patience) -> Result<bool> {
-        self.mark(scope)?.wait(patience)
+    pub fn finish(self, scope: &Scope, deadline: Deadline) -> Result<bool> {
+        self.mark(scope)?.wait(deadline)
     }
 
     /// An event that passes when the stream's work so far has finished.
@@ -217,8 +217,8 @@ impl Event {
     }
 
     /// False at the deadline.
-    pub fn wait(&self, patience: Patience) -> Result<bool> {
-        Ok(patience.until(|| Ok(self.has_passed()?.then_some(())))?.is_some())
+    pub fn wait(&self, deadline: Deadline) -> Result<bool> {
+        Ok(deadline.until(|| Ok(self.has_passed()?.then_some(())))?.is_some())
     }
 
     /// After a fault such as an illegal address, every query in a context reports it.

@@ -8,6 +8,6 @@ mod word;
 
 use std::sync::atomic;
 
-pub use page::{Page, file_of};
-pub use signals::Signals;
+pub use page::{FencePage, file_of};
+pub use signals::OwnFences;
 pub use word::Progress;

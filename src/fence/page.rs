@@ -24,14 +24,14 @@ pub fn file_of(owner: PeerId) -> Option<Arc<Fd>> {
     files().get(&owner)?.upgrade()
 }
 
-pub struct Page {
+pub struct FencePage {
     pub file: Arc<Fd>,
     map: Arc<Mmap>,
     /// Made when a stream first needs it. Nothing that releases a wait takes this lock.
     registration: Mutex<Option<Registration>>,
 }
 
-impl Page {
+impl FencePage {
     pub fn create(owner: PeerId) -> Result<Self> {
         Self::open(owner, pages::create("cudashare-fences", BYTES)?)
     }

@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 
-use super::{Page, Progress, word};
+use super::{FencePage, Progress, word};
 use crate::Result;
 use crate::cuda::{Event, Gpu, Scope, Stream};
 use crate::manifest::{FENCE_WORDS, Fence, PeerId};
-use crate::os::{Mutex, Patience};
+use crate::os::{Deadline, Mutex};
 
 #[derive(Default)]
-struct Book {
+struct Rentals {
     /// Words with the last value that landed in them.
     free: Vec<Fence>,
     pending: VecDeque<(Fence, &'static Gpu)>,
@@ -17,9 +17,9 @@ struct Book {
     fresh: u32,
 }
 
-impl Book {
+impl Rentals {
     /// Takes back the words of writes that have landed. A failed word is never used again.
-    fn collect(&mut self, page: &Page) {
+    fn collect(&mut self, page: &FencePage) {
         self.pending.retain(|&(fence, _)| {
             let progress = page.progress(fence);
             self.free.extend((progress == Progress::Finished).then_some(fence));
@@ -27,7 +27,7 @@ impl Book {
         });
     }
 
-    fn rent(&mut self, page: &Page) -> Option<Fence> {
+    fn rent(&mut self, page: &FencePage) -> Option<Fence> {
         let oldest = self.pending.front().map(|&(fence, _)| page.progress(fence));
         let exhausted = self.fresh as usize == FENCE_WORDS;
         if self.free.is_empty() && (exhausted || oldest != Some(Progress::Pending)) {
@@ -42,21 +42,21 @@ impl Book {
     }
 }
 
-pub struct Signals {
-    pub page: Page,
-    book: Mutex<Book>,
+pub struct OwnFences {
+    pub page: FencePage,
+    book: Mutex<Rentals>,
 }
 
-impl Signals {
+impl OwnFences {
     pub fn create(owner: PeerId) -> Result<Self> {
-        Ok(Self { page: Page::create(owner)?, book: Mutex::default() })
+        Ok(Self { page: FencePage::create(owner)?, book: Mutex::default() })
     }
 
     /// A fence that passes when the stream's work so far has finished. Its write is enqueued
     /// before anyone learns of it, so a wait on it never depends on this process's CPU again.
     pub fn signal(&self, scope: &Scope, stream: Stream) -> Result<Fence> {
         let rent = || Ok(self.book.lock().rent(&self.page));
-        let fence = Patience::FOREVER.until(rent)?.expect("it waits for ever");
+        let fence = Deadline::FOREVER.until(rent)?.expect("it waits for ever");
         let located = self.page.locate(scope.gpu, fence);
         let written = located.and_then(|word| stream.write_word(scope, word, fence.value));
         let mut book = self.book.lock();

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, MutexGuard};
 
-use crate::channel::{DEFAULT_DEPTH, Frame, Options, Reader, Writer};
+use crate::channel::{DEFAULT_DEPTH, Frame, Reader, ReaderOptions, Writer};
 use crate::manifest::{Name, Pattern};
-use crate::os::{Mutex, Patience, PerProcess};
+use crate::os::{Deadline, Mutex, PerProcess};
 use crate::share::{Receiver, TIME_TO_APPEAR};
 use crate::{Kind, Result};
 
@@ -35,7 +35,7 @@ pub fn writer(name: Name, depth: Option<i64>) -> Result<Writer> {
 /// The operators' reader of that name or pattern. A new one waits for its writer.
 pub fn reader(
     name: Pattern,
-    options: Option<Options>,
+    options: Option<ReaderOptions>,
     timeout: Option<f64>,
 ) -> Result<Arc<Reader>> {
     let known = readers().get(&name).cloned();
@@ -56,13 +56,13 @@ pub fn reader(
 
 /// A `timeout` covers the wait for a writer to appear, too.
 pub fn recv(name: Pattern, timeout: Option<f64>, receiver: &dyn Receiver) -> Result<Box<Frame>> {
-    let patience = Patience::seconds("timeout", timeout)?;
-    reader(name, None, timeout)?.recv(timeout.map(|_| patience.left().as_secs_f64()), receiver)
+    let deadline = Deadline::seconds("timeout", timeout)?;
+    reader(name, None, timeout)?.recv(timeout.map(|_| deadline.left().as_secs_f64()), receiver)
 }
 
 /// Closes the reader and the writer of that name, as far as there are any.
 pub fn close(name: &Pattern) -> Result<()> {
     let reader = readers().remove(name);
     reader.inspect(|reader| reader.close());
-    name.exact().and_then(Writer::find).map_or(Ok(()), |writer| writer.close(Patience::FOREVER))
+    name.exact().and_then(Writer::find).map_or(Ok(()), |writer| writer.close(Deadline::FOREVER))
 }

@@ -8,7 +8,7 @@ use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 
 use super::Libtorch;
-use crate::os::{Fd, Patience};
+use crate::os::{Deadline, Fd};
 use crate::{Doing, Result};
 
 const SOURCES: [(&str, &str); 2] = [
@@ -82,7 +82,7 @@ pub(super) fn cached(torch: &Libtorch) -> Result<PathBuf> {
     let lock = fs::create_dir_all(&directory).and_then(|()| Fd::open(open)).map_err(|cause| {
         error!(Unsupported, "one cannot be built in {directory:?}: {cause}. Set XDG_CACHE_HOME.")
     })?;
-    Patience::FOREVER.until(|| match flock(&lock, FlockOperation::NonBlockingLockExclusive) {
+    Deadline::FOREVER.until(|| match flock(&lock, FlockOperation::NonBlockingLockExclusive) {
         Err(Errno::AGAIN) => Ok(None),
         other => other.map(Some).doing(format_args!("lock {directory:?}")),
     })?;

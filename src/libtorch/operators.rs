@@ -12,8 +12,8 @@ use super::{Shim, channels, stream};
 use crate::Result;
 use crate::channel;
 use crate::cuda::Place;
-use crate::manifest::{Layout, Name, Node, Pattern, Source};
-use crate::share::{self, Handle, Opened, Options, Value};
+use crate::manifest::{Layout, Name, Node, Pattern, TokenOrName};
+use crate::share::{self, LocalValue, Opened, ShareOptions, ViewHandle};
 use crate::status::{guard, last_error, write_text};
 
 pub static CORE: Core = Core {
@@ -51,16 +51,16 @@ unsafe fn layout(raw: &Dense) -> Result<Layout> {
     ))
 }
 
-unsafe fn value(tensor: Opaque) -> Result<Value> {
+unsafe fn value(tensor: Opaque) -> Result<LocalValue> {
     // SAFETY: the operator's argument outlives the call.
     let (layout, storage) = unsafe { Shim::get()?.describe(tensor) }?;
-    let mut value = Value::default();
+    let mut value = LocalValue::default();
     value.push_tensor(layout, storage);
     Ok(value)
 }
 
-unsafe fn dict(entries: &Entries) -> Result<Value> {
-    let (shim, mut value) = (Shim::get()?, Value::default());
+unsafe fn dict(entries: &Entries) -> Result<LocalValue> {
+    let (shim, mut value) = (Shim::get()?, LocalValue::default());
     value.tree.nodes.push(Node::Dict(entries.count.try_into().unwrap_or(u32::MAX)));
     // SAFETY: as above.
     unsafe {
@@ -110,19 +110,19 @@ unsafe fn give_dict(Opened { tree, views }: Opened, sink: &Sink) -> Result<()> {
 }
 
 unsafe fn share_value(
-    value: Value,
+    value: LocalValue,
     (readers, ttl, copy): (Option<&i64>, Option<&f64>, Option<&bool>),
     token: TextBuffer,
 ) -> Result<()> {
     let (readers, ttl, copy) = (readers.copied(), ttl.copied(), copy.copied());
-    let options = Options { readers, ttl, copy, readonly: false };
+    let options = ShareOptions { readers, ttl, copy, readonly: false };
     let text = share::share(value, options, &stream::current)?.text();
     // SAFETY: the shim passes a buffer, which every token fits.
     unsafe { write_text(&text, token.cast()) };
     Ok(())
 }
 
-unsafe fn send_value(channel: Text, value: Value) -> Result<u64> {
+unsafe fn send_value(channel: Text, value: LocalValue) -> Result<u64> {
     // SAFETY: the operator's argument outlives the call.
     let (shim, writer) = (Shim::get()?, channels::writer(unsafe { name(channel) }?, None)?);
     writer.send(value, None, None, None, &|gpu| shim.current_stream(gpu))
@@ -130,7 +130,7 @@ unsafe fn send_value(channel: Text, value: Value) -> Result<u64> {
 
 unsafe extern "C" fn release(view: Opaque) {
     // SAFETY: `Shim::storage` boxed it, and a storage's deleter runs once.
-    let handle = unsafe { Box::from_raw(view.cast::<Handle>()) };
+    let handle = unsafe { Box::from_raw(view.cast::<ViewHandle>()) };
     stream::note_current(&handle);
 }
 
@@ -159,7 +159,7 @@ unsafe extern "C" fn share_dict(
 unsafe extern "C" fn open_dict(source: Text, timeout: Option<&f64>, sink: &Sink) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        let source = Source::parse(slice(source.data, source.size))?;
+        let source = TokenOrName::parse(slice(source.data, source.size))?;
         give_dict(share::open(&source, timeout.copied(), &Wanted::Dict)?, sink)
     })
 }
@@ -167,7 +167,7 @@ unsafe extern "C" fn open_dict(source: Text, timeout: Option<&f64>, sink: &Sink)
 unsafe extern "C" fn open(source: Text, timeout: Option<&f64>, result: *mut Opaque) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        let source = Source::parse(slice(source.data, source.size))?;
+        let source = TokenOrName::parse(slice(source.data, source.size))?;
         give(share::open(&source, timeout.copied(), &Wanted::Tensor)?, result)
     })
 }
@@ -238,8 +238,9 @@ unsafe extern "C" fn open_writer(channel: Text, depth: i64) -> c_int {
 unsafe extern "C" fn open_reader(channel: Text, mode: Text, reconnect: bool) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        let mode = channel::Options::mode(&String::from_utf8_lossy(slice(mode.data, mode.size)))?;
-        let options = channel::Options { mode, reconnect, ..Default::default() };
+        let mode =
+            channel::ReaderOptions::mode(&String::from_utf8_lossy(slice(mode.data, mode.size)))?;
+        let options = channel::ReaderOptions { mode, reconnect, ..Default::default() };
         channels::reader(pattern(channel)?, Some(options), None).map(drop)
     })
 }

@@ -18,19 +18,19 @@ static SHIM: OnceLock<Shim> = OnceLock::new();
 
 /// A program that links tch has its shim built in, so it needs no compiler where it runs.
 #[cfg(feature = "tch")]
-const LINKED: Option<tables::Start> = {
+const LINKED: Option<tables::ShimStart> = {
     unsafe extern "C" {
-        fn cudashare_shim_start(core: &'static tables::Core) -> Option<&'static tables::Shim>;
+        fn cudashare_shim_start(core: &'static tables::Core) -> Option<&'static tables::ShimCalls>;
     }
     Some(cudashare_shim_start)
 };
 #[cfg(not(feature = "tch"))]
-const LINKED: Option<tables::Start> = None;
+const LINKED: Option<tables::ShimStart> = None;
 
 pub struct Shim {
     pub torch: Libtorch,
     pub path: PathBuf,
-    pub(super) calls: &'static tables::Shim,
+    pub(super) calls: &'static tables::ShimCalls,
     /// By this libtorch's number for each: its own name, and our dtype if we have one.
     pub(super) scalar_types: Vec<(String, Option<Dtype>)>,
 }
@@ -105,15 +105,16 @@ impl Shim {
         let start = unsafe {
             let library =
                 Library::open(Some(path), RTLD_NOW | RTLD_LOCAL).map_err(|e| unusable(&e))?;
-            let start =
-                *library.get::<tables::Start>("cudashare_shim_start").map_err(|e| unusable(&e))?;
+            let start = *library
+                .get::<tables::ShimStart>("cudashare_shim_start")
+                .map_err(|e| unusable(&e))?;
             library.into_raw();
             start
         };
         Self::start(torch, path, start)
     }
 
-    fn start(torch: &Libtorch, path: &Path, start: tables::Start) -> Result<Self> {
+    fn start(torch: &Libtorch, path: &Path, start: tables::ShimStart) -> Result<Self> {
         // SAFETY: the table lives for ever, and the shim checks its version first.
         let Some(calls) = (unsafe { start(&operators::CORE) }) else {
             bail!(

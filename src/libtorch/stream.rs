@@ -9,7 +9,7 @@ use super::loaded_symbol;
 use crate::Result;
 use crate::cuda::{Gpu, Stream};
 use crate::os::PerProcess;
-use crate::share::Handle;
+use crate::share::ViewHandle;
 
 /// `c10::cuda::CUDAStream`: a device and an id, returned in two registers.
 #[derive(Clone, Copy)]
@@ -80,7 +80,7 @@ impl Drop for Switch {
 }
 
 /// What a deleter does before it drops its handle: the lease must outlast this stream's work too.
-pub fn note_current(handle: &Handle) {
+pub fn note_current(handle: &ViewHandle) {
     if let (Some(view), Some(_)) = (handle.live(), CALLS.get())
         && let Some(Ok(stream)) = view.place.gpu().map(current)
     {

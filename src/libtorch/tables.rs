@@ -5,11 +5,11 @@ use std::ffi::{c_char, c_int, c_void};
 pub const VERSION: u32 = 3;
 pub const TOKEN_CAPACITY: usize = 513;
 
-/// A `c10::TensorImpl`, a `c10::Storage`, a Python object or a boxed `Handle`.
+/// A `c10::TensorImpl`, a `c10::Storage`, a Python object or a boxed `ViewHandle`.
 pub type Opaque = *mut c_void;
 
 #[repr(C)]
-pub struct Layout {
+pub struct TorchLayout {
     pub scalar_type: i32,
     pub conjugate: bool,
     pub negative: bool,
@@ -93,15 +93,15 @@ pub struct Core {
 }
 
 #[repr(C)]
-pub struct Shim {
+pub struct ShimCalls {
     pub last_error: unsafe extern "C" fn() -> *const c_char,
     pub scalar_type_name: unsafe extern "C" fn(i32) -> *const c_char,
-    pub describe: unsafe extern "C" fn(Opaque, *mut Layout, *mut Bytes, *mut Opaque) -> c_int,
+    pub describe: unsafe extern "C" fn(Opaque, *mut TorchLayout, *mut Bytes, *mut Opaque) -> c_int,
     pub prepare_gpu: unsafe extern "C" fn(*mut i32) -> c_int,
     pub make_storage: unsafe extern "C" fn(*const Bytes, *mut Opaque) -> c_int,
-    pub make_tensor: unsafe extern "C" fn(Opaque, *const Layout, *mut Opaque) -> c_int,
+    pub make_tensor: unsafe extern "C" fn(Opaque, *const TorchLayout, *mut Opaque) -> c_int,
     pub to_python: unsafe extern "C" fn(Opaque, Opaque, *mut Opaque) -> c_int,
     pub drop_storage: unsafe extern "C" fn(Opaque),
 }
 
-pub type Start = unsafe extern "C" fn(&'static Core) -> Option<&'static Shim>;
+pub type ShimStart = unsafe extern "C" fn(&'static Core) -> Option<&'static ShimCalls>;

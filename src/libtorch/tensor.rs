@@ -12,7 +12,7 @@ use super::tables::{self, Opaque};
 use super::{Shim, loaded_symbol, stream};
 use crate::cuda::{Gpu, Place, Stream};
 use crate::manifest::{Dims, Dtype, Layout, Tree};
-use crate::share::{Handle, Storage};
+use crate::share::{Storage, ViewHandle};
 use crate::{Error, Result};
 
 /// `what` is a phrase such as "a sparse tensor".
@@ -60,7 +60,7 @@ pub struct Described {
     pub range: Range<usize>,
     pub storage: TorchStorage,
     /// Set where we made the storage.
-    pub view: Option<Handle>,
+    pub view: Option<ViewHandle>,
 }
 
 impl Drop for TorchStorage {
@@ -134,7 +134,7 @@ impl Shim {
     pub unsafe fn describe(&'static self, tensor: Opaque) -> Result<(Layout, Storage)> {
         // SAFETY: the caller's promise.
         let Described { layout, place, range, storage, view } = unsafe { self.inspect(tensor) }?;
-        let storage = match view.as_ref().and_then(Handle::live) {
+        let storage = match view.as_ref().and_then(ViewHandle::live) {
             Some(view) => Storage::of(Arc::clone(view)),
             // SAFETY: the storage keeps its bytes.
             None => unsafe { Storage::new(place, range, Box::new(storage)) },
@@ -166,13 +166,14 @@ impl Shim {
             };
             let (place, range) =
                 (Place::from_ordinal(bytes.device)?, bytes.data..bytes.data + bytes.size);
-            let view = bytes.view.cast::<Handle>().as_ref().filter(|view| view.live().is_some());
+            let view =
+                bytes.view.cast::<ViewHandle>().as_ref().filter(|view| view.live().is_some());
             Ok(Described { layout, place, range, view: view.cloned(), storage: held })
         }
     }
 
     /// A storage whose deleter drops the handle.
-    pub fn storage(&'static self, view: Handle) -> Result<TorchStorage> {
+    pub fn storage(&'static self, view: ViewHandle) -> Result<TorchStorage> {
         let (data, size, device) = (view.range.start, view.range.len(), view.place.ordinal());
         let bytes =
             tables::Bytes { data, size, device, view: Box::into_raw(Box::new(view)).cast() };
@@ -185,7 +186,7 @@ impl Shim {
     /// A new `c10::TensorImpl`, which the caller owns. The layout has passed `accept`.
     pub fn tensor(&self, storage: &TorchStorage, layout: &Layout) -> Result<Opaque> {
         let strides: Dims = layout.strides.iter().map(|&stride| stride.max(0)).collect();
-        let raw = tables::Layout {
+        let raw = tables::TorchLayout {
             scalar_type: self.scalar_type(&layout.dtype).expect("`accept` has checked it"),
             conjugate: layout.conjugate,
             negative: layout.negative,

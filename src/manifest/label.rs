@@ -5,7 +5,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::{Few, Node, Tree};
 use crate::Result;
 
-const LARGEST_META: usize = 64 << 10;
+const MAX_META: usize = 64 << 10;
 /// The encoding of one node, which is `None`, and no tensors.
 const NO_META: [u8; 3] = [1, 1, 0];
 
@@ -74,7 +74,7 @@ fn check_meta(meta: &Tree) -> Result<(), String> {
         return Err("it holds a tensor".into());
     }
     match postcard::serialize_with_flavor(meta, postcard::ser_flavors::Size::default()) {
-        Ok(size) if size <= LARGEST_META => meta.check(|_| None),
+        Ok(size) if size <= MAX_META => meta.check(|_| None),
         size => Err(format!("it takes {} bytes, and the limit is 64 KiB", size.unwrap_or(0))),
     }
 }

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::{Dtype, at_most};
 
-pub const MOST_DIMENSIONS: usize = 64;
+pub const MAX_DIMENSIONS: usize = 64;
 pub type Dims = SmallVec<[i64; 4]>;
 
 /// Strides and the offset count elements.
@@ -15,9 +15,9 @@ pub type Dims = SmallVec<[i64; 4]>;
 pub struct Layout {
     pub storage: u32,
     pub dtype: Dtype,
-    #[serde(deserialize_with = "at_most::<_, _, MOST_DIMENSIONS>")]
+    #[serde(deserialize_with = "at_most::<_, _, MAX_DIMENSIONS>")]
     pub shape: Dims,
-    #[serde(deserialize_with = "at_most::<_, _, MOST_DIMENSIONS>")]
+    #[serde(deserialize_with = "at_most::<_, _, MAX_DIMENSIONS>")]
     pub strides: Dims,
     pub offset: i64,
     /// The values are the complex conjugates of what memory holds.
@@ -52,7 +52,7 @@ impl Layout {
     /// The bytes that its elements reach, counted from the storage's start. Empty if it has none.
     pub fn reach(&self) -> Result<Range<i64>, String> {
         let Self { shape, strides, .. } = self;
-        if shape.len() > MOST_DIMENSIONS {
+        if shape.len() > MAX_DIMENSIONS {
             return Err(format!("a tensor has {} dimensions, and the limit is 64", shape.len()));
         }
         if shape.len() != strides.len() {

@@ -17,16 +17,16 @@ use smallvec::SmallVec;
 use bounded::at_most;
 pub use dtype::{DlType, Dtype};
 pub use label::{Label, Meta};
-pub use layout::{Dims, Layout, MOST_DIMENSIONS};
-pub use name::{Name, Pattern, Source, decode_text};
+pub use layout::{Dims, Layout, MAX_DIMENSIONS};
+pub use name::{Name, Pattern, TokenOrName, decode_text};
 pub use token::{EntryId, PeerId, Token};
-pub use tree::{DEEPEST, MOST_LEAVES, MOST_NODES, Node, Reach, Tree};
+pub use tree::{MAX_DEPTH, MAX_LEAVES, MAX_NODES, Node, Reach, Tree};
 
 use crate::Result;
 
 /// The version of tokens, messages and shared pages.
 pub const WIRE_VERSION: u32 = 1;
-pub const LARGEST_MANIFEST: usize = 64 << 20;
+pub const MAX_MANIFEST: usize = 64 << 20;
 /// Words in a process's fence page.
 pub const FENCE_WORDS: usize = 8192;
 
@@ -37,22 +37,22 @@ pub type Few<T> = SmallVec<[T; 1]>;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
     #[serde(deserialize_with = "at_most::<_, _, 256>")]
-    pub devices: Few<Device>,
+    pub devices: Few<GpuRef>,
     /// The first owners' entries for memory that is shared onward. The reader holds them too.
-    #[serde(deserialize_with = "at_most::<_, _, MOST_LEAVES>")]
+    #[serde(deserialize_with = "at_most::<_, _, MAX_LEAVES>")]
     pub origins: Few<EntryId>,
     /// Earlier owners' fences that had not passed, so that the reader learns if one never does.
-    #[serde(deserialize_with = "at_most::<_, _, MOST_LEAVES>")]
+    #[serde(deserialize_with = "at_most::<_, _, MAX_LEAVES>")]
     pub inherited: Few<(PeerId, Fence)>,
-    #[serde(deserialize_with = "at_most::<_, _, MOST_LEAVES>")]
+    #[serde(deserialize_with = "at_most::<_, _, MAX_LEAVES>")]
     pub segments: Few<SegmentRef>,
-    #[serde(deserialize_with = "at_most::<_, _, MOST_LEAVES>")]
+    #[serde(deserialize_with = "at_most::<_, _, MAX_LEAVES>")]
     pub storages: Few<StorageRef>,
     pub tree: Tree,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Device {
+pub struct GpuRef {
     #[serde(with = "serde_bytes")]
     pub uuid: [u8; 16],
     /// `None` where the owner's stream had no work left.
@@ -132,7 +132,7 @@ impl Body {
         let checked = body.and_then(|body| match &body {
             Self::Inline(manifest) => manifest.check().map(|()| body),
             Self::Frame(manifest, label) => manifest.check().and(label.check()).map(|()| body),
-            Self::Spilled { size, .. } if *size > LARGEST_MANIFEST as u64 => {
+            Self::Spilled { size, .. } if *size > MAX_MANIFEST as u64 => {
                 Err(format!("it takes {size} bytes, and the limit is 64 MiB"))
             }
             Self::Spilled { .. } => Ok(body),

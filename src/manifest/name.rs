@@ -9,7 +9,7 @@ use super::Token;
 use super::token::PREFIX;
 use crate::Result;
 
-const LONGEST: usize = 200;
+const MAX_LENGTH: usize = 200;
 
 /// Reads UTF-8, or UTF-16 with a byte-order mark, as Windows PowerShell saves it.
 pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
@@ -38,7 +38,7 @@ impl Name {
         decode_text(bytes).and_then(|text| Self::check(trim(&text))).map_err(|why| {
             error!(
                 InvalidArgument,
-                "this is not a valid name: {why}. A name is 1 to {LONGEST} bytes of printable \
+                "this is not a valid name: {why}. A name is 1 to {MAX_LENGTH} bytes of printable \
                  text with no \"*\", such as \"camera/left\"."
             )
         })
@@ -48,7 +48,7 @@ impl Name {
         let unprintable = |c: char| c.is_control() || matches!(c, '\u{2028}' | '\u{2029}');
         if text.is_empty() {
             Err("it is empty".into())
-        } else if text.len() > LONGEST {
+        } else if text.len() > MAX_LENGTH {
             Err(format!("it is {} bytes long", text.len()))
         } else if let Some(c) = text.chars().find(|&c| unprintable(c) || c == '*') {
             Err(format!("{text:?} contains {c:?}"))
@@ -92,7 +92,7 @@ impl Pattern {
             Ok(_) => Ok(Self(Name(text.into()))),
             Err(why) => bail!(
                 InvalidArgument,
-                "this is not a valid name or pattern: {why}. Give 1 to {LONGEST} bytes of \
+                "this is not a valid name or pattern: {why}. Give 1 to {MAX_LENGTH} bytes of \
                  printable text, such as \"camera/left\" or \"camera/*\"."
             ),
         }
@@ -124,12 +124,12 @@ impl fmt::Display for Pattern {
 
 /// What `open` takes.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Source {
+pub enum TokenOrName {
     Token(Token),
     Name(Name),
 }
 
-impl Source {
+impl TokenOrName {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let name = match decode_text(bytes).as_deref().map(trim) {
             Ok(text) if text.starts_with(PREFIX) => return Token::parse(text).map(Self::Token),

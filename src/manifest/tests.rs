@@ -8,7 +8,7 @@ fn sample() -> Manifest {
     let id = SegmentId { owner: PeerId([7; 16]), serial: 3 };
     let route = Route::Ipc { handle: [9; 64], pid: 1 };
     Manifest {
-        devices: [Device { uuid: [1; 16], fence: Some(Fence { word: 2, value: 5 }) }].into(),
+        devices: [GpuRef { uuid: [1; 16], fence: Some(Fence { word: 2, value: 5 }) }].into(),
         segments: [SegmentRef { id, route, readonly: false }].into(),
         storages: [StorageRef {
             device: Some(0),
@@ -77,13 +77,13 @@ proptest! {
     #[test]
     fn any_token_reads_back(owner: [u8; 16], index: u32, generation: u32, directory: u32) {
         let token = Token { entry: EntryId { owner: PeerId(owner), index, generation }, directory };
-        prop_assert_eq!(Source::parse(token.text().as_bytes()).unwrap(), Source::Token(token));
+        prop_assert_eq!(TokenOrName::parse(token.text().as_bytes()).unwrap(), TokenOrName::Token(token));
     }
 
     #[test]
     fn random_text_after_the_prefix_is_no_token(text in "[0-9:]{0,3}\\PC{0,50}") {
         let text = format!("cudashare:{text}");
-        prop_assert!(Source::parse(text.as_bytes()).is_err());
+        prop_assert!(TokenOrName::parse(text.as_bytes()).is_err());
     }
 
     #[test]

@@ -8,13 +8,13 @@ use smallvec::smallvec;
 use super::bounded::bounded;
 use super::{Few, Layout, at_most};
 
-pub const MOST_LEAVES: usize = 1_000_000;
+pub const MAX_LEAVES: usize = 1_000_000;
 /// Leaves, keys and containers together.
-pub const MOST_NODES: usize = 4 * MOST_LEAVES;
+pub const MAX_NODES: usize = 4 * MAX_LEAVES;
 /// A dimension takes 2 bytes in a manifest and 16 once decoded, so the size limit is not enough.
-const MOST_DIMENSIONS_IN_ALL: usize = 8 * MOST_LEAVES;
+const MAX_DIMENSIONS_IN_ALL: usize = 8 * MAX_LEAVES;
 /// Levels of containers.
-pub const DEEPEST: usize = 32;
+pub const MAX_DEPTH: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Node {
@@ -37,7 +37,7 @@ pub enum Node {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tree {
-    #[serde(deserialize_with = "at_most::<_, _, MOST_NODES>")]
+    #[serde(deserialize_with = "at_most::<_, _, MAX_NODES>")]
     pub nodes: Few<Node>,
     #[serde(deserialize_with = "tensors")]
     pub tensors: Few<Layout>,
@@ -45,9 +45,9 @@ pub struct Tree {
 
 fn tensors<'de, D: Deserializer<'de>>(input: D) -> Result<Few<Layout>, D::Error> {
     let mut dimensions = 0;
-    bounded(input, MOST_LEAVES, |tensor: &Layout| {
+    bounded(input, MAX_LEAVES, |tensor: &Layout| {
         dimensions += tensor.shape.len().max(tensor.strides.len());
-        dimensions <= MOST_DIMENSIONS_IN_ALL
+        dimensions <= MAX_DIMENSIONS_IN_ALL
     })
 }
 
@@ -59,13 +59,13 @@ pub struct Reach {
     pub widest: usize,
 }
 
-struct Walk<'a> {
+struct TreeCheck<'a> {
     nodes: std::slice::Iter<'a, Node>,
     leaves: usize,
     tensors: usize,
 }
 
-impl Walk<'_> {
+impl TreeCheck<'_> {
     fn item(&mut self, level: usize, is_key: bool) -> Result<(), String> {
         let (count, keyed) = match *self.nodes.next().ok_or("the tree is cut off")? {
             Node::Tensor | Node::List(_) | Node::Dict(_) if is_key => {
@@ -79,8 +79,8 @@ impl Walk<'_> {
                 return Ok(());
             }
         };
-        if level == DEEPEST {
-            return Err(format!("the tree is more than {DEEPEST} levels deep"));
+        if level == MAX_DEPTH {
+            return Err(format!("the tree is more than {MAX_DEPTH} levels deep"));
         }
         for _ in 0..count {
             if keyed {
@@ -116,12 +116,12 @@ impl Tree {
 
     /// Checks the structure, the limits, and that each tensor lies within its storage.
     pub fn check(&self, storage_size: impl Fn(usize) -> Option<u64>) -> Result<(), String> {
-        let mut walk = Walk { nodes: self.nodes.iter(), leaves: 0, tensors: 0 };
+        let mut walk = TreeCheck { nodes: self.nodes.iter(), leaves: 0, tensors: 0 };
         walk.item(0, false)?;
-        if walk.leaves > MOST_LEAVES {
+        if walk.leaves > MAX_LEAVES {
             return Err(format!("the tree has {} leaves, and the limit is 1,000,000", walk.leaves));
         }
-        if self.tensors.iter().map(|t| t.shape.len()).sum::<usize>() > MOST_DIMENSIONS_IN_ALL {
+        if self.tensors.iter().map(|t| t.shape.len()).sum::<usize>() > MAX_DIMENSIONS_IN_ALL {
             return Err("its tensors have more than 8,000,000 dimensions in all".into());
         }
         if walk.nodes.len() != 0 || walk.tensors != self.tensors.len() {

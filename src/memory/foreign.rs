@@ -18,13 +18,13 @@ use crate::{Error, Result};
 
 /// Chunks of expandable segments by buffer id. Exporting one takes most of a millisecond.
 #[derive(Default)]
-struct Chunks {
+struct ExportedChunks {
     parts: BTreeMap<u64, Weak<Part>>,
     runs: BTreeMap<Vec<u64>, SegmentId>,
 }
 
-fn chunks() -> MutexGuard<'static, Chunks> {
-    static CHUNKS: PerProcess<Mutex<Chunks>> = PerProcess::new();
+fn chunks() -> MutexGuard<'static, ExportedChunks> {
+    static CHUNKS: PerProcess<Mutex<ExportedChunks>> = PerProcess::new();
     CHUNKS.get_or(Mutex::default).lock()
 }
 

@@ -10,7 +10,7 @@ mod segment;
 
 pub use foreign::export_foreign;
 pub use import::import;
-pub use pool::Block;
+pub use pool::PoolBlock;
 pub use scratch::Scratch;
 pub use segment::{Part, Role, Segment};
 

@@ -16,7 +16,7 @@ use crate::os::{Mutex, PerProcess};
 
 const SMALLEST_BLOCK: usize = 512;
 const SEGMENT_STEP: usize = 2 << 20;
-const LARGEST_BLOCK: usize = 1 << 46;
+const MAX_BLOCK: usize = 1 << 46;
 
 /// Free blocks by ordinal and size, the latest last, so that spare segments fall idle.
 type FreeLists = BTreeMap<(i32, usize), Vec<(SegmentId, usize)>>;
@@ -34,7 +34,7 @@ pub(super) fn forget_trimmed() {
 }
 
 /// Part of a pooled segment. Dropping it frees it at once, so GPU work on it must have finished.
-pub struct Block {
+pub struct PoolBlock {
     pub segment: Arc<Segment>,
     pub offset: usize,
     size: usize,
@@ -42,20 +42,20 @@ pub struct Block {
 
 /// Refuses a size that rounding up could overflow.
 pub(super) fn possible(size: usize) -> Result<usize> {
-    if size >= LARGEST_BLOCK {
+    if size >= MAX_BLOCK {
         bail!(InvalidArgument, "{size} bytes is more memory than any machine has");
     }
     Ok(size)
 }
 
 fn block_size(size: usize) -> usize {
-    match size.min(LARGEST_BLOCK) {
+    match size.min(MAX_BLOCK) {
         small if small <= SEGMENT_STEP / 2 => small.next_power_of_two().max(SMALLEST_BLOCK),
         large => large.next_multiple_of(SEGMENT_STEP),
     }
 }
 
-impl Block {
+impl PoolBlock {
     /// A free block of at least `size` bytes and not much more, if there is one.
     pub fn reuse(place: Place, size: usize) -> Option<Self> {
         let (ordinal, least) = (place.ordinal(), block_size(size));
@@ -86,7 +86,7 @@ impl Block {
     }
 }
 
-impl Drop for Block {
+impl Drop for PoolBlock {
     fn drop(&mut self) {
         let key = (self.segment.place.ordinal(), self.size);
         free_lists().entry(key).or_default().push((self.segment.id, self.offset));

@@ -5,11 +5,11 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use super::{Mutex, Patience, PerProcess};
+use super::{Deadline, Mutex, PerProcess};
 
 const CLOSED: u32 = 1 << 31;
 /// A chore can be stuck behind a kernel that never ends; that must not hang the exit.
-const LONGEST_WAIT: Duration = Duration::from_secs(2);
+const MAX_WAIT: Duration = Duration::from_secs(2);
 
 /// For chores that may take the GIL. Python's `atexit` closes it.
 pub static INTERPRETER: Gate = Gate(PerProcess::new());
@@ -39,7 +39,7 @@ impl Gate {
             return;
         }
         let start = Instant::now();
-        while word.load(Ordering::Acquire) != CLOSED && start.elapsed() < LONGEST_WAIT {
+        while word.load(Ordering::Acquire) != CLOSED && start.elapsed() < MAX_WAIT {
             std::thread::sleep(Duration::from_micros(200));
         }
     }
@@ -49,8 +49,8 @@ type Flush = fn();
 static FLUSHES: PerProcess<Mutex<Vec<Flush>>> = PerProcess::new();
 
 /// How long a process that ends, or an object that is dropped, waits for its GPU work.
-pub fn patience() -> Patience {
-    Patience { deadline: 0 }.at_least(Duration::from_secs(10))
+pub fn deadline() -> Deadline {
+    Deadline::after(Duration::from_secs(10))
 }
 
 /// Has [`flush`] run this, which must bear being run again.

@@ -98,9 +98,9 @@ impl<T> Drop for Local<T> {
 }
 
 /// A lazy static that a forked child makes anew. It is never dropped.
-pub struct PerProcess<T: 'static>(AtomicPtr<Slot<T>>);
+pub struct PerProcess<T: 'static>(AtomicPtr<Instance<T>>);
 
-struct Slot<T> {
+struct Instance<T> {
     epoch: Epoch,
     value: OnceLock<T>,
     making: Mutex<()>,
@@ -112,7 +112,7 @@ impl<T: Send + Sync> PerProcess<T> {
         Self(AtomicPtr::new(ptr::null_mut()))
     }
 
-    fn slot(&self) -> &'static Slot<T> {
+    fn slot(&self) -> &'static Instance<T> {
         // Acquire pairs with the exchange in `replace`, which publishes the box.
         let seen = self.0.load(Ordering::Acquire);
         // SAFETY: the pointer is null or a leaked box.
@@ -121,8 +121,8 @@ impl<T: Send + Sync> PerProcess<T> {
     }
 
     #[cold]
-    fn replace(&self, stale: *mut Slot<T>) -> &'static Slot<T> {
-        let new = Slot { epoch: Epoch::now(), value: OnceLock::new(), making: Mutex::new(()) };
+    fn replace(&self, stale: *mut Instance<T>) -> &'static Instance<T> {
+        let new = Instance { epoch: Epoch::now(), value: OnceLock::new(), making: Mutex::new(()) };
         let new = Box::into_raw(Box::new(new));
         if self.0.compare_exchange(stale, new, Ordering::Release, Ordering::Relaxed).is_err() {
             // SAFETY: it lost the race, so no one else has seen it.

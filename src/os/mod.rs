@@ -16,5 +16,5 @@ pub mod trace;
 
 pub use fork::{Fd, Local, PerProcess};
 pub(crate) use log::debug;
-pub use patience::Patience;
+pub use patience::Deadline;
 pub use thread::Mutex;

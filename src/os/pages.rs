@@ -75,8 +75,8 @@ impl Mmap {
     }
 
     /// The mapping, which must be writable, as cells.
-    pub fn cells<T: Cell>(&self) -> &[T] {
-        // SAFETY: it is page-aligned and mapped while `self` lives; `Cell` promises the rest.
+    pub fn cells<T: AtomicCell>(&self) -> &[T] {
+        // SAFETY: it is page-aligned and mapped while `self` lives; `AtomicCell` promises the rest.
         unsafe { std::slice::from_raw_parts(self.address as *const T, self.size / size_of::<T>()) }
     }
 
@@ -100,11 +100,11 @@ impl Drop for Mmap {
 ///
 /// # Safety
 /// The type consists of atomic integers alone, and its size is a power of two up to a page.
-pub unsafe trait Cell: Sync {}
+pub unsafe trait AtomicCell: Sync {}
 // SAFETY: an atomic integer.
-unsafe impl Cell for AtomicU32 {}
+unsafe impl AtomicCell for AtomicU32 {}
 // SAFETY: an atomic integer.
-unsafe impl Cell for AtomicU64 {}
+unsafe impl AtomicCell for AtomicU64 {}
 
 /// A multiple of the page size on every architecture.
 const FIRST_CHUNK: usize = 64 << 10;
@@ -117,7 +117,7 @@ pub struct SharedArray<T, const N: usize> {
     cell: PhantomData<T>,
 }
 
-impl<T: Cell, const N: usize> SharedArray<T, N> {
+impl<T: AtomicCell, const N: usize> SharedArray<T, N> {
     const BYTES: usize = N * size_of::<T>();
 
     pub fn create(name: &str) -> Result<Self> {

@@ -31,31 +31,37 @@ pub fn now() -> u64 {
 
 /// The moment at which a call gives up.
 #[derive(Clone, Copy, Debug)]
-pub struct Patience {
-    pub deadline: u64,
+pub struct Deadline {
+    /// As [`now`] counts.
+    pub at: u64,
 }
 
-impl Patience {
-    pub const FOREVER: Self = Self { deadline: u64::MAX };
+impl Deadline {
+    pub const NOW: Self = Self { at: 0 };
+    pub const FOREVER: Self = Self { at: u64::MAX };
 
     /// From the argument called `argument`: seconds from now, or `None` for ever.
     pub fn seconds(argument: &str, seconds: Option<f64>) -> Result<Self> {
         match seconds {
             None => Ok(Self::FOREVER),
             // The cast saturates, so infinity is for ever.
-            Some(s) if s >= 0.0 => Ok(Self { deadline: now().saturating_add((s * 1e9) as u64) }),
+            Some(s) if s >= 0.0 => Ok(Self { at: now().saturating_add((s * 1e9) as u64) }),
             Some(s) => {
                 bail!(InvalidArgument, "{argument} must be 0 or more seconds, or None, not {s}")
             }
         }
     }
 
+    pub fn after(time: Duration) -> Self {
+        Self::NOW.at_least(time)
+    }
+
     pub fn at_least(self, least: Duration) -> Self {
-        Self { deadline: self.deadline.max(now() + least.as_nanos() as u64) }
+        Self { at: self.at.max(now() + least.as_nanos() as u64) }
     }
 
     pub fn left(self) -> Duration {
-        Duration::from_nanos(self.deadline.saturating_sub(now()))
+        Duration::from_nanos(self.at.saturating_sub(now()))
     }
 
     /// Polls until `ready` gives a value, or returns `None` at the deadline. A GPU's write wakes

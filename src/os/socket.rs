@@ -16,10 +16,10 @@ use rustix::net::{
 use super::Fd;
 
 /// Descriptors in one message. Linux allows 253.
-pub const MOST_FILES: usize = 128;
-const LONGEST_MESSAGE: usize = 4096;
+pub const MAX_FILES: usize = 128;
+const MAX_MESSAGE: usize = 4096;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MOST_FILES));
+const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_FILES));
 
 #[derive(Debug)]
 pub struct Socket(Fd);
@@ -84,7 +84,7 @@ impl Socket {
 
     /// The next message, cut off if it is too long. End-of-file reads as an empty one.
     pub fn receive(&self) -> Result<Message> {
-        let mut bytes = vec![0; LONGEST_MESSAGE];
+        let mut bytes = vec![0; MAX_MESSAGE];
         let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let mut files = Vec::new();

@@ -16,13 +16,13 @@ pub mod noted {
 
     use crate::os::patience::now;
 
-    const MOST_STEPS: usize = 4096;
+    const MAX_STEPS: usize = 4096;
 
     /// Its name, when it ended, and the core's allocations during it.
-    pub type Step = (&'static str, u64, u32);
+    pub type TracedStep = (&'static str, u64, u32);
 
     thread_local! {
-        static STEPS: RefCell<Vec<Step>> = RefCell::new(Vec::with_capacity(MOST_STEPS));
+        static STEPS: RefCell<Vec<TracedStep>> = RefCell::new(Vec::with_capacity(MAX_STEPS));
         static ALLOCATIONS: Cell<u32> = const { Cell::new(0) };
     }
 
@@ -48,14 +48,14 @@ pub mod noted {
     pub(super) fn step(name: &'static str) {
         let _ = STEPS.try_with(|steps| {
             let mut steps = steps.borrow_mut();
-            if steps.len() < MOST_STEPS {
+            if steps.len() < MAX_STEPS {
                 steps.push((name, now(), ALLOCATIONS.take()));
             }
         });
     }
 
     /// This thread's steps since the last call.
-    pub fn take() -> Vec<Step> {
+    pub fn take() -> Vec<TracedStep> {
         let steps = STEPS.with_borrow_mut(|steps| steps.split_off(0));
         ALLOCATIONS.set(0);
         steps

@@ -20,7 +20,7 @@ use crate::os::socket::Socket;
 use crate::os::{Fd, Mutex, PerProcess, exit};
 use crate::{Doing, Result};
 
-const LONGEST_SOCKET_PATH: usize = 107;
+const MAX_SOCKET_PATH: usize = 107;
 /// The kinds of socket: an owner's, and that of a reader who waits for writers to appear.
 pub const PEER: &str = "peer";
 pub const FOLLOWER: &str = "follower";
@@ -35,9 +35,9 @@ const LINK_LIFE: Duration = Duration::from_secs(600);
 static DIRECTORY: PerProcess<Directory> = PerProcess::new();
 
 /// Unlocks explicitly, since a child forked at the wrong moment may have a copy of the descriptor.
-struct Lock(Fd);
+struct DirectoryLock(Fd);
 
-impl Drop for Lock {
+impl Drop for DirectoryLock {
     fn drop(&mut self) {
         let _ = flock(&self.0, FlockOperation::Unlock);
     }
@@ -98,7 +98,7 @@ impl Directory {
     /// Reaches a socket through a descriptor where its path is too long for an address.
     fn at(&self, name: &str, open: fn(&Path) -> Result<Socket, Errno>) -> Result<Socket, Errno> {
         let path = self.path.join(name);
-        if path.as_os_str().len() <= LONGEST_SOCKET_PATH {
+        if path.as_os_str().len() <= MAX_SOCKET_PATH {
             return open(&path);
         }
         let directory = self.open()?;
@@ -129,7 +129,7 @@ impl Directory {
     }
 
     /// Serialises the removal of dead processes' links. It is held for microseconds.
-    fn lock(&self) -> Result<Lock> {
+    fn lock(&self) -> Result<DirectoryLock> {
         let (directory, start) = (self.open().doing(format_args!("open {self}"))?, Instant::now());
         loop {
             match flock(&directory, FlockOperation::NonBlockingLockExclusive) {
@@ -137,7 +137,11 @@ impl Directory {
                     bail!(Timeout, "a stopped process holds the lock on {self}. Resume or end it.")
                 }
                 Err(Errno::AGAIN) => std::thread::sleep(Duration::from_millis(1)),
-                other => return other.map(|()| Lock(directory)).doing(format_args!("lock {self}")),
+                other => {
+                    return other
+                        .map(|()| DirectoryLock(directory))
+                        .doing(format_args!("lock {self}"));
+                }
             }
         }
     }

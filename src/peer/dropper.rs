@@ -3,23 +3,23 @@
 
 use std::time::Duration;
 
-use super::Keeper;
+use super::KeepAlive;
 use crate::Result;
 use crate::os::thread::Ticker;
 use crate::os::{Mutex, PerProcess, exit};
 
 struct Dropper {
-    queue: Mutex<Vec<Keeper>>,
+    queue: Mutex<Vec<KeepAlive>>,
     ticker: Ticker,
 }
 
 static DROPPER: PerProcess<Dropper> = PerProcess::new();
 
 /// Hands its keeper to the thread when it is dropped.
-pub struct Deferred(&'static Dropper, Option<Keeper>);
+pub struct Deferred(&'static Dropper, Option<KeepAlive>);
 
 impl Deferred {
-    pub fn new(keeper: Keeper) -> Result<Self> {
+    pub fn new(keep_alive: KeepAlive) -> Result<Self> {
         let chore = || {
             let due = std::mem::take(&mut *DROPPER.get()?.queue.lock());
             drop(due);
@@ -28,7 +28,7 @@ impl Deferred {
         let start = || Ticker::start("cudashare-drop", &exit::INTERPRETER, chore);
         let dropper = DROPPER
             .get_or_try(|| start().map(|ticker| Dropper { queue: Mutex::default(), ticker }))?;
-        Ok(Self(dropper, Some(keeper)))
+        Ok(Self(dropper, Some(keep_alive)))
     }
 }
 

@@ -4,22 +4,22 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use super::state::State;
+use super::state::EntryState;
 use crate::Result;
-use crate::os::pages::{Cell, SharedArray};
+use crate::os::pages::{AtomicCell, SharedArray};
 
-pub const MOST_ENTRIES: usize = 1 << 22;
+pub const MAX_ENTRIES: usize = 1 << 22;
 const BODY_WORDS: usize = 60;
-pub const LARGEST_BODY: usize = BODY_WORDS * 8;
+pub const MAX_BODY: usize = BODY_WORDS * 8;
 
-pub type Table = SharedArray<Entry, MOST_ENTRIES>;
+pub type Table = SharedArray<Entry, MAX_ENTRIES>;
 /// How many holds one reader has on each entry. Only that reader writes them.
-pub type Holds = SharedArray<AtomicU32, MOST_ENTRIES>;
+pub type Holds = SharedArray<AtomicU32, MAX_ENTRIES>;
 
 /// Accesses to all but the state are relaxed: opening the state publishes them.
 #[repr(C)]
 pub struct Entry {
-    pub state: State,
+    pub state: EntryState,
     /// Nanoseconds of `CLOCK_MONOTONIC`.
     deadline: AtomicU64,
     size: AtomicU32,
@@ -30,7 +30,7 @@ pub struct Entry {
 
 const _: () = assert!(size_of::<Entry>() == 512);
 // SAFETY: it has only atomic integers, and its size is asserted above.
-unsafe impl Cell for Entry {}
+unsafe impl AtomicCell for Entry {}
 
 fn checksum(generation: u32, deadline: u64, body: &[u8]) -> u32 {
     let mut hasher = crc32fast::Hasher::new_with_initial(generation);
@@ -60,7 +60,7 @@ impl Entry {
     /// Tells an old generation from a scribble: the body is the present generation's or, while
     /// the entry is vacant, the one before. The owner may be rewriting it, so look more than once.
     pub fn has_forgotten(&self, generation: u32) -> bool {
-        let is_body_of = |generation| self.read(generation, &mut [0; LARGEST_BODY]).is_ok();
+        let is_body_of = |generation| self.read(generation, &mut [0; MAX_BODY]).is_ok();
         let intact = || {
             self.state
                 .long_after(generation)
@@ -73,9 +73,9 @@ impl Entry {
     pub fn read<'a>(
         &self,
         generation: u32,
-        buffer: &'a mut [u8; LARGEST_BODY],
+        buffer: &'a mut [u8; MAX_BODY],
     ) -> Result<(&'a [u8], u64)> {
-        let size = (self.size.load(Relaxed) as usize).min(LARGEST_BODY);
+        let size = (self.size.load(Relaxed) as usize).min(MAX_BODY);
         for (word, bytes) in self.body.iter().zip(buffer.as_chunks_mut().0).take(size.div_ceil(8)) {
             *bytes = word.load(Relaxed).to_le_bytes();
         }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Kept;
-use super::entry::{Holds, MOST_ENTRIES, Table};
-use super::report::{Entries, Memory, Subject};
-use super::state::{Snapshot, State, Status, is_held};
+use super::entry::{Holds, MAX_ENTRIES, Table};
+use super::report::{EntryReport, MemoryUse, Subject};
+use super::state::{EntryState, StateWord, Status, is_held};
 use crate::Result;
-use crate::fence::{Page, Progress};
+use crate::fence::{FencePage, Progress};
 use crate::manifest::{Fence, Few, Name, PeerId};
 use crate::os::patience::now;
 use crate::os::prefetch;
@@ -21,7 +21,7 @@ pub const GRACE: Duration = Duration::from_millis(200);
 const ROTATION: usize = 512;
 
 /// Keeps a framework's memory allocated. Dropping it may take the GIL, so hold no lock then.
-pub type Keeper = Box<dyn Send>;
+pub type KeepAlive = Box<dyn Send>;
 
 /// What an entry keeps alive.
 #[derive(Default)]
@@ -32,12 +32,12 @@ pub struct Export {
     pub is_frame: bool,
     /// Its channel, or the name that it is published under.
     pub name: Option<Arc<Name>>,
-    pub memory: Memory,
+    pub memory: MemoryUse,
     pub fences: Few<Fence>,
     pub kept: Kept,
-    pub keepers: Few<Keeper>,
+    pub keep_alives: Few<KeepAlive>,
     /// What a copy reads from, needed only until the fences pass.
-    pub sources: Vec<Keeper>,
+    pub sources: Vec<KeepAlive>,
 }
 
 impl Export {
@@ -49,16 +49,16 @@ impl Export {
 
 /// How one of our tokens stands.
 pub struct Standing {
-    pub state: Snapshot,
+    pub state: StateWord,
     pub progress: Progress,
 }
 
-struct Slot {
+struct TableRow {
     generation: u32,
     export: Option<Export>,
 }
 
-struct Reader {
+struct Holder {
     id: Option<PeerId>,
     holds: Arc<Holds>,
     dies_at: u64,
@@ -66,22 +66,22 @@ struct Reader {
 
 pub struct Exports {
     pub table: Arc<Table>,
-    slots: Vec<Slot>,
+    slots: Vec<TableRow>,
     /// Index and generation, in the order of the next visits. Some may have been freed since.
     rota: VecDeque<(u32, u32)>,
     vacant: VecDeque<u32>,
     /// Frames have entries of their own, since they would soon crowd out the tokens' endings.
     vacant_for_frames: Vec<u32>,
     for_tokens: usize,
-    readers: BTreeMap<u64, Reader>,
+    readers: BTreeMap<u64, Holder>,
     live: usize,
 }
 
-fn progress(export: &Export, page: &Page) -> Progress {
+fn progress(export: &Export, page: &FencePage) -> Progress {
     page.progress_of_all(export.fences.iter().copied())
 }
 
-fn state(table: &Table, index: u32) -> &State {
+fn state(table: &Table, index: u32) -> &EntryState {
     &table.get(index).expect("`insert` has mapped it").state
 }
 
@@ -108,17 +108,17 @@ impl Exports {
             false if self.for_tokens < ROTATION => None,
             false => self.vacant.pop_front(),
         };
-        if reused.is_none() && self.slots.len() == MOST_ENTRIES {
+        if reused.is_none() && self.slots.len() == MAX_ENTRIES {
             bail!(
                 Resource,
-                "this process has {MOST_ENTRIES} live tokens, which is the limit. Revoke those \
+                "this process has {MAX_ENTRIES} live tokens, which is the limit. Revoke those \
                  that no one will open, or give them a shorter ttl."
             );
         }
         let index = reused.unwrap_or(self.slots.len() as u32);
         let entry = self.table.get(index)?;
         if reused.is_none() {
-            self.slots.push(Slot { generation: 0, export: None });
+            self.slots.push(TableRow { generation: 0, export: None });
             self.for_tokens += usize::from(!export.is_frame);
         }
         let slot = &mut self.slots[index as usize];
@@ -144,7 +144,7 @@ impl Exports {
         }
     }
 
-    pub fn standing(&self, index: u32, generation: u32, page: &Page) -> Result<Standing> {
+    pub fn standing(&self, index: u32, generation: u32, page: &FencePage) -> Result<Standing> {
         let export = self.export(index, generation);
         let progress = export.map_or(Progress::Finished, |export| progress(export, page));
         Ok(Standing { state: self.table.get(index)?.state.of(generation), progress })
@@ -158,8 +158,8 @@ impl Exports {
     }
 
     /// Sums up the live entries, and who holds them.
-    pub fn entries(&self) -> BTreeMap<Subject, Entries> {
-        let mut all = BTreeMap::<_, Entries>::new();
+    pub fn entries(&self) -> BTreeMap<Subject, EntryReport> {
+        let mut all = BTreeMap::<_, EntryReport>::new();
         for &(index, generation) in &self.rota {
             let Some(export) = self.export(index, generation) else { continue };
             let is_open = state(&self.table, index).of(generation).status() == Status::Open;
@@ -184,7 +184,7 @@ impl Exports {
     pub fn visit(
         &mut self,
         (index, generation): (u32, u32),
-        page: &Page,
+        page: &FencePage,
         dropped: &mut Few<Export>,
     ) {
         let slot = self.slots.get_mut(index as usize).filter(|slot| slot.generation == generation);
@@ -199,7 +199,7 @@ impl Exports {
         }
         // A cell that cannot be mapped counts as held.
         let holds =
-            |reader: &Reader| now < reader.dies_at && reader.holds.get(index).map_or(true, is_held);
+            |reader: &Holder| now < reader.dies_at && reader.holds.get(index).map_or(true, is_held);
         if state.free(generation, || self.readers.values().any(holds)) {
             let is_frame = export.is_frame;
             dropped.extend(slot.export.take());
@@ -223,7 +223,7 @@ impl Exports {
     }
 
     /// Visits the next `count` entries in turn.
-    pub fn sweep(&mut self, count: usize, page: &Page, dropped: &mut Few<Export>) {
+    pub fn sweep(&mut self, count: usize, page: &FencePage, dropped: &mut Few<Export>) {
         for _ in 0..count.min(self.rota.len()) {
             let Some(next) = self.rota.pop_front() else { break };
             self.visit(next, page, dropped);
@@ -234,7 +234,7 @@ impl Exports {
     }
 
     pub fn add_reader(&mut self, key: u64, id: Option<PeerId>, holds: Arc<Holds>) {
-        self.readers.insert(key, Reader { id, holds, dies_at: u64::MAX });
+        self.readers.insert(key, Holder { id, holds, dies_at: u64::MAX });
     }
 
     pub fn reader_died(&mut self, key: u64) {

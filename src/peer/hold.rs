@@ -3,19 +3,19 @@
 use std::sync::Arc;
 
 use super::entry::{Entry, damaged};
-use super::state::{Adoption, Snapshot, Status, lower_hold, raise_hold};
-use super::{LARGEST_BODY, Link};
+use super::state::{Adoption, StateWord, Status, lower_hold, raise_hold};
+use super::{MAX_BODY, OwnerConnection};
 use crate::cuda::{DeviceWord, Stream};
-use crate::fence::{Page, Progress};
+use crate::fence::{FencePage, Progress};
 use crate::manifest::{Body, EntryId, Fence, PeerId};
 use crate::os::patience::now;
 use crate::os::trace::step;
-use crate::os::{Patience, prefetch};
+use crate::os::{Deadline, prefetch};
 use crate::{Error, Kind, Result};
 
 /// The link to an earlier owner of shared memory, or `None` if it is dead.
-fn link_if_alive(owner: PeerId, patience: Patience) -> Result<Option<Arc<Link>>> {
-    match Link::to(owner, patience) {
+fn connect_if_alive(owner: PeerId, deadline: Deadline) -> Result<Option<Arc<OwnerConnection>>> {
+    match OwnerConnection::to(owner, deadline) {
         Err(error) if error.kind == Kind::NotFound => Ok(None),
         other => other.map(Some),
     }
@@ -45,27 +45,27 @@ fn ended(status: Status) -> Error {
 
 /// Keeps an owner from freeing an entry, provided that `read` or `adopt` has confirmed it.
 pub struct Hold {
-    pub link: Arc<Link>,
+    pub owner: Arc<OwnerConnection>,
     pub id: EntryId,
 }
 
 impl Hold {
-    pub fn raise(link: Arc<Link>, id: EntryId) -> Result<Self> {
+    pub fn raise(connection: Arc<OwnerConnection>, id: EntryId) -> Result<Self> {
         step("the core");
-        let cell = link.holds.get(id.index)?;
+        let cell = connection.holds.get(id.index)?;
         // The entry is read next, and may come while the cell does.
-        link.table.get(id.index)?.prefetch(prefetch::to_read);
+        connection.table.get(id.index)?.prefetch(prefetch::to_read);
         raise_hold(cell);
         step("raise the hold");
-        Ok(Self { link, id })
+        Ok(Self { owner: connection, id })
     }
 
     fn entry(&self) -> Result<&Entry> {
-        self.link.table.get(self.id.index)
+        self.owner.table.get(self.id.index)
     }
 
     /// Checks that the entry can be opened, and copies its body. Nothing is spent.
-    pub fn read(&self) -> Result<(Body, Snapshot)> {
+    pub fn read(&self) -> Result<(Body, StateWord)> {
         let (entry, generation) = (self.entry()?, self.id.generation);
         let seen = entry.state.of(generation);
         match seen.status() {
@@ -73,7 +73,7 @@ impl Hold {
             Status::Unknown if !entry.has_forgotten(generation) => return Err(damaged()),
             status => return Err(ended(status)),
         }
-        let mut buffer = [0; LARGEST_BODY];
+        let mut buffer = [0; MAX_BODY];
         let (body, deadline) = entry.read(generation, &mut buffer)?;
         if now() >= deadline {
             return Err(ended(Status::Expired));
@@ -82,25 +82,25 @@ impl Hold {
     }
 
     /// Copies a frame's body, not yet decoded. `None` once it has left its ring.
-    pub fn copy_frame<'a>(&self, buffer: &'a mut [u8; LARGEST_BODY]) -> Result<Option<&'a [u8]>> {
+    pub fn copy_frame<'a>(&self, buffer: &'a mut [u8; MAX_BODY]) -> Result<Option<&'a [u8]>> {
         let (entry, generation) = (self.entry()?, self.id.generation);
         let is_open = entry.state.of(generation).status() == Status::Open;
         is_open.then(|| Ok(entry.read(generation, buffer)?.0)).transpose()
     }
 
     /// Spends one open.
-    pub fn take(&self, seen: Snapshot) -> Result<()> {
+    pub fn take(&self, seen: StateWord) -> Result<()> {
         let state = &self.entry()?.state;
         if state.take(seen) { Ok(()) } else { Err(ended(state.of(self.id.generation).status())) }
     }
 
     /// Holds the first owner's entry for memory that came through another process, so that that
     /// one may die. `None` if the first owner is dead, and so will never reuse the memory.
-    pub fn adopt(id: EntryId, patience: Patience) -> Result<Option<Self>> {
-        let Some(link) = link_if_alive(id.owner, patience)? else { return Ok(None) };
-        let hold = Self::raise(link, id)?;
+    pub fn adopt(id: EntryId, deadline: Deadline) -> Result<Option<Self>> {
+        let Some(connection) = connect_if_alive(id.owner, deadline)? else { return Ok(None) };
+        let hold = Self::raise(connection, id)?;
         let decided = || match hold.entry()?.state.adopt(id.generation) {
-            _ if hold.link.is_dead() => Ok(Some(())),
+            _ if hold.owner.is_dead() => Ok(Some(())),
             Adoption::Held => Ok(Some(())),
             Adoption::Undecided => Ok(None),
             Adoption::Gone => bail!(
@@ -109,7 +109,7 @@ impl Hold {
                  memory back. Ask the first owner for a new token."
             ),
         };
-        match patience.until(decided)? {
+        match deadline.until(decided)? {
             Some(()) => Ok(Some(hold)),
             None => bail!(Timeout, "the first owner of this memory is stopped. Try again."),
         }
@@ -119,18 +119,18 @@ impl Hold {
 impl Drop for Hold {
     fn drop(&mut self) {
         // `raise` has mapped the cell.
-        let _ = self.link.holds.get(self.id.index).map(lower_hold);
+        let _ = self.owner.holds.get(self.id.index).map(lower_hold);
     }
 }
 
 /// A stream's wait for a fence, past all that could refuse it.
-pub struct Wait {
+pub struct StreamWait {
     stream: Stream,
     word: DeviceWord,
     value: u64,
 }
 
-impl Wait {
+impl StreamWait {
     pub fn enqueue(self) -> Result<()> {
         self.stream.wait_word(&self.stream.gpu.enter()?, self.word, self.value)
     }
@@ -138,36 +138,46 @@ impl Wait {
 
 /// A fence of another process.
 #[derive(Clone)]
-pub struct Awaited {
+pub struct PeerFence {
     pub owner: PeerId,
     pub fence: Fence,
-    pub page: Arc<Page>,
+    pub page: Arc<FencePage>,
     /// `None` if that process was dead before we met it. Dropped after the page, so that closing
     /// the link, in the background, is what unregisters it.
-    link: Option<Arc<Link>>,
+    connection: Option<Arc<OwnerConnection>>,
 }
 
-impl Awaited {
-    pub fn new(link: &Arc<Link>, fence: Fence) -> Self {
+impl PeerFence {
+    pub fn new(connection: &Arc<OwnerConnection>, fence: Fence) -> Self {
         Self {
-            owner: link.owner,
+            owner: connection.id,
             fence,
-            page: Arc::clone(&link.fences),
-            link: Some(Arc::clone(link)),
+            page: Arc::clone(&connection.fences),
+            connection: Some(Arc::clone(connection)),
         }
     }
 
     /// A fence of an earlier owner, which reached us through `middle`.
-    pub fn inherit(middle: &Link, owner: PeerId, fence: Fence, patience: Patience) -> Result<Self> {
-        if let Some(link) = link_if_alive(owner, patience)? {
-            return Ok(Self::new(&link, fence));
+    pub fn inherit(
+        middle: &OwnerConnection,
+        owner: PeerId,
+        fence: Fence,
+        deadline: Deadline,
+    ) -> Result<Self> {
+        if let Some(connection) = connect_if_alive(owner, deadline)? {
+            return Ok(Self::new(&connection, fence));
         }
-        Ok(Self { owner, fence, page: Arc::new(middle.fetch_fences(owner, patience)?), link: None })
+        Ok(Self {
+            owner,
+            fence,
+            page: Arc::new(middle.fetch_fences(owner, deadline)?),
+            connection: None,
+        })
     }
 
     /// What puts the stream's later work behind the fence, unless the work has finished.
-    pub fn wait_on(&self, stream: Stream) -> Result<Option<Wait>> {
-        let wait = |word| Wait { stream, word, value: self.fence.value };
+    pub fn wait_on(&self, stream: Stream) -> Result<Option<StreamWait>> {
+        let wait = |word| StreamWait { stream, word, value: self.fence.value };
         (!self.is_finished()?)
             .then(|| self.page.locate(stream.gpu, self.fence).map(wait))
             .transpose()
@@ -175,12 +185,12 @@ impl Awaited {
 
     /// Enqueues that wait. The stream is not capturing a graph.
     pub fn precede(&self, stream: Stream) -> Result<()> {
-        self.wait_on(stream)?.map_or(Ok(()), Wait::enqueue)
+        self.wait_on(stream)?.map_or(Ok(()), StreamWait::enqueue)
     }
 
     /// Whether the work has finished. `PeerDied` if it never will.
     pub fn is_finished(&self) -> Result<bool> {
-        let dead = self.link.as_ref().is_none_or(|link| link.is_dead());
+        let dead = self.connection.as_ref().is_none_or(|connection| connection.is_dead());
         match self.page.progress(self.fence) {
             Progress::Finished => Ok(true),
             Progress::Pending if !dead => Ok(false),

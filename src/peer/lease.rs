@@ -6,20 +6,20 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use smallvec::SmallVec;
 
 use super::dropper::Deferred;
-use super::{Awaited, Hold, Keeper, reaper};
+use super::{Hold, KeepAlive, PeerFence, reaper};
 use crate::Result;
 use crate::cuda::{Event, Stream};
 use crate::manifest::Few;
-use crate::memory::{Block, Segment};
+use crate::memory::{PoolBlock, Segment};
 use crate::os::{Mutex, PerProcess};
 
 /// What keeps shared memory mapped and unchanged. Dropping it needs neither the GIL nor the GPU.
 #[derive(Default)]
 pub struct Kept {
     pub segments: Few<Arc<Segment>>,
-    pub blocks: Few<Arc<Block>>,
+    pub blocks: Few<Arc<PoolBlock>>,
     pub holds: Few<Arc<Hold>>,
-    pub fences: Few<Awaited>,
+    pub fences: Few<PeerFence>,
     /// Only in a lease with a stream, so the reaper drops them, and they may call the driver.
     pub others: Vec<Box<dyn Send + Sync>>,
 }
@@ -55,7 +55,7 @@ impl Drop for Counted {
     }
 }
 
-pub type Streams = SmallVec<[Stream; 2]>;
+pub type StreamList = SmallVec<[Stream; 2]>;
 
 /// Objects that own its memory or its streams, each with its identity.
 type Owners = Vec<(usize, Deferred)>;
@@ -74,7 +74,7 @@ pub struct Lease {
     /// Where this process's own copies into the memory end.
     pub copies: Vec<Arc<Event>>,
     pub tally: Option<Tally>,
-    streams: Mutex<(Streams, Owners)>,
+    streams: Mutex<(StreamList, Owners)>,
     counted: Option<Counted>,
 }
 
@@ -117,12 +117,12 @@ impl Lease {
         self.streams.lock().0.clear();
     }
 
-    pub fn streams(&self) -> Streams {
+    pub fn streams(&self) -> StreamList {
         self.streams.lock().0.clone()
     }
 
     /// Keeps an object until the lease ends, unless one of that identity is kept already.
-    pub fn keep_owner(&self, identity: usize, owner: impl FnOnce() -> Keeper) -> Result<()> {
+    pub fn keep_owner(&self, identity: usize, owner: impl FnOnce() -> KeepAlive) -> Result<()> {
         if self.streams.lock().1.iter().all(|(known, _)| *known != identity) {
             let owner = Deferred::new(owner())?;
             self.streams.lock().1.push((identity, owner));

@@ -10,7 +10,7 @@ use super::wire::{self, Reply, Request};
 use crate::manifest::PeerId;
 use crate::os::patience::{SIGNAL_INTERVAL, check_signals};
 use crate::os::socket::Socket;
-use crate::os::{Fd, Mutex, Patience};
+use crate::os::{Deadline, Fd, Mutex};
 use crate::{Doing, Error, Result};
 
 /// Even with `timeout=0`, which means "do not wait for a name", an owner gets this long to answer.
@@ -40,21 +40,21 @@ pub fn bad_answer() -> Error {
 }
 
 /// Requests and their replies, one at a time.
-pub struct Line {
+pub struct RequestSocket {
     pub socket: Socket,
     last_number: Mutex<u32>,
 }
 
-impl Line {
+impl RequestSocket {
     /// `NotFound` means that there is no such process.
-    pub fn to(owner: PeerId, patience: Patience) -> Result<Self> {
+    pub fn to(owner: PeerId, deadline: Deadline) -> Result<Self> {
         let directory = Directory::get()?;
         let connect = || match directory.connect(PEER, owner) {
             Err(Errno::AGAIN) => Ok(None),
             Err(Errno::NOENT | Errno::CONNREFUSED) => Err(owner_gone()),
             other => other.map(Some).doing(format_args!("connect to a socket in {directory}")),
         };
-        let socket = patience.at_least(TIME_TO_ANSWER).until(connect)?.ok_or_else(no_answer)?;
+        let socket = deadline.at_least(TIME_TO_ANSWER).until(connect)?.ok_or_else(no_answer)?;
         Ok(Self { socket, last_number: Mutex::default() })
     }
 
@@ -62,11 +62,11 @@ impl Line {
         &self,
         request: &Request,
         files: &[BorrowedFd],
-        patience: Patience,
+        deadline: Deadline,
     ) -> Result<(Reply, Vec<Fd>)> {
-        let patience = patience.at_least(TIME_TO_ANSWER);
+        let deadline = deadline.at_least(TIME_TO_ANSWER);
         let mut number =
-            patience.until(|| Ok(self.last_number.try_lock()))?.ok_or_else(no_answer)?;
+            deadline.until(|| Ok(self.last_number.try_lock()))?.ok_or_else(no_answer)?;
         *number = number.wrapping_add(1).max(1);
         match self.socket.send(&wire::encode(*number, request), files) {
             Err(Errno::PIPE | Errno::CONNRESET) => return Err(owner_gone()),
@@ -74,12 +74,12 @@ impl Line {
             other => other.doing("send a request")?,
         }
         loop {
-            self.socket.wait(patience.left().min(SIGNAL_INTERVAL));
+            self.socket.wait(deadline.left().min(SIGNAL_INTERVAL));
             if let Some(reply) = self.reply_to(*number)? {
                 return Ok(reply);
             }
             check_signals()?;
-            if patience.left().is_zero() {
+            if deadline.left().is_zero() {
                 return Err(no_answer());
             }
         }

@@ -21,12 +21,12 @@ pub mod wire;
 
 use std::sync::atomic;
 
-pub use entry::LARGEST_BODY;
-pub use exports::{Export, GRACE, Keeper, Standing};
-pub use hold::{Awaited, Hold, Wait};
+pub use entry::MAX_BODY;
+pub use exports::{Export, GRACE, KeepAlive, Standing};
+pub use hold::{Hold, PeerFence, StreamWait};
 pub use lease::{Kept, Lease, Tally};
-pub use line::{Line, bad_answer};
-pub use link::Link;
+pub use line::{RequestSocket, bad_answer};
+pub use link::OwnerConnection;
 pub use owner::Owner;
-pub use service::{Door, Service, Visit, Watched};
-pub use state::{MOST_OPENS, Status};
+pub use service::{ChannelHandler, JoinRequest, Service, Watched};
+pub use state::{MAX_OPENS, Status};

@@ -7,10 +7,10 @@ use std::time::Duration;
 use super::directory::Directory;
 use super::entry::{Holds, Table};
 use super::exports::{Export, Exports, Standing};
-use super::report::{Entries, Subject};
+use super::report::{EntryReport, Subject};
 use super::service::Service;
 use crate::Result;
-use crate::fence::Signals;
+use crate::fence::OwnFences;
 use crate::manifest::{EntryId, Few, PeerId, Token};
 use crate::memory::own_id;
 use crate::os::thread::Ticker;
@@ -31,7 +31,7 @@ static OWNER: PerProcess<Owner> = PerProcess::new();
 
 pub struct Owner {
     pub id: PeerId,
-    pub signals: Signals,
+    pub fences: OwnFences,
     pub(super) table: Arc<Table>,
     directory: u32,
     exports: Mutex<Exports>,
@@ -48,7 +48,7 @@ impl Owner {
         OWNER.get_or_try(|| {
             let (id, service, directory) = (own_id(), Service::get()?, Directory::get()?);
             let table = Arc::new(Table::create("cudashare-table")?);
-            let signals = Signals::create(id)?;
+            let fences = OwnFences::create(id)?;
             // No peer has a token of ours before `get` has returned, so none comes too early.
             service.listen()?;
             let (mut untidy, mut quiet_ticks) = (Some(directory), 0);
@@ -59,7 +59,7 @@ impl Owner {
                 (quiet_ticks < QUIET_TICKS).then_some(SWEEP_INTERVAL)
             })?;
             let exports = Mutex::new(Exports::new(Arc::clone(&table)));
-            Ok(Self { id, signals, table, directory: directory.identity(), exports, sweeper })
+            Ok(Self { id, fences, table, directory: directory.identity(), exports, sweeper })
         })
     }
 
@@ -70,7 +70,7 @@ impl Owner {
         for _ in 0..visits.div_ceil(VISITS_AT_ONCE) {
             // A batch that frees something is not counted, so many entries end in one tick.
             let freed = self.freeing(|exports, dropped| {
-                exports.sweep(VISITS_AT_ONCE, &self.signals.page, dropped);
+                exports.sweep(VISITS_AT_ONCE, &self.fences.page, dropped);
                 !dropped.is_empty()
             });
             due = due.saturating_sub(if freed { 0 } else { VISITS_AT_ONCE });
@@ -91,7 +91,7 @@ impl Owner {
     }
 
     fn sweep(&self, count: usize) {
-        self.freeing(|exports, dropped| exports.sweep(count, &self.signals.page, dropped));
+        self.freeing(|exports, dropped| exports.sweep(count, &self.fences.page, dropped));
     }
 
     pub fn sweep_a_little(&self) {
@@ -120,7 +120,7 @@ impl Owner {
     /// Frees the entry if it is due, and says whether it is gone.
     pub fn release(&self, EntryId { index, generation, .. }: EntryId) -> bool {
         self.freeing(|exports, dropped| {
-            exports.visit((index, generation), &self.signals.page, dropped);
+            exports.visit((index, generation), &self.fences.page, dropped);
             !exports.is_live(index, generation)
         })
     }
@@ -136,7 +136,7 @@ impl Owner {
     }
 
     pub fn standing(&self, entry: EntryId) -> Result<Standing> {
-        self.exports.lock().standing(entry.index, entry.generation, &self.signals.page)
+        self.exports.lock().standing(entry.index, entry.generation, &self.fences.page)
     }
 
     /// The live entries that have a number of opens.
@@ -149,7 +149,7 @@ impl Owner {
         self.exports.lock().live()
     }
 
-    pub(super) fn entries(&self) -> BTreeMap<Subject, Entries> {
+    pub(super) fn entries(&self) -> BTreeMap<Subject, EntryReport> {
         self.exports.lock().entries()
     }
 

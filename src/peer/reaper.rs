@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use super::lease::{Remains, Streams};
-use super::{Link, Owner};
+use super::lease::{Remains, StreamList};
+use super::{Owner, OwnerConnection};
 use crate::cuda::{Event, Stream};
 use crate::manifest::Few;
 use crate::os::patience::now;
@@ -23,7 +23,7 @@ const IDLE: Duration = Duration::from_millis(900);
 
 struct Ending {
     /// Streams that have no event yet.
-    streams: Streams,
+    streams: StreamList,
     events: Few<Arc<Event>>,
     _remains: Remains,
 }
@@ -38,15 +38,15 @@ fn endings() -> &'static Mutex<Vec<Ending>> {
 }
 
 /// Has the reaper look at the caches when it is dropped. Every call that adds to them holds one.
-pub struct Attention(());
+pub struct TidyGuard(());
 
-impl Drop for Attention {
+impl Drop for TidyGuard {
     fn drop(&mut self) {
         tidy_soon();
     }
 }
 
-pub fn attention() -> Result<Attention> {
+pub fn tidy_guard() -> Result<TidyGuard> {
     let start = || {
         singleton::claim()?;
         let mut tidied = 0;
@@ -62,7 +62,7 @@ pub fn attention() -> Result<Attention> {
             if busy { Some(POLL_INTERVAL) } else { untidy.then_some(interval) }
         })
     };
-    TICKER.get_or_try(start).map(|_| Attention(()))
+    TICKER.get_or_try(start).map(|_| TidyGuard(()))
 }
 
 pub fn tidy_soon() {
@@ -70,18 +70,18 @@ pub fn tidy_soon() {
     TICKER.get().inspect(|ticker| ticker.ring(TIDY_INTERVAL));
 }
 
-pub(super) fn queue(streams: Streams, events: Few<Arc<Event>>, remains: Remains) {
+pub(super) fn queue(streams: StreamList, events: Few<Arc<Event>>, remains: Remains) {
     endings().lock().push(Ending { streams, events, _remains: remains });
     TICKER.get().inspect(|ticker| ticker.ring(POLL_INTERVAL));
 }
 
 /// Returns whether there will be more to do.
 fn tidy() -> bool {
-    let fences = Owner::existing().is_some_and(|owner| owner.signals.fail_faulted());
+    let fences = Owner::existing().is_some_and(|owner| owner.fences.fail_faulted());
     if fences {
         QUIET.store(0, Ordering::Relaxed);
     }
-    fences | memory::trim(IDLE.as_nanos() as u64) | Link::trim()
+    fences | memory::trim(IDLE.as_nanos() as u64) | OwnerConnection::trim()
 }
 
 /// Where a stream's present work ends.

@@ -12,16 +12,16 @@ use crate::memory::{Role, cache};
 use crate::os::{Fd, pages};
 use crate::{Doing, Result};
 
-const LARGEST: u64 = 64 << 20;
-const LONGEST_COMMAND: usize = 256;
+const MAX_SIZE: u64 = 64 << 20;
+const MAX_COMMAND: usize = 256;
 /// A manifest's most GPUs, and the CPU. Summing is quadratic in their number.
-const MOST_PLACES: usize = 257;
+const MAX_PLACES: usize = 257;
 
 /// Bytes on each GPU, and on the CPU as `None`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Memory(pub Few<(Option<Uuid>, u64)>);
+pub struct MemoryUse(pub Few<(Option<Uuid>, u64)>);
 
-impl Memory {
+impl MemoryUse {
     pub fn add(&mut self, gpu: Option<Uuid>, bytes: u64) {
         match self.0.iter_mut().find(|(known, _)| *known == gpu) {
             Some((_, sum)) => *sum = sum.saturating_add(bytes),
@@ -53,15 +53,15 @@ pub enum Subject {
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Entries {
+pub struct EntryReport {
     pub count: u64,
-    pub memory: Memory,
+    pub memory: MemoryUse,
     /// What each reader holds of them. A reader of an earlier release does not say who it is.
-    pub holders: BTreeMap<Option<PeerId>, Memory>,
+    pub holders: BTreeMap<Option<PeerId>, MemoryUse>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Listener {
+pub struct ReaderReport {
     pub id: Option<PeerId>,
     pub mode: Mode,
     /// Frames that it could receive now.
@@ -70,14 +70,14 @@ pub struct Listener {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Channel {
+pub struct ChannelReport {
     pub name: String,
     pub depth: u32,
     pub closed: bool,
     pub sent: u64,
     pub frames_per_second: f64,
-    pub slots: Memory,
-    pub readers: Vec<Listener>,
+    pub slots: MemoryUse,
+    pub readers: Vec<ReaderReport>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -88,21 +88,21 @@ pub struct Report {
     pub version: String,
     pub leases: u64,
     /// By the process that the segments came from.
-    pub mapped: BTreeMap<PeerId, Memory>,
-    pub entries: BTreeMap<Subject, Entries>,
-    pub channels: Vec<Channel>,
+    pub mapped: BTreeMap<PeerId, MemoryUse>,
+    pub entries: BTreeMap<Subject, EntryReport>,
+    pub channels: Vec<ChannelReport>,
 }
 
 /// The start of a process's command line. `process` is its directory in `/proc`.
 pub fn command_of(process: impl std::fmt::Display) -> String {
     let line = std::fs::read(format!("/proc/{process}/cmdline")).unwrap_or_default();
-    let line = String::from_utf8_lossy(&line[..line.len().min(LONGEST_COMMAND)]);
+    let line = String::from_utf8_lossy(&line[..line.len().min(MAX_COMMAND)]);
     line.trim_end_matches('\0').replace('\0', " ")
 }
 
 impl Report {
-    pub(super) fn of_this_process(channels: Vec<Channel>) -> Self {
-        let mut mapped = BTreeMap::<_, Memory>::new();
+    pub(super) fn of_this_process(channels: Vec<ChannelReport>) -> Self {
+        let mut mapped = BTreeMap::<_, MemoryUse>::new();
         cache::for_each(|segment| {
             if segment.role == Role::Imported {
                 let memory = mapped.entry(segment.id.owner).or_default();
@@ -128,11 +128,11 @@ impl Report {
 
     /// `None` if it is not a report.
     pub fn from_file(file: &Fd) -> Option<Self> {
-        let size = u64::try_from(rustix::fs::fstat(file).ok()?.st_size).ok()?.min(LARGEST);
+        let size = u64::try_from(rustix::fs::fstat(file).ok()?.st_size).ok()?.min(MAX_SIZE);
         pages::check(file, size as usize).ok()?;
         let mut bytes = vec![0; size as usize];
         rustix::io::pread(file, &mut bytes[..], 0).ok()?;
-        postcard::from_bytes(&bytes).ok().filter(|report: &Self| report.places() <= MOST_PLACES)
+        postcard::from_bytes(&bytes).ok().filter(|report: &Self| report.places() <= MAX_PLACES)
     }
 
     fn places(&self) -> usize {

@@ -11,12 +11,12 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 
 use super::directory::{Directory, PEER};
-use super::report::{Channel, Report};
+use super::report::{ChannelReport, Report};
 use super::wire::{self, Mode, Reply, Request};
-use super::{Link, Owner};
+use super::{Owner, OwnerConnection};
 use crate::manifest::{PeerId, WIRE_VERSION};
 use crate::memory::{cache, own_id};
-use crate::os::socket::{MOST_FILES, Socket};
+use crate::os::socket::{MAX_FILES, Socket};
 use crate::os::{Fd, Mutex, PerProcess, singleton, thread};
 use crate::{Doing, Result, fence};
 
@@ -29,7 +29,7 @@ pub trait Watched: Send + Sync {
 }
 
 /// A reader's request to join a channel, with the connection that it came on.
-pub struct Visit {
+pub struct JoinRequest {
     pub socket: Socket,
     pub number: u32,
     pub mode: Mode,
@@ -38,9 +38,9 @@ pub struct Visit {
 }
 
 /// Takes over the connections to a channel, under the same rules as [`Watched`].
-pub trait Door: Send + Sync {
-    fn admit(self: Arc<Self>, visit: Visit);
-    fn describe(&self) -> Channel;
+pub trait ChannelHandler: Send + Sync {
+    fn admit(self: Arc<Self>, visit: JoinRequest);
+    fn describe(&self) -> ChannelReport;
 }
 
 enum Party {
@@ -51,14 +51,14 @@ enum Party {
         welcomed: bool,
     },
     /// Watched for its death alone: whoever asks it something reads the answer.
-    Owner(Weak<Link>),
+    Owner(Weak<OwnerConnection>),
     Other(Weak<dyn Watched>),
 }
 
 pub struct Service {
     epoll: Fd,
     parties: Mutex<BTreeMap<u64, Party>>,
-    doors: Mutex<BTreeMap<u64, Weak<dyn Door>>>,
+    doors: Mutex<BTreeMap<u64, Weak<dyn ChannelHandler>>>,
     next_key: AtomicU64,
 }
 
@@ -108,7 +108,7 @@ impl Service {
     fn add(&self, socket: &Socket, events: EventFlags, party: Party) -> Result<()> {
         let mut parties = self.parties.lock();
         parties.retain(|_, party| match party {
-            Party::Owner(link) => link.strong_count() > 0,
+            Party::Owner(connection) => connection.strong_count() > 0,
             Party::Other(watched) => watched.strong_count() > 0,
             _ => true,
         });
@@ -116,10 +116,10 @@ impl Service {
         Ok(())
     }
 
-    pub(super) fn watch_owner(&self, link: &Arc<Link>) -> Result<()> {
+    pub(super) fn watch_owner(&self, connection: &Arc<OwnerConnection>) -> Result<()> {
         // epoll reports a hang-up unasked.
         let events = EventFlags::ONESHOT | EventFlags::HUP;
-        self.add(&link.line.socket, events, Party::Owner(Arc::downgrade(link)))
+        self.add(&connection.line.socket, events, Party::Owner(Arc::downgrade(connection)))
     }
 
     /// Watches for messages and for end-of-file, for as long as something else keeps it alive.
@@ -128,7 +128,7 @@ impl Service {
     }
 
     /// Returns the number by which readers ask for the door, for as long as it lives.
-    pub fn open_door(&self, door: Weak<dyn Door>) -> u64 {
+    pub fn open_door(&self, door: Weak<dyn ChannelHandler>) -> u64 {
         let (key, mut doors) = (self.new_key(), self.doors.lock());
         doors.retain(|_, door| door.strong_count() > 0);
         doors.insert(key, door);
@@ -178,9 +178,13 @@ impl Service {
                 let _ = epoll::delete(&self.epoll, &socket);
                 let door = self.doors.lock().get(&channel).and_then(Weak::upgrade);
                 match door {
-                    Some(door) => {
-                        door.admit(Visit { socket, number, mode, reader, files: message.files })
-                    }
+                    Some(door) => door.admit(JoinRequest {
+                        socket,
+                        number,
+                        mode,
+                        reader,
+                        files: message.files,
+                    }),
                     None => _ = socket.send(&wire::encode(number, &Reply::Gone), &[]),
                 }
                 return None;
@@ -192,8 +196,8 @@ impl Service {
                     return None;
                 }
             }
-            Party::Owner(link) => {
-                link.upgrade()?.owner_died();
+            Party::Owner(connection) => {
+                connection.upgrade()?.owner_died();
                 return None;
             }
         }
@@ -232,7 +236,7 @@ fn answer(
             match owner.admit(key, reader) {
                 Ok(holds) => {
                     *welcomed = true;
-                    let files = [owner.table.file(), &owner.signals.page.file, holds.file()];
+                    let files = [owner.table.file(), &owner.fences.page.file, holds.file()];
                     let welcome = Reply::Welcome { version: WIRE_VERSION, owner: owner.id };
                     send(welcome, &files.map(Fd::as_fd));
                 }
@@ -242,7 +246,7 @@ fn answer(
         (Some(Request::Parts { segment, first }), _) => {
             match cache::get(segment, false).or_else(|| cache::get(segment, true)) {
                 Some(segment) => {
-                    let parts = segment.parts.iter().skip(first as usize).take(MOST_FILES);
+                    let parts = segment.parts.iter().skip(first as usize).take(MAX_FILES);
                     let (files, sizes): (Vec<_>, _) =
                         parts.map(|part| (part.file.as_fd(), part.size as u64)).unzip();
                     send(Reply::Parts { total: segment.parts.len() as u32, sizes }, &files);

@@ -5,7 +5,7 @@
 
 use super::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
-pub const MOST_OPENS: u32 = 100_000_000;
+pub const MAX_OPENS: u32 = 100_000_000;
 const UNLIMITED: u32 = (1 << 27) - 1;
 /// How many past generations' endings an entry remembers, at 4 bits each.
 const REMEMBERED: u32 = 16;
@@ -23,9 +23,9 @@ pub enum Status {
 /// The state word. From the top: generation (32 bits), sealed (1), status (3), opened (1), and
 /// the opens left (27).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Snapshot(u64);
+pub struct StateWord(u64);
 
-impl Snapshot {
+impl StateWord {
     const OPENED: u64 = 1 << 27;
     const STATUS: u64 = 7 << 28;
     const SEALED: u64 = 1 << 31;
@@ -73,7 +73,7 @@ pub enum Adoption {
 
 #[derive(Default)]
 #[repr(C)]
-pub struct State {
+pub struct EntryState {
     word: AtomicU64,
     /// Status and opened bit of past generations, each at `generation % REMEMBERED`.
     endings: AtomicU64,
@@ -81,7 +81,7 @@ pub struct State {
 
 pub fn raise_hold(cell: &AtomicU32) {
     cell.fetch_add(1, Ordering::Relaxed);
-    // Pairs with the fence in `State::free`.
+    // Pairs with the fence in `EntryState::free`.
     fence(Ordering::SeqCst);
 }
 
@@ -94,14 +94,14 @@ pub fn is_held(cell: &AtomicU32) -> bool {
     cell.load(Ordering::Acquire) != 0
 }
 
-impl State {
-    fn load(&self) -> Snapshot {
+impl EntryState {
+    fn load(&self) -> StateWord {
         // Acquire pairs with the stores in `open` and `free`.
-        Snapshot(self.word.load(Ordering::Acquire))
+        StateWord(self.word.load(Ordering::Acquire))
     }
 
     /// How that generation stands, or how it ended.
-    pub fn of(&self, generation: u32) -> Snapshot {
+    pub fn of(&self, generation: u32) -> StateWord {
         let now = self.load();
         if now.generation() == generation {
             return now;
@@ -109,9 +109,9 @@ impl State {
         // Acquire pairs with `free`, so the second load shows if the ending was overwritten.
         let ending = self.endings.load(Ordering::Acquire) >> (generation % REMEMBERED * 4) & 15;
         let age = self.load().generation().wrapping_sub(generation);
-        let ended = Snapshot(Snapshot::vacant(generation).0 | ending << 27);
+        let ended = StateWord(StateWord::vacant(generation).0 | ending << 27);
         let credible = (1..REMEMBERED).contains(&age) && ended.status() != Status::Open;
-        if credible { ended } else { Snapshot::vacant(generation) }
+        if credible { ended } else { StateWord::vacant(generation) }
     }
 
     /// The present generation, if that one's ending has been forgotten since.
@@ -121,14 +121,14 @@ impl State {
 
     /// The owner publishes an entry whose other fields it has written.
     pub fn open(&self, generation: u32, opens: Option<u32>) {
-        let open = Snapshot::vacant(generation).with(Status::Open);
+        let open = StateWord::vacant(generation).with(Status::Open);
         self.word.store(open.0 | u64::from(opens.unwrap_or(UNLIMITED)), Ordering::Release);
     }
 
     /// Changes that generation if it is still open, and returns whether it was.
-    fn change(&self, generation: u32, change: impl Fn(Snapshot) -> Snapshot) -> bool {
+    fn change(&self, generation: u32, change: impl Fn(StateWord) -> StateWord) -> bool {
         let update = |word| {
-            let now = Snapshot(word);
+            let now = StateWord(word);
             (now.generation() == generation && now.status() == Status::Open).then(|| change(now).0)
         };
         // Release: the taker's mapping of the memory comes before the owner's exit.
@@ -136,16 +136,16 @@ impl State {
     }
 
     /// A reader that holds the entry, and has since `seen` it open, takes one of its opens.
-    pub fn take(&self, seen: Snapshot) -> bool {
+    pub fn take(&self, seen: StateWord) -> bool {
         if seen.opens() == UNLIMITED {
             if !seen.was_opened() {
-                self.change(seen.generation(), |now| Snapshot(now.0 | Snapshot::OPENED));
+                self.change(seen.generation(), |now| StateWord(now.0 | StateWord::OPENED));
             }
             return true;
         }
         self.change(seen.generation(), |now| match now.opens() {
-            0 | 1 => Snapshot(now.0 & !1 | Snapshot::OPENED).with(Status::Used),
-            _ => Snapshot(now.0 - 1),
+            0 | 1 => StateWord(now.0 & !1 | StateWord::OPENED).with(Status::Used),
+            _ => StateWord(now.0 - 1),
         })
     }
 
@@ -158,7 +158,7 @@ impl State {
     pub fn adopt(&self, generation: u32) -> Adoption {
         match self.load() {
             now if now.generation() != generation => Adoption::Gone,
-            now if now.0 & Snapshot::SEALED != 0 => Adoption::Undecided,
+            now if now.0 & StateWord::SEALED != 0 => Adoption::Undecided,
             _ => Adoption::Held,
         }
     }
@@ -173,17 +173,17 @@ impl State {
             return false;
         }
         // Relaxed: readers do not write a closed state, and the fence orders this store.
-        self.word.store(closed.0 | Snapshot::SEALED, Ordering::Relaxed);
+        self.word.store(closed.0 | StateWord::SEALED, Ordering::Relaxed);
         // Pairs with the fence in `raise_hold`.
         fence(Ordering::SeqCst);
         if any_hold() {
-            self.word.store(closed.0 & !Snapshot::SEALED, Ordering::Release);
+            self.word.store(closed.0 & !StateWord::SEALED, Ordering::Release);
             return false;
         }
         let shift = generation % REMEMBERED * 4;
         let others = self.endings.load(Ordering::Relaxed) & !(15 << shift);
         self.endings.store(others | (closed.0 >> 27 & 15) << shift, Ordering::Release);
-        self.word.store(Snapshot::vacant(generation + 1).0, Ordering::Release);
+        self.word.store(StateWord::vacant(generation + 1).0, Ordering::Release);
         true
     }
 }

@@ -5,25 +5,25 @@ use std::sync::Arc;
 use super::{Opened, Receiver, View};
 use crate::cuda::{Place, Stream};
 use crate::manifest::{Layout, Tree};
-use crate::memory::{self, Block};
+use crate::memory::{self, PoolBlock};
 use crate::peer::{Owner, reaper};
 use crate::{Kind, Result};
 
 /// Takes back what readers and streams have finished with before it asks for more memory.
-pub fn allocate(place: Place, size: usize) -> Result<Arc<Block>> {
+pub fn allocate(place: Place, size: usize) -> Result<Arc<PoolBlock>> {
     let reclaimed = || {
         reaper::reap_now(&[]);
         Owner::existing().inspect(|owner| owner.sweep_for_memory());
-        Block::reuse(place, size)
+        PoolBlock::reuse(place, size)
     };
-    let create = || match Block::create(place, size) {
+    let create = || match PoolBlock::create(place, size) {
         Err(error) if matches!(error.kind, Kind::Cuda | Kind::Resource) => {
             memory::trim(0);
-            Block::create(place, size)
+            PoolBlock::create(place, size)
         }
         other => other,
     };
-    Block::reuse(place, size).or_else(reclaimed).map_or_else(create, Ok).map(Arc::new)
+    PoolBlock::reuse(place, size).or_else(reclaimed).map_or_else(create, Ok).map(Arc::new)
 }
 
 /// An uninitialised tensor with that row-major layout.
@@ -36,12 +36,12 @@ pub fn empty_in(
     layout: Layout,
     place: Place,
     receiver: &dyn Receiver,
-    block: impl FnOnce(usize, Option<Stream>) -> Result<Arc<Block>>,
+    block: impl FnOnce(usize, Option<Stream>) -> Result<Arc<PoolBlock>>,
 ) -> Result<Opened> {
     let size = layout.reach().map_err(|why| error!(InvalidArgument, "{why}"))?.end as usize;
     let tree = Tree::of(layout);
     receiver.accept(&tree, &|_| place.gpu().is_some())?;
-    let _attention = reaper::attention()?;
+    let _tidy = reaper::tidy_guard()?;
     let stream = place.gpu().map(|gpu| receiver.stream(gpu)).transpose()?;
     stream.map_or(Ok(()), Stream::refuse_capture)?;
     let view = View::of_block(place, size, block(size, stream)?);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::Result;
 use crate::cuda::Stream;
-use crate::os::{Local, Mutex, Patience};
+use crate::os::{Deadline, Local, Mutex};
 use crate::peer::{Kept, Lease, reaper};
 
 /// A frame's copy ends within this time, and a sleep would overshoot it by a good part.
@@ -21,11 +21,11 @@ pub(super) fn spin_while(pending: impl Fn() -> bool) {
 
 /// Dropping the last clone may take the GIL. In a forked child it does nothing.
 #[derive(Clone)]
-pub struct Anchor {
+pub struct SharedKeepAlive {
     _owner: Local<Arc<dyn Send + Sync>>,
 }
 
-impl Anchor {
+impl SharedKeepAlive {
     pub fn new(owner: impl Send + 'static) -> Self {
         Self { _owner: Local::new(Arc::new(Mutex::new(owner))) }
     }
@@ -36,11 +36,11 @@ impl Anchor {
         let finish = |stream: &Stream| {
             let end = stream.mark(&stream.enter()?)?;
             spin_while(|| matches!(end.has_passed(), Ok(false)));
-            end.wait(Patience::FOREVER).map(drop)
+            end.wait(Deadline::FOREVER).map(drop)
         };
         let finished = work().and_then(|()| streams.iter().try_for_each(finish));
         if finished.is_err() {
-            let (_attention, lease) = (reaper::attention()?, Lease::new(Kept::default()));
+            let (_tidy, lease) = (reaper::tidy_guard()?, Lease::new(Kept::default()));
             lease.keep_owner(0, || Box::new(self.clone()))?;
             streams.iter().for_each(|&stream| lease.use_on(stream));
         }

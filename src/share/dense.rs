@@ -1,10 +1,10 @@
 //! A tensor as row-major bytes, for a library that takes an address and knows nothing of streams.
 #![allow(unsafe_code)]
 
-use super::strides::{Packed, Strides, Walk, visit};
-use super::{Anchor, Storage, wait};
+use super::strides::{Squeezed, Strides, Walk, visit};
+use super::{SharedKeepAlive, Storage, wait};
 use crate::Result;
-use crate::cuda::{LARGEST_PITCH, Place, Stream};
+use crate::cuda::{MAX_PITCH, Place, Stream};
 use crate::manifest::Layout;
 use crate::memory::Scratch;
 
@@ -18,13 +18,13 @@ pub struct Access {
 }
 
 /// The tensor's own memory where that will do, and else a copy in CPU memory.
-pub struct Dense {
+pub struct DenseBuffer {
     pub layout: Layout,
     pub address: usize,
     pub size: usize,
     pub writable: bool,
     /// Keeps the bytes at `address` allocated.
-    pub anchor: Anchor,
+    pub keep_alive: SharedKeepAlive,
     detour: Option<Detour>,
 }
 
@@ -33,7 +33,7 @@ enum Detour {
     /// With the address of the tensor's first element.
     Cpu(Walk, usize),
     /// With the addresses of the packed form, and of the start of the tensor's memory.
-    Gpu { stream: Stream, plan: Packed, packed: usize, start: usize },
+    Gpu { stream: Stream, plan: Squeezed, packed: usize, start: usize },
 }
 
 fn byte_size(layout: &Layout, storage: &Storage) -> Result<usize> {
@@ -49,7 +49,7 @@ fn is_plain(layout: &Layout) -> bool {
     !layout.conjugate && !layout.negative && Strides::of(layout).direct().axes.is_empty()
 }
 
-impl Dense {
+impl DenseBuffer {
     /// The tensor's own memory, at once.
     pub fn in_place(layout: Layout, storage: Storage) -> Result<Self> {
         let size = byte_size(&layout, &storage)?;
@@ -65,7 +65,14 @@ impl Dense {
         }
         let offset = if size == 0 { 0 } else { layout.offset as usize * layout.dtype.size() };
         let (address, writable) = (storage.range.start + offset, storage.is_writable());
-        Ok(Self { layout, address, size, writable, anchor: Anchor::new(storage), detour: None })
+        Ok(Self {
+            layout,
+            address,
+            size,
+            writable,
+            keep_alive: SharedKeepAlive::new(storage),
+            detour: None,
+        })
     }
 
     /// Bytes that are ready for the borrower. `stream` is given if the tensor is on a GPU.
@@ -90,7 +97,7 @@ impl Dense {
         wait(std::slice::from_ref(&storage), None)?;
         if size == 0 || is_plain(&layout) && (stream.is_none() || access.reaches_gpu) {
             let dense = Self { writable, ..Self::in_place(layout, storage)? };
-            return dense.anchor.copy(stream.as_slice(), || Ok(())).map(|()| dense);
+            return dense.keep_alive.copy(stream.as_slice(), || Ok(())).map(|()| dense);
         }
         sign_bits(&layout)?;
         let (strides, gpu) = (Strides::of(&layout), stream.map(|stream| stream.gpu));
@@ -110,8 +117,8 @@ impl Dense {
                 Detour::Gpu { stream, plan, packed, start }
             }
         };
-        let (anchor, detour) = (Anchor::new((storage, scratch, extra)), Some(detour));
-        let dense = Self { layout, address, size, writable, anchor, detour };
+        let (keep_alive, detour) = (SharedKeepAlive::new((storage, scratch, extra)), Some(detour));
+        let dense = Self { layout, address, size, writable, keep_alive, detour };
         if access.reads {
             dense.fetch()?;
         }
@@ -131,7 +138,7 @@ impl Dense {
                 Some(Detour::Cpu(ref walk, first)) => walk.copy(self.address, first),
                 Some(Detour::Gpu { stream, ref plan, packed, start }) => {
                     let (to, from) = ((Place::Host, packed), (Place::Gpu(stream.gpu), start));
-                    self.anchor.copy(&[stream], || enqueue(stream, &plan.squeeze, to, from))?;
+                    self.keep_alive.copy(&[stream], || enqueue(stream, &plan.squeeze, to, from))?;
                     if packed != self.address {
                         plan.arrange.copy(self.address, packed + plan.first);
                     }
@@ -155,7 +162,7 @@ impl Dense {
                     }
                     let (to, from) = ((Place::Gpu(stream.gpu), start), (Place::Host, packed));
                     let walk = plan.squeeze.reversed();
-                    self.anchor.copy(&[stream], || enqueue(stream, &walk, to, from))?;
+                    self.keep_alive.copy(&[stream], || enqueue(stream, &walk, to, from))?;
                 }
             }
         }
@@ -200,7 +207,7 @@ unsafe fn enqueue(
     from: (Place, usize),
 ) -> Result<()> {
     let (scope, width, mut axes) = (stream.enter()?, walk.width, walk.axes.clone());
-    let is_pitch = |step: isize| (width..=LARGEST_PITCH).contains(&(step as usize));
+    let is_pitch = |step: isize| (width..=MAX_PITCH).contains(&(step as usize));
     let usable = (0..axes.len()).filter(|&n| is_pitch(axes[n].near) && is_pitch(axes[n].far));
     let rows = usable.max_by_key(|&n| axes[n].count).map(|n| axes.remove(n));
     // SAFETY: the caller's promise.

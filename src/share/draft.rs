@@ -8,30 +8,30 @@ use super::copy::plan;
 use super::explain::explain;
 use super::numbering::Numbering;
 use super::view::Claim;
-use super::{Framing, Options, Storage, Streams, Value, View};
+use super::{Framing, LocalValue, PickStream, ShareOptions, Storage, View};
 use crate::Result;
 use crate::cuda::{Place, Stream};
 use crate::manifest::{
-    Body, Device, EntryId, Few, LARGEST_MANIFEST, Manifest, PeerId, Route, SegmentId, SegmentRef,
+    Body, EntryId, Few, GpuRef, MAX_MANIFEST, Manifest, PeerId, Route, SegmentId, SegmentRef,
     StorageRef, Token,
 };
-use crate::memory::{Block, Role, Segment, export_foreign};
+use crate::memory::{PoolBlock, Role, Segment, export_foreign};
 use crate::os::trace::step;
-use crate::os::{Patience, debug};
-use crate::peer::{Export, LARGEST_BODY, Lease, Owner, reaper};
+use crate::os::{Deadline, debug};
+use crate::peer::{Export, Lease, MAX_BODY, Owner, reaper};
 
 pub(super) fn draft(
-    Value { tree, storages, .. }: Value,
-    options: Options,
+    LocalValue { tree, storages, .. }: LocalValue,
+    options: ShareOptions,
     export: Export,
     framing: Option<Framing>,
-    streams: Streams,
+    streams: PickStream,
 ) -> Result<Token> {
     tree.check(|index| storages.get(index).map(|storage| storage.range.len() as u64))
         .map_err(|why| error!(NotShareable, "this value cannot be shared: {why}"))?;
 
-    let _attention = reaper::attention()?;
-    let mut draft = Draft {
+    let _tidy = reaper::tidy_guard()?;
+    let mut draft = ManifestBuilder {
         owner: Owner::get()?,
         options,
         framing,
@@ -52,9 +52,9 @@ pub(super) fn draft(
     token
 }
 
-struct Draft<'a> {
+struct ManifestBuilder<'a> {
     owner: &'static Owner,
-    options: Options,
+    options: ShareOptions,
     framing: Option<Framing<'a>>,
     manifest: Manifest,
     export: Export,
@@ -65,8 +65,8 @@ struct Draft<'a> {
     inherited: Numbering<(PeerId, u32, u64)>,
 }
 
-impl Draft<'_> {
-    fn finish(&mut self, storages: Few<Storage>, streams: Streams) -> Result<Token> {
+impl ManifestBuilder<'_> {
+    fn finish(&mut self, storages: Few<Storage>, streams: PickStream) -> Result<Token> {
         for storage in &storages {
             let device = self.device(storage.place, streams)?;
             let blank = StorageRef { device, segment: None, origin: None, offset: 0, size: 0 };
@@ -87,7 +87,7 @@ impl Draft<'_> {
             debug!("{}", explain(&self.manifest, copied, self.options.copy));
         }
         for (device, stream) in self.manifest.devices.iter_mut().zip(&self.streams) {
-            device.fence = self.owner.signals.signal_unless_idle(*stream)?;
+            device.fence = self.owner.fences.signal_unless_idle(*stream)?;
             self.export.fences.extend(device.fence);
         }
         for StorageRef { device, size, .. } in &self.manifest.storages {
@@ -111,18 +111,18 @@ impl Draft<'_> {
         self.streams.iter().copied().find(|stream| stream.gpu == gpu)
     }
 
-    fn device(&mut self, from: Place, streams: Streams) -> Result<Option<u32>> {
+    fn device(&mut self, from: Place, streams: PickStream) -> Result<Option<u32>> {
         let to = self.destination(from).gpu();
         let Some(gpu) = from.gpu().or(to) else { return Ok(None) };
         if let Some(index) = self.streams.iter().position(|stream| stream.gpu == gpu) {
             return Ok(to.map(|_| index as u32));
         }
         self.streams.push(streams(gpu)?);
-        self.manifest.devices.extend(to.map(|gpu| Device { uuid: gpu.uuid, fence: None }));
+        self.manifest.devices.extend(to.map(|gpu| GpuRef { uuid: gpu.uuid, fence: None }));
         Ok(to.map(|_| self.streams.len() as u32 - 1))
     }
 
-    fn block(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<Block>> {
+    fn block(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<PoolBlock>> {
         match &self.framing {
             Some(framing) => framing.slots.slot(place, size, stream),
             None => allocate(place, size),
@@ -154,7 +154,7 @@ impl Draft<'_> {
                 Arc::clone(segment)
             }
             (_, None, Place::Gpu(gpu)) => {
-                self.export.keepers.extend(storage.keepers);
+                self.export.keep_alives.extend(storage.keep_alives);
                 export_foreign(gpu, &storage.range)?
             }
             (Some(false), None, Place::Host) => bail!(
@@ -189,7 +189,7 @@ impl Draft<'_> {
     fn claim(&mut self, segment: &Segment, claim: &Claim) -> Result<Option<u32>> {
         match claim {
             Claim::Block(block) => self.export.kept.blocks.push(Arc::clone(block)),
-            Claim::Hold(hold) if !hold.link.is_dead() => {
+            Claim::Hold(hold) if !hold.owner.is_dead() => {
                 return Ok(Some(self.origins.number(hold.id, || {
                     self.export.kept.holds.push(Arc::clone(hold));
                     self.manifest.origins.push(hold.id);
@@ -276,7 +276,7 @@ impl Draft<'_> {
         // CPU memory has no fence.
         if self.manifest.devices.is_empty() {
             for stream in &self.streams {
-                stream.finish(&stream.gpu.enter()?, Patience::FOREVER)?;
+                stream.finish(&stream.gpu.enter()?, Deadline::FOREVER)?;
             }
             self.export.sources.clear();
         }
@@ -290,10 +290,10 @@ impl Draft<'_> {
             None => Body::Inline(&self.manifest).encode(),
         };
         let size = bytes.len();
-        if size <= LARGEST_BODY {
+        if size <= MAX_BODY {
             return Ok(bytes);
         }
-        if size > LARGEST_MANIFEST {
+        if size > MAX_MANIFEST {
             bail!(
                 NotShareable,
                 "describing this value takes {size} bytes, and the limit is 64 MiB. Put long \

@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use super::draft::draft;
-use super::{Storage, Streams, Value};
+use super::{LocalValue, PickStream, Storage};
 use crate::Result;
 use crate::cuda::{Place, Stream};
 use crate::manifest::{EntryId, Label, Name, Token};
-use crate::memory::Block;
-use crate::os::Patience;
-use crate::peer::{Awaited, Export, MOST_OPENS};
+use crate::memory::PoolBlock;
+use crate::os::Deadline;
+use crate::peer::{Export, MAX_OPENS, PeerFence};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Options {
+pub struct ShareOptions {
     pub readers: Option<i64>,
     pub ttl: Option<f64>,
     pub copy: Option<bool>,
@@ -22,11 +22,11 @@ pub struct Options {
 /// The memory of a channel. `stream` is the one that the call is ordered on.
 pub trait Slots {
     /// A block that readers will map.
-    fn slot(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<Block>>;
+    fn slot(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<PoolBlock>>;
     /// A block that a frame only passes through.
-    fn staging(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<Block>>;
+    fn staging(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<PoolBlock>>;
     /// The frame is made of another owner's unfinished value.
-    fn inherit(&self, awaited: &Awaited);
+    fn inherit(&self, awaited: &PeerFence);
 }
 
 /// What makes a value a frame.
@@ -41,33 +41,33 @@ pub struct Framing<'a> {
 }
 
 /// Opens an entry for any number of opens, until it is revoked.
-pub fn share_frame(value: Value, framing: Framing, streams: Streams) -> Result<EntryId> {
+pub fn share_frame(value: LocalValue, framing: Framing, streams: PickStream) -> Result<EntryId> {
     let arrived = |storage: &Storage| framing.destination.is_none_or(|to| to == storage.place);
     let copy = Some(!(framing.lent && value.storages.iter().all(arrived)));
-    let options = Options { readers: None, ttl: None, copy, readonly: false };
+    let options = ShareOptions { readers: None, ttl: None, copy, readonly: false };
     let export = Export::of_frame(framing.channel);
     draft(value, options, export, Some(framing), streams).map(|token| token.entry)
 }
 
-pub fn share(value: Value, options: Options, streams: Streams) -> Result<Token> {
+pub fn share(value: LocalValue, options: ShareOptions, streams: PickStream) -> Result<Token> {
     share_as(None, value, options, streams)
 }
 
 /// `name` is what `ls` lists it under.
 pub(super) fn share_as(
     name: Option<Arc<Name>>,
-    value: Value,
-    options: Options,
-    streams: Streams,
+    value: LocalValue,
+    options: ShareOptions,
+    streams: PickStream,
 ) -> Result<Token> {
     let opens = options.readers.map(|readers| match u32::try_from(readers) {
-        Ok(opens @ 1..=MOST_OPENS) => Ok(opens),
+        Ok(opens @ 1..=MAX_OPENS) => Ok(opens),
         _ => bail!(
             InvalidArgument,
-            "readers must be from 1 to {MOST_OPENS}, or None for any number, not {readers}"
+            "readers must be from 1 to {MAX_OPENS}, or None for any number, not {readers}"
         ),
     });
-    let deadline = Patience::seconds("ttl", options.ttl)?.deadline;
+    let deadline = Deadline::seconds("ttl", options.ttl)?.at;
     let export = Export { opens: opens.transpose()?, deadline, name, ..Export::default() };
     draft(value, options, export, None, streams)
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::plain::Start;
+use super::plain::BodyPrefix;
 use super::view::Claim;
 use super::{Opened, Receiver, View};
 use crate::cuda::{Gpu, Place};
@@ -11,25 +11,25 @@ use crate::fence::Progress;
 use crate::manifest::{Fence, Few, Manifest, Node, SegmentId, Tree};
 use crate::memory::cache;
 use crate::os::trace::step;
-use crate::peer::{Awaited, Hold, Kept, Lease, Tally};
+use crate::peer::{Hold, Kept, Lease, PeerFence, Tally};
 
 /// A plain frame that a reader has checked and opened before.
-pub struct Known {
+pub struct CachedFrame {
     /// Whatever starts so, its fence aside, has the same manifest.
-    start: Start,
+    start: BodyPrefix,
     tree: Tree,
     pub place: Place,
     segment: SegmentId,
     bytes: Range<u64>,
 }
 
-impl Known {
+impl CachedFrame {
     /// `None` unless the frame is plain, and in its writer's own memory.
     pub fn new(manifest: &Manifest, hold: &Hold) -> Option<Self> {
         let Manifest { devices, origins, inherited, segments, storages, tree } = manifest;
         let ([segment], [storage]) = (&segments[..], &storages[..]) else { return None };
         let is_alone = origins.is_empty() && inherited.is_empty();
-        let is_slot = segment.id.owner == hold.link.owner && !segment.readonly && storage.size > 0;
+        let is_slot = segment.id.owner == hold.owner.id && !segment.readonly && storage.size > 0;
         if !(is_alone && is_slot && tree.nodes[..] == [Node::Tensor]) {
             return None;
         }
@@ -40,14 +40,15 @@ impl Known {
         };
         let mut unfenced = manifest.clone();
         unfenced.devices.iter_mut().for_each(|device| device.fence = None);
-        let (start, bytes) = (Start::of(&unfenced), storage.offset..storage.offset + storage.size);
+        let (start, bytes) =
+            (BodyPrefix::of(&unfenced), storage.offset..storage.offset + storage.size);
         Some(Self { start, tree: unfenced.tree, place, segment: segment.id, bytes })
     }
 
     /// The fence and the bytes of the label, if the body is that of a frame like this one.
     #[inline]
     pub fn read<'a>(&self, body: &'a [u8]) -> Option<(Option<Fence>, &'a [u8])> {
-        let Start { bytes, fence_at } = &self.start;
+        let BodyPrefix { bytes, fence_at } = &self.start;
         let Some(at) = *fence_at else { return Some((None, body.strip_prefix(&bytes[..])?)) };
         let (fence, rest): (Option<Fence>, _) =
             postcard::take_from_bytes(body.strip_prefix(&bytes[..at])?).ok()?;
@@ -67,10 +68,10 @@ impl Known {
         receiver.accept(&self.tree, &|_| self.place != Place::Host).ok()?;
         let segment = cache::get(self.segment, false).filter(|found| found.place == self.place)?;
         let range = segment.slice(self.bytes.start, self.bytes.end - self.bytes.start)?;
-        if finished && fence.is_some_and(|f| hold.link.fences.progress(f) != Progress::Finished) {
+        if finished && fence.is_some_and(|f| hold.owner.fences.progress(f) != Progress::Finished) {
             return None;
         }
-        let fences = fence.map(|fence| Awaited::new(&hold.link, fence)).into_iter().collect();
+        let fences = fence.map(|fence| PeerFence::new(&hold.owner, fence)).into_iter().collect();
         let hold = Arc::new(hold);
         let (holds, segments) = ([Arc::clone(&hold)].into(), [Arc::clone(&segment)].into());
         let mut lease = Lease::new(Kept { holds, segments, fences, ..Kept::default() });

@@ -8,11 +8,13 @@ use super::relocate::relocate;
 use super::view::Claim;
 use super::{Description, Opened, Receiver, View, publish};
 use crate::cuda::{Gpu, Place, Stream};
-use crate::manifest::{Few, Layout, Manifest, SegmentId, SegmentRef, Source, StorageRef, Token};
+use crate::manifest::{
+    Few, Layout, Manifest, SegmentId, SegmentRef, StorageRef, Token, TokenOrName,
+};
 use crate::memory::{Part, Segment, cache, import};
-use crate::os::{Patience, debug, log};
+use crate::os::{Deadline, debug, log};
 use crate::peer::directory::Directory;
-use crate::peer::{Awaited, Hold, Kept, Lease, Link, Tally, Wait, reaper};
+use crate::peer::{Hold, Kept, Lease, OwnerConnection, PeerFence, StreamWait, Tally, reaper};
 use crate::{Error, Kind, Result};
 
 /// The seconds that every interface waits, by default, for a name or a writer to appear.
@@ -24,13 +26,13 @@ pub type Fetch<'a> = &'a dyn Fn(SegmentId) -> Result<Vec<Part>>;
 /// A storage's place and addresses, and what keeps them.
 pub(super) type Located = (Place, Range<usize>, Option<(Arc<Segment>, Claim)>);
 
-pub fn open(source: &Source, timeout: Option<f64>, receiver: &dyn Receiver) -> Result<Opened> {
-    let patience = Patience::seconds("timeout", timeout)?;
-    let _attention = reaper::attention()?;
-    let open = |token: Token| open_token(token, patience, receiver);
+pub fn open(source: &TokenOrName, timeout: Option<f64>, receiver: &dyn Receiver) -> Result<Opened> {
+    let deadline = Deadline::seconds("timeout", timeout)?;
+    let _tidy = reaper::tidy_guard()?;
+    let open = |token: Token| open_token(token, deadline, receiver);
     match source {
-        Source::Token(token) => open(*token),
-        Source::Name(name) => publish::follow(name, patience, open),
+        TokenOrName::Token(token) => open(*token),
+        TokenOrName::Name(name) => publish::resolve(name, deadline, open),
     }
 }
 
@@ -47,18 +49,18 @@ fn explain_absence(token: Token, error: Error) -> Error {
     }
 }
 
-fn open_token(token: Token, patience: Patience, receiver: &dyn Receiver) -> Result<Opened> {
-    let link =
-        Link::to(token.entry.owner, patience).map_err(|error| explain_absence(token, error))?;
-    let hold = Arc::new(Hold::raise(link, token.entry)?);
-    let fetch = |id| hold.link.fetch_parts(id, patience);
+fn open_token(token: Token, deadline: Deadline, receiver: &dyn Receiver) -> Result<Opened> {
+    let connection = OwnerConnection::to(token.entry.owner, deadline)
+        .map_err(|error| explain_absence(token, error))?;
+    let hold = Arc::new(Hold::raise(connection, token.entry)?);
+    let fetch = |id| hold.owner.fetch_parts(id, deadline);
     let (body, seen) = hold.read()?;
     let Description { manifest, .. } = Description::read(body, &fetch)?;
     let opening = Opening::check(manifest, None, receiver).map_err(|error| match error.kind {
         Kind::Unsupported => error.and("The token is not spent."),
         _ => error,
     })?;
-    Ok(opening.finish(&hold, &fetch, patience, None, || hold.take(seen))?.0)
+    Ok(opening.finish(&hold, &fetch, deadline, None, || hold.take(seen))?.0)
 }
 
 /// A value that its receiver is able to take.
@@ -91,24 +93,24 @@ impl<'a> Opening<'a> {
         self,
         hold: &Arc<Hold>,
         fetch: Fetch,
-        patience: Patience,
+        deadline: Deadline,
         tally: Option<Tally>,
         spend: impl FnOnce() -> Result<()>,
     ) -> Result<(Opened, Arc<Lease>)> {
-        let (link, manifest) = (&hold.link, &self.manifest);
+        let (connection, manifest) = (&hold.owner, &self.manifest);
         let target = self.destination.and_then(Place::gpu);
         let used = self.gpus.iter().map(|&gpu| target.unwrap_or(gpu));
         let used = used.chain(target.filter(|_| self.gpus.is_empty()));
         let streams = used.map(|gpu| self.receiver.stream(gpu)).collect::<Result<Few<Stream>>>()?;
         let mut kept = Kept { holds: [Arc::clone(hold)].into(), ..Kept::default() };
         for &(owner, fence) in &manifest.inherited {
-            let awaited = Awaited::inherit(link, owner, fence, patience)?;
+            let awaited = PeerFence::inherit(connection, owner, fence, deadline)?;
             kept.fences.extend((!awaited.is_finished()?).then_some(awaited));
         }
         let (inherited, mut waits) = (kept.fences.len(), Few::new());
         for (number, &stream) in streams.iter().enumerate() {
             let fence = manifest.devices.get(number).and_then(|device| device.fence);
-            let own = fence.map(|fence| Awaited::new(link, fence));
+            let own = fence.map(|fence| PeerFence::new(connection, fence));
             stream.refuse_capture()?;
             // The owner's fence follows the inherited ones, but its death would release it early.
             for awaited in own.iter().chain(&kept.fences[..inherited]) {
@@ -116,13 +118,13 @@ impl<'a> Opening<'a> {
             }
             kept.fences.extend(own);
         }
-        let mut located = self.locate(hold, fetch, patience, &mut kept)?;
+        let mut located = self.locate(hold, fetch, deadline, &mut kept)?;
 
         spend()?;
         let (mut lease, mut tree) = (Lease::new(kept), self.manifest.tree);
         lease.tally = tally;
         streams.iter().for_each(|&stream| lease.use_on(stream));
-        waits.into_iter().try_for_each(Wait::enqueue)?;
+        waits.into_iter().try_for_each(StreamWait::enqueue)?;
         if let Some(to) = self.destination.filter(|&to| located.iter().any(|at| at.0 != to)) {
             relocate(&mut tree, &mut located, &mut lease, to, &streams)?;
         }
@@ -137,12 +139,12 @@ impl<'a> Opening<'a> {
         &self,
         hold: &Arc<Hold>,
         fetch: Fetch,
-        patience: Patience,
+        deadline: Deadline,
         kept: &mut Kept,
     ) -> Result<Few<Located>> {
         let (manifest, mut origins) = (&self.manifest, Vec::new());
         for &origin in &manifest.origins {
-            let hold = Hold::adopt(origin, patience)?.map(Arc::new);
+            let hold = Hold::adopt(origin, deadline)?.map(Arc::new);
             kept.holds.extend(hold.clone());
             origins.push(hold.map_or(Claim::Orphan, Claim::Hold));
         }
@@ -162,7 +164,7 @@ impl<'a> Opening<'a> {
             let range = slice(segment, place, offset, size)?;
             let claim = match origin {
                 Some(origin) => origins[origin as usize].clone(),
-                None if segment.id.owner == hold.link.owner => Claim::Hold(Arc::clone(hold)),
+                None if segment.id.owner == hold.owner.id => Claim::Hold(Arc::clone(hold)),
                 None => Claim::Orphan,
             };
             located.push((place, range, Some((Arc::clone(segment), claim))));

@@ -6,12 +6,15 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::anchor::spin_while;
-use super::{Anchor, Handle, Opened, Storage, Streams, Value, View, allocate, wait, wait_finished};
+use super::{
+    LocalValue, Opened, PickStream, SharedKeepAlive, Storage, View, ViewHandle, allocate, wait,
+    wait_finished,
+};
 use crate::Result;
 use crate::cuda::{Gpu, Place, Stream};
-use crate::manifest::{Few, LARGEST_MANIFEST, Reach, Tree};
+use crate::manifest::{Few, MAX_MANIFEST, Reach, Tree};
 use crate::memory::Scratch;
-use crate::os::Patience;
+use crate::os::Deadline;
 use crate::peer::reaper;
 
 /// Each piece starts at a multiple of this in the payload.
@@ -27,27 +30,27 @@ pub struct Piece {
 }
 
 /// A tree whose storages are numbered as its pieces are.
-pub struct Parcel {
+pub struct PackedValue {
     pub tree: Tree,
     pub pieces: Vec<Piece>,
-    anchor: Anchor,
+    keep_alive: SharedKeepAlive,
 }
 
 /// Goes ahead of a payload. Each piece has its size, and whether it was on a GPU.
 #[derive(Serialize, Deserialize)]
-struct Description<T>(T, Vec<(u64, bool)>);
+struct PackedHeader<T>(T, Vec<(u64, bool)>);
 
 /// Bytes in CPU memory.
 pub struct Payload {
     pub range: Range<usize>,
-    pub anchor: Anchor,
+    pub keep_alive: SharedKeepAlive,
 }
 
 impl Payload {
     fn new(size: usize, gpu: Option<&'static Gpu>) -> Result<Self> {
         let scratch = Scratch::take(size, gpu)?;
         let range = scratch.address()..scratch.address() + size;
-        Ok(Self { range, anchor: Anchor::new(scratch) })
+        Ok(Self { range, keep_alive: SharedKeepAlive::new(scratch) })
     }
 }
 
@@ -62,9 +65,9 @@ fn offsets(sizes: impl Iterator<Item = usize>) -> (Vec<usize>, usize) {
     (sizes.map(next).collect(), end)
 }
 
-impl Parcel {
+impl PackedValue {
     /// Cuts each storage of a checked tree down to what its tensors reach.
-    fn trimmed(mut tree: Tree, starts: Vec<(Place, usize)>, anchor: Anchor) -> Self {
+    fn trimmed(mut tree: Tree, starts: Vec<(Place, usize)>, keep_alive: SharedKeepAlive) -> Self {
         let aligned = |Reach { bytes, widest }| bytes.start - bytes.start % widest..bytes.end;
         let reaches = tree.reaches(starts.len()).into_iter();
         let used: Vec<_> = reaches.map(|reach| reach.map_or(0..0, aligned)).collect();
@@ -76,16 +79,20 @@ impl Parcel {
             let range = start + used.start..start + used.end;
             Piece { place, range, from_gpu: place != Place::Host }
         };
-        Self { tree, pieces: starts.into_iter().zip(used).map(piece).collect(), anchor }
+        Self { tree, pieces: starts.into_iter().zip(used).map(piece).collect(), keep_alive }
     }
 
     /// A value of this process. If it was opened from another, this waits until it is finished.
-    pub fn of(Value { tree, storages, .. }: Value) -> Result<Self> {
+    pub fn of(LocalValue { tree, storages, .. }: LocalValue) -> Result<Self> {
         tree.check(|index| storages.get(index).map(|storage| storage.range.len() as u64))
             .map_err(|why| error!(NotShareable, "this value cannot be sent: {why}"))?;
         wait(&storages, None)?;
         let start = |storage: &Storage| (storage.place, storage.range.start);
-        Ok(Self::trimmed(tree, storages.iter().map(start).collect(), Anchor::new(storages)))
+        Ok(Self::trimmed(
+            tree,
+            storages.iter().map(start).collect(),
+            SharedKeepAlive::new(storages),
+        ))
     }
 
     /// A value that was just opened, once it is finished.
@@ -93,10 +100,10 @@ impl Parcel {
         if let Some(View { lease, .. }) = views.first().map(|view| &**view) {
             let fences = &lease.kept.fences;
             spin_while(|| fences.iter().any(|fence| matches!(fence.is_finished(), Ok(false))));
-            wait_finished(fences, &lease.copies, Patience::FOREVER)?;
+            wait_finished(fences, &lease.copies, Deadline::FOREVER)?;
         }
-        let start = |view: &Handle| (view.place, view.range.start);
-        Ok(Self::trimmed(tree, views.iter().map(start).collect(), Anchor::new(views)))
+        let start = |view: &ViewHandle| (view.place, view.range.start);
+        Ok(Self::trimmed(tree, views.iter().map(start).collect(), SharedKeepAlive::new(views)))
     }
 
     /// The parcel that a description announces, and the room for its payload, which the caller
@@ -106,10 +113,10 @@ impl Parcel {
         gpu: impl FnOnce() -> Option<&'static Gpu>,
     ) -> Result<(Self, Payload)> {
         let checked = || {
-            let Description::<Tree>(tree, pieces) = postcard::from_bytes(description).ok()?;
+            let PackedHeader::<Tree>(tree, pieces) = postcard::from_bytes(description).ok()?;
             tree.check(|index| pieces.get(index).map(|piece| piece.0)).ok().map(|()| (tree, pieces))
         };
-        let Some((tree, pieces)) = (description.len() <= LARGEST_MANIFEST).then(checked).flatten()
+        let Some((tree, pieces)) = (description.len() <= MAX_MANIFEST).then(checked).flatten()
         else {
             bail!(Protocol, "the description of this value is damaged. Its sender is faulty.");
         };
@@ -120,13 +127,13 @@ impl Parcel {
             Piece { place: Place::Host, range: start..start + size as usize, from_gpu }
         };
         let pieces = starts.into_iter().zip(pieces).map(piece).collect();
-        Ok((Self { tree, pieces, anchor: payload.anchor.clone() }, payload))
+        Ok((Self { tree, pieces, keep_alive: payload.keep_alive.clone() }, payload))
     }
 
     pub fn description(&self) -> Result<Vec<u8>> {
         let pieces = self.pieces.iter().map(|piece| (piece.range.len() as u64, piece.from_gpu));
-        let bytes = postcard::to_stdvec(&Description(&self.tree, pieces.collect()));
-        bytes.ok().filter(|bytes| bytes.len() <= LARGEST_MANIFEST).ok_or_else(|| {
+        let bytes = postcard::to_stdvec(&PackedHeader(&self.tree, pieces.collect()));
+        bytes.ok().filter(|bytes| bytes.len() <= MAX_MANIFEST).ok_or_else(|| {
             error!(
                 NotShareable,
                 "describing this value takes more than 64 MiB. Put long strings and bytes into \
@@ -150,23 +157,23 @@ impl Parcel {
     }
 
     /// A finished copy of its pieces.
-    pub fn payload(&self, streams: Streams) -> Result<Payload> {
+    pub fn payload(&self, streams: PickStream) -> Result<Payload> {
         let (starts, size) = self.offsets();
         self.streams(&[], streams)?;
         let payload = Payload::new(size, self.gpu())?;
         let to: Vec<_> = starts.iter().map(|at| (Place::Host, payload.range.start + at)).collect();
         // SAFETY: the payload has room for each piece.
-        unsafe { self.copy(&to, payload.anchor.clone(), streams) }.map(|()| payload)
+        unsafe { self.copy(&to, payload.keep_alive.clone(), streams) }.map(|()| payload)
     }
 
     /// Waits for the work so far on the streams of its GPUs.
-    pub fn finish(&self, streams: Streams) -> Result<()> {
-        self.anchor.copy(&self.streams(&[], streams)?, || Ok(()))
+    pub fn finish(&self, streams: PickStream) -> Result<()> {
+        self.keep_alive.copy(&self.streams(&[], streams)?, || Ok(()))
     }
 
     /// A finished copy in memory of ours, with a place for each piece.
-    pub fn unload(self, places: &[Place], streams: Streams) -> Result<Opened> {
-        let _attention = reaper::attention()?;
+    pub fn unload(self, places: &[Place], streams: PickStream) -> Result<Opened> {
+        let _tidy = reaper::tidy_guard()?;
         let room = |(piece, &place): (&Piece, &Place)| {
             let view =
                 View::of_block(place, piece.range.len(), allocate(place, piece.range.len())?);
@@ -176,12 +183,12 @@ impl Parcel {
         let views = self.pieces.iter().zip(places).map(room).collect::<Result<Few<_>>>()?;
         let to: Vec<_> = views.iter().map(|view| (view.place, view.range.start)).collect();
         // SAFETY: each view has its piece's size.
-        unsafe { self.copy(&to, Anchor::new(views.clone()), streams) }?;
+        unsafe { self.copy(&to, SharedKeepAlive::new(views.clone()), streams) }?;
         Ok(Opened { tree: self.tree, views })
     }
 
     /// One for each GPU that a piece lies on or goes to. None of them is capturing a graph.
-    fn streams(&self, to: &[(Place, usize)], pick: Streams) -> Result<Few<Stream>> {
+    fn streams(&self, to: &[(Place, usize)], pick: PickStream) -> Result<Few<Stream>> {
         let mut streams = Few::<Stream>::new();
         let places = self.pieces.iter().map(|piece| piece.place).chain(to.iter().map(|to| to.0));
         for gpu in places.filter_map(Place::gpu) {
@@ -196,8 +203,13 @@ impl Parcel {
     /// Copies each piece to its address, after the work so far on the streams, and waits.
     ///
     /// # Safety
-    /// Each address has room for its piece for as long as `anchor` lives.
-    pub unsafe fn copy(&self, to: &[(Place, usize)], anchor: Anchor, pick: Streams) -> Result<()> {
+    /// Each address has room for its piece for as long as `keep_alive` lives.
+    pub unsafe fn copy(
+        &self,
+        to: &[(Place, usize)],
+        keep_alive: SharedKeepAlive,
+        pick: PickStream,
+    ) -> Result<()> {
         let streams = self.streams(to, pick)?;
         let on = |gpu| *streams.iter().find(|stream| stream.gpu == gpu).expect("it is listed");
         let copy = |(piece, &to): (&Piece, &(Place, usize))| {
@@ -213,6 +225,7 @@ impl Parcel {
             }
         };
         let mut wanted = self.pieces.iter().zip(to).filter(|(piece, _)| !piece.range.is_empty());
-        Anchor::new((self.anchor.clone(), anchor)).copy(&streams, || wanted.try_for_each(copy))
+        SharedKeepAlive::new((self.keep_alive.clone(), keep_alive))
+            .copy(&streams, || wanted.try_for_each(copy))
     }
 }

@@ -9,19 +9,19 @@ use super::view::Claim;
 use crate::Result;
 use crate::cuda::Stream;
 use crate::manifest::{
-    Body, Device, EntryId, Label, Layout, Manifest, Name, SegmentRef, StorageRef, Tree,
+    Body, EntryId, GpuRef, Label, Layout, Manifest, Name, SegmentRef, StorageRef, Tree,
 };
 use crate::os::trace::step;
-use crate::peer::{Export, LARGEST_BODY, Owner, reaper};
+use crate::peer::{Export, MAX_BODY, Owner, reaper};
 
 /// A frame's encoded body up to its label, with no fence.
-pub(super) struct Start {
+pub(super) struct BodyPrefix {
     pub bytes: Vec<u8>,
     /// For a GPU, the one byte that says that there is no fence.
     pub fence_at: Option<usize>,
 }
 
-impl Start {
+impl BodyPrefix {
     /// The manifest has one device at most, and no fence.
     pub fn of(manifest: &Manifest) -> Self {
         // The devices come first in a manifest, and the fence last in a device.
@@ -33,12 +33,12 @@ impl Start {
 }
 
 /// The writer's entry for a lent slot, all but its fence and its label.
-pub struct Prepared {
+pub struct FrameTemplate {
     export: Export,
-    start: Start,
+    start: BodyPrefix,
 }
 
-impl Prepared {
+impl FrameTemplate {
     /// `None` unless the frame will be plain.
     pub fn new(channel: &Arc<Name>, layout: &Layout, view: &View) -> Option<Self> {
         let Some((segment, Claim::Block(block))) = &view.backing else { return None };
@@ -47,7 +47,7 @@ impl Prepared {
         let (id, route, gpu) = (segment.id, segment.route.clone(), view.place.gpu());
         let device = gpu.map(|_| 0);
         let manifest = Manifest {
-            devices: gpu.map(|gpu| Device { uuid: gpu.uuid, fence: None }).into_iter().collect(),
+            devices: gpu.map(|gpu| GpuRef { uuid: gpu.uuid, fence: None }).into_iter().collect(),
             segments: [SegmentRef { id, route, readonly: false }].into(),
             storages: [StorageRef { device, segment: Some(0), origin: None, offset, size }].into(),
             tree: Tree::of(layout.clone()),
@@ -58,7 +58,7 @@ impl Prepared {
         export.memory.add_at(view.place, view.range.len());
         export.kept.blocks.push(Arc::clone(block));
         export.kept.segments.push(Arc::clone(segment));
-        Some(Self { export, start: Start::of(&manifest) })
+        Some(Self { export, start: BodyPrefix::of(&manifest) })
     }
 
     /// Opens the entry behind the work of a GPU slot's stream, unless it is too long for one.
@@ -67,7 +67,7 @@ impl Prepared {
         label.append_to(body);
         step("make the label");
         if let Some((stream, at)) = stream.zip(self.start.fence_at)
-            && let fence @ Some(_) = owner.signals.signal_unless_idle(stream)?
+            && let fence @ Some(_) = owner.fences.signal_unless_idle(stream)?
         {
             self.export.fences.extend(fence);
             let mut room = [0; 16];
@@ -76,7 +76,7 @@ impl Prepared {
             // The reaper fails the fence if its context faults.
             reaper::tidy_soon();
         }
-        let fits = body.len() <= LARGEST_BODY;
+        let fits = body.len() <= MAX_BODY;
         let entry = fits.then(|| Ok(owner.insert(&mut self.export, body)?.entry)).transpose();
         step("store the entry");
         entry

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::export::share_as;
 use super::versions::{Listing, highest};
-use super::{Options, Streams, Value};
+use super::{LocalValue, PickStream, ShareOptions};
 use crate::manifest::{Name, Token};
-use crate::os::{Mutex, Patience, PerProcess, exit};
+use crate::os::{Deadline, Mutex, PerProcess, exit};
 use crate::peer::Owner;
 use crate::peer::directory::{Directory, VALUE};
 use crate::{Error, Kind, Result};
@@ -32,10 +32,10 @@ extern "C" fn remove_own_links() {
 
 pub fn publish(
     name: &Name,
-    value: Value,
+    value: LocalValue,
     copy: Option<bool>,
     readonly: bool,
-    streams: Streams,
+    streams: PickStream,
 ) -> Result<u64> {
     let link = name.file(VALUE);
     let is_ours = |names: &Mutex<BTreeMap<_, Published>>| names.lock().get(&link)?.token;
@@ -44,7 +44,7 @@ pub fn publish(
         Some(_) => 0,
         None => highest(Directory::get()?, name)?,
     };
-    let options = Options { readers: None, ttl: None, copy, readonly };
+    let options = ShareOptions { readers: None, ttl: None, copy, readonly };
     let token = share_as(Some(Arc::new(name.clone())), value, options, streams)?;
     let owner = Owner::get()?;
     match install(name, &link, token, inherited) {
@@ -112,9 +112,9 @@ pub fn unpublish(name: &Name) -> Result<()> {
 }
 
 /// Calls `open` with the name's token, waiting for one whose publisher is alive.
-pub(super) fn follow<T>(
+pub(super) fn resolve<T>(
     name: &Name,
-    patience: Patience,
+    deadline: Deadline,
     open: impl Fn(Token) -> Result<T>,
 ) -> Result<T> {
     let (directory, link) = (Directory::get()?, name.file(VALUE));
@@ -131,7 +131,7 @@ pub(super) fn follow<T>(
         }
         Ok(None)
     };
-    patience.until(attempt)?.ok_or_else(|| {
+    deadline.until(attempt)?.ok_or_else(|| {
         error!(
             NotFound,
             "no live process has published the name {name} in {directory}. Check the name, give a \

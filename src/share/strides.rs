@@ -148,7 +148,7 @@ impl Strides {
     }
 
     /// Splits the way in two at a packed form: the tensor's memory without its gaps or repeats.
-    pub fn by_way_of_packing(&self) -> Packed {
+    pub fn by_way_of_packing(&self) -> Squeezed {
         let (mut size, mut first) = (self.element, 0);
         let (mut squeeze, mut arrange) = (Vec::new(), self.axes.clone());
         for number in self.in_memory_order() {
@@ -162,11 +162,11 @@ impl Strides {
         }
         let (squeeze, arrange) =
             (Walk::new(self.element, squeeze), Walk::new(self.element, arrange));
-        Packed { size, first, squeeze, arrange }
+        Squeezed { size, first, squeeze, arrange }
     }
 }
 
-pub struct Packed {
+pub struct Squeezed {
     pub size: usize,
     /// Where the first element lies in the packed form.
     pub first: usize,

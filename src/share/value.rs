@@ -4,14 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::numbering::Numbering;
-use super::{Handle, View};
+use super::{View, ViewHandle};
 use crate::Result;
 use crate::cuda::{Gpu, Place, Stream};
 use crate::manifest::{Few, Layout, Node, Tree};
-use crate::peer::Keeper;
+use crate::peer::KeepAlive;
 
 /// Picks the stream on which a call is ordered, for each GPU that it touches.
-pub type Streams<'a> = &'a (dyn Fn(&'static Gpu) -> Result<Stream> + Sync);
+pub type PickStream<'a> = &'a (dyn Fn(&'static Gpu) -> Result<Stream> + Sync);
 
 /// The framework that a value is opened in.
 pub trait Receiver: Sync {
@@ -23,7 +23,7 @@ pub trait Receiver: Sync {
 }
 
 /// Takes any value, as bytes, on those streams.
-pub struct Untyped<'a>(pub Streams<'a>);
+pub struct Untyped<'a>(pub PickStream<'a>);
 
 impl Receiver for Untyped<'_> {
     fn accept(&self, _: &Tree, _: &dyn Fn(&Layout) -> bool) -> Result<()> {
@@ -39,7 +39,7 @@ impl Receiver for Untyped<'_> {
 pub struct Storage {
     pub(super) place: Place,
     pub(super) range: Range<usize>,
-    pub(super) keepers: Few<Keeper>,
+    pub(super) keep_alives: Few<KeepAlive>,
     /// Set where the framework knows that the bytes are a view of ours.
     pub(super) view: Option<Arc<View>>,
     /// The framework says that they must not be written.
@@ -48,18 +48,18 @@ pub struct Storage {
 
 impl Storage {
     /// # Safety
-    /// The range is readable memory of that place for as long as `keeper` lives.
+    /// The range is readable memory of that place for as long as `keep_alive` lives.
     #[allow(unsafe_code)]
-    pub unsafe fn new(place: Place, range: Range<usize>, keeper: Keeper) -> Self {
-        Self { place, range, keepers: [keeper].into(), view: None, readonly: false }
+    pub unsafe fn new(place: Place, range: Range<usize>, keep_alive: KeepAlive) -> Self {
+        Self { place, range, keep_alives: [keep_alive].into(), view: None, readonly: false }
     }
 
     pub fn of(view: Arc<View>) -> Self {
         // The export keeps a view's claim where it has one, and else the view itself.
-        let itself = view.backing.is_none().then(|| Box::new(Arc::clone(&view)) as Keeper);
-        let (place, range, keepers) =
+        let itself = view.backing.is_none().then(|| Box::new(Arc::clone(&view)) as KeepAlive);
+        let (place, range, keep_alives) =
             (view.place, view.range.clone(), itself.into_iter().collect());
-        Self { place, range, keepers, view: Some(view), readonly: false }
+        Self { place, range, keep_alives, view: Some(view), readonly: false }
     }
 
     pub fn readonly(self, readonly: bool) -> Self {
@@ -90,14 +90,14 @@ impl Storage {
 
 /// A tensor or a tree to share.
 #[derive(Default)]
-pub struct Value {
+pub struct LocalValue {
     pub tree: Tree,
     pub storages: Few<Storage>,
     /// Storages by ordinal and range.
     known: Numbering<(i32, usize, usize)>,
 }
 
-impl Value {
+impl LocalValue {
     /// Appends a tensor to the tree. Tensors of one storage get one number for it.
     pub fn push_tensor(&mut self, mut layout: Layout, storage: Storage) {
         let key = (storage.place.ordinal(), storage.range.start, storage.range.end);
@@ -106,11 +106,11 @@ impl Value {
             None => self.storages.push(storage),
             // Equal addresses do not say which of the two owns the memory, so both are kept.
             Some(first) => {
-                first.keepers.extend(storage.keepers);
+                first.keep_alives.extend(storage.keep_alives);
                 match (&first.view, storage.view) {
                     (None, view) => first.view = view,
                     (Some(kept), Some(view)) if !Arc::ptr_eq(kept, &view) => {
-                        first.keepers.push(Box::new(view))
+                        first.keep_alives.push(Box::new(view))
                     }
                     _ => {}
                 }
@@ -124,5 +124,5 @@ impl Value {
 /// A checked tree, with a view for each of its storages.
 pub struct Opened {
     pub tree: Tree,
-    pub views: Few<Handle>,
+    pub views: Few<ViewHandle>,
 }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use crate::Result;
 use crate::manifest::{Name, PeerId};
 use crate::memory::own_id;
-use crate::os::{Mutex, Patience, PerProcess, exit};
+use crate::os::{Deadline, Mutex, PerProcess, exit};
 use crate::peer::Service;
 use crate::peer::directory::{Directory, SEEN, VALUE};
 
@@ -77,7 +77,7 @@ pub fn wait_published(name: &Name, after: i64, timeout: Option<f64>) -> Result<u
     let Ok(after) = u64::try_from(after) else {
         bail!(InvalidArgument, "after must be 0 or a version that was returned, not {after}");
     };
-    let (patience, directory) = (Patience::seconds("timeout", timeout)?, Directory::get()?);
+    let (deadline, directory) = (Deadline::seconds("timeout", timeout)?, Directory::get()?);
     let (link, mut dead) = (name.file(VALUE), None);
     let later = || {
         let listing = Listing::read(directory, &link)?;
@@ -86,7 +86,7 @@ pub fn wait_published(name: &Name, after: i64, timeout: Option<f64>) -> Result<u
         dead = directory.is_dead(publisher).then_some(publisher);
         Ok(dead.is_none().then_some(version))
     };
-    let Some(version) = patience.until(later)? else {
+    let Some(version) = deadline.until(later)? else {
         bail!(
             Timeout,
             "no live process published a version of {name} above {after} in {directory} in time. \

@@ -6,7 +6,7 @@ use std::sync::{Arc, MutexGuard, Weak};
 
 use crate::cuda::Place;
 use crate::manifest::Few;
-use crate::memory::{Block, Segment};
+use crate::memory::{PoolBlock, Segment};
 use crate::os::fork::Epoch;
 use crate::os::{Mutex, PerProcess};
 use crate::peer::{Hold, Kept, Lease};
@@ -15,7 +15,7 @@ use crate::peer::{Hold, Kept, Lease};
 /// the lease, so passing a tensor to and fro builds no chain of leases.
 #[derive(Clone)]
 pub enum Claim {
-    Block(Arc<Block>),
+    Block(Arc<PoolBlock>),
     /// On the first owner's entry.
     Hold(Arc<Hold>),
     /// The first owner is dead, or does not use cudashare.
@@ -38,10 +38,10 @@ struct Listed {
 }
 
 /// Views by their first address and their own, for tensors known by an address alone.
-type Index = BTreeMap<(usize, usize), Listed>;
+type ViewIndex = BTreeMap<(usize, usize), Listed>;
 
-fn index() -> MutexGuard<'static, Index> {
-    static INDEX: PerProcess<Mutex<Index>> = PerProcess::new();
+fn index() -> MutexGuard<'static, ViewIndex> {
+    static INDEX: PerProcess<Mutex<ViewIndex>> = PerProcess::new();
     INDEX.get_or(Mutex::default).lock()
 }
 
@@ -51,17 +51,17 @@ impl View {
         range: Range<usize>,
         lease: Arc<Lease>,
         backing: Option<(Arc<Segment>, Claim)>,
-    ) -> Handle {
+    ) -> ViewHandle {
         let view = Arc::new(Self { place, range, lease, backing, epoch: Epoch::now() });
         if let Some((segment, _)) = &view.backing {
             let (end, segment_end) = (view.range.end, segment.range.end);
             index().insert(view.key(), Listed { end, segment_end, view: Arc::downgrade(&view) });
         }
-        Handle(Some(view))
+        ViewHandle(Some(view))
     }
 
     /// The first `size` bytes of a block of ours.
-    pub fn of_block(place: Place, size: usize, block: Arc<Block>) -> Handle {
+    pub fn of_block(place: Place, size: usize, block: Arc<PoolBlock>) -> ViewHandle {
         let lease = Lease::new(Kept { blocks: [Arc::clone(&block)].into(), ..Kept::default() });
         let (range, segment) =
             (block.address()..block.address() + size, Arc::clone(&block.segment));
@@ -95,16 +95,16 @@ impl Drop for View {
 
 /// A framework's reference to a view. In a forked child it is inert, and dropping it does nothing.
 #[derive(Clone)]
-pub struct Handle(Option<Arc<View>>);
+pub struct ViewHandle(Option<Arc<View>>);
 
-impl Handle {
+impl ViewHandle {
     /// The view, unless it was inherited through `fork`.
     pub fn live(&self) -> Option<&Arc<View>> {
         self.0.as_ref().filter(|view| view.epoch.is_current())
     }
 }
 
-impl Deref for Handle {
+impl Deref for ViewHandle {
     type Target = View;
 
     fn deref(&self) -> &View {
@@ -112,7 +112,7 @@ impl Deref for Handle {
     }
 }
 
-impl Drop for Handle {
+impl Drop for ViewHandle {
     fn drop(&mut self) {
         if self.live().is_none() {
             std::mem::forget(self.0.take());

@@ -7,8 +7,8 @@ use crate::Result;
 use crate::cuda::Event;
 use crate::fence::Progress;
 use crate::manifest::{EntryId, Token};
-use crate::os::Patience;
-use crate::peer::{Awaited, Owner, Standing, Status};
+use crate::os::Deadline;
+use crate::peer::{Owner, PeerFence, Standing, Status};
 
 fn owner_of(token: Token) -> Result<&'static Owner> {
     Owner::existing().filter(|owner| owner.id == token.entry.owner).ok_or_else(|| {
@@ -40,7 +40,7 @@ fn was_opened(owner: &Owner, entry: EntryId) -> Result<Option<bool>> {
 /// Waits until the token, or every counted one that is still live, is opened and its data is
 /// finished. False at the timeout, or if one ended unopened.
 pub fn wait_opened(token: Option<Token>, timeout: Option<f64>) -> Result<bool> {
-    let patience = Patience::seconds("timeout", timeout)?;
+    let deadline = Deadline::seconds("timeout", timeout)?;
     let (owner, mut entries) = match (token, Owner::existing()) {
         (Some(token), _) => (owner_of(token)?, vec![token.entry]),
         (None, None) => return Ok(true),
@@ -51,7 +51,7 @@ pub fn wait_opened(token: Option<Token>, timeout: Option<f64>) -> Result<bool> {
         }
     };
     let mut all = true;
-    let decided = patience.until(|| {
+    let decided = deadline.until(|| {
         while let Some(&entry) = entries.last() {
             let Some(opened) = was_opened(owner, entry)? else { return Ok(None) };
             all &= opened;
@@ -64,25 +64,29 @@ pub fn wait_opened(token: Option<Token>, timeout: Option<f64>) -> Result<bool> {
 
 /// Waits until no open is left and every reader is done. False at the timeout.
 pub fn wait_released(token: Token, timeout: Option<f64>) -> Result<bool> {
-    let (patience, owner) = (Patience::seconds("timeout", timeout)?, owner_of(token)?);
-    Ok(patience.until(|| Ok(owner.release(token.entry).then_some(())))?.is_some())
+    let (deadline, owner) = (Deadline::seconds("timeout", timeout)?, owner_of(token)?);
+    Ok(deadline.until(|| Ok(owner.release(token.entry).then_some(())))?.is_some())
 }
 
 /// Waits until the owner's work on an opened value has finished.
 pub fn wait(storages: &[Storage], timeout: Option<f64>) -> Result<()> {
-    let patience = Patience::seconds("timeout", timeout)?;
+    let deadline = Deadline::seconds("timeout", timeout)?;
     let mut views = storages.iter().flat_map(Storage::views);
-    views.try_for_each(|view| wait_finished(&view.lease.kept.fences, &view.lease.copies, patience))
+    views.try_for_each(|view| wait_finished(&view.lease.kept.fences, &view.lease.copies, deadline))
 }
 
 /// Waits for its owners' work on a value, and for this process's own copies of it.
-pub fn wait_finished(fences: &[Awaited], copies: &[Arc<Event>], patience: Patience) -> Result<()> {
+pub fn wait_finished(
+    fences: &[PeerFence],
+    copies: &[Arc<Event>],
+    deadline: Deadline,
+) -> Result<()> {
     let finished = || {
-        let fences = fences.iter().map(Awaited::is_finished);
+        let fences = fences.iter().map(PeerFence::is_finished);
         let mut all = fences.chain(copies.iter().map(|copy| copy.has_passed()));
         Ok(all.try_fold(true, |all, one| one.map(|one| all && one))?.then_some(()))
     };
-    patience.until(finished)?.ok_or_else(|| {
+    deadline.until(finished)?.ok_or_else(|| {
         error!(
             Timeout,
             "the owner's GPU work on this value did not finish in time. The value is still valid: \

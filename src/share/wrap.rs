@@ -8,13 +8,13 @@ use sha2::{Digest, Sha256};
 
 use super::allocate::allocate;
 use super::view::Claim;
-use super::{Handle, Opened, Receiver, View};
+use super::{Opened, Receiver, View, ViewHandle};
 use crate::cuda::memory::{Allocation, Allocator, IpcHandle, extent};
 use crate::cuda::{Gpu, Place, Scope};
 use crate::manifest::{Layout, PeerId, Route, SegmentId, SegmentRef, Tree};
 use crate::memory::{Segment, import};
-use crate::os::Patience;
-use crate::peer::{Keeper, Kept, Lease, reaper};
+use crate::os::Deadline;
+use crate::peer::{KeepAlive, Kept, Lease, reaper};
 use crate::{Error, Kind, Result};
 
 /// Fits the layout's storage around the elements, the first of which is at `address`.
@@ -83,7 +83,7 @@ fn check_bounds(scope: &Scope, address: usize, range: &Range<usize>, of: &Layout
 }
 
 /// A view of memory that only its lease keeps, so that it cannot be shared onward without a copy.
-pub fn foreign_view(place: Place, range: Range<usize>, lease: Arc<Lease>) -> Handle {
+pub fn foreign_view(place: Place, range: Range<usize>, lease: Arc<Lease>) -> ViewHandle {
     View::create(place, range, lease, None)
 }
 
@@ -94,7 +94,7 @@ pub fn foreign_view(place: Place, range: Range<usize>, lease: Arc<Lease>) -> Han
 pub unsafe fn from_pointer(
     address: usize,
     mut layout: Layout,
-    owner: Option<Keeper>,
+    owner: Option<KeepAlive>,
     copy: bool,
     receiver: &dyn Receiver,
 ) -> Result<Opened> {
@@ -108,7 +108,7 @@ pub unsafe fn from_pointer(
     let range = span(&mut layout, address)?;
     let (gpu, tree) = (Gpu::by_ordinal(allocation.ordinal)?, Tree::of(layout));
     receiver.accept(&tree, &|_| true)?;
-    let (_attention, stream) = (reaper::attention()?, receiver.stream(gpu)?);
+    let (_tidy, stream) = (reaper::tidy_guard()?, receiver.stream(gpu)?);
     let scope = if copy { stream.enter() } else { gpu.enter() }?;
     check_bounds(&scope, address, &range, &tree.tensors[0])?;
     let view = if copy {
@@ -120,7 +120,7 @@ pub unsafe fn from_pointer(
             // SAFETY: both ranges are checked. The lease keeps the block, and the caller the source,
             // also if a signal ends the wait.
             unsafe { stream.copy(&scope, view.range.start, range.start, range.len()) }?;
-            stream.finish(&scope, Patience::FOREVER)?;
+            stream.finish(&scope, Deadline::FOREVER)?;
         }
         view
     } else {
@@ -151,7 +151,7 @@ pub fn open_ipc_handle(
         bail!(InvalidArgument, "offset must be 0 or more bytes, not {offset}");
     };
     let gpu = Gpu::by_ordinal(ordinal)?;
-    let (_attention, stream) = (reaper::attention()?, receiver.stream(gpu)?);
+    let (_tidy, stream) = (reaper::tidy_guard()?, receiver.stream(gpu)?);
     let segment = map_ipc_handle(&handle, gpu)?;
     let range = span(&mut layout, segment.range.start.saturating_add(offset))?;
     if range.start < segment.range.start || range.end > segment.range.end {

@@ -14,8 +14,8 @@ const MARKS: u64 = 256;
 /// The ledger has the second page, so that a death cannot cut its one write in two.
 const LEDGER_AT: usize = SIZE / 2;
 /// With so many unfinished blocks, the next waits until they are finished, and the page is enough.
-pub const MOST_UNFINISHED: usize = 64;
-const MOST_LOST: usize = 32;
+pub const MAX_UNFINISHED: usize = 64;
+const MAX_LOST: usize = 32;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Unfinished {
@@ -54,8 +54,8 @@ impl Ledger {
         }
         let bytes = page[12..].get(..size).filter(|bytes| crc32fast::hash(bytes) == checksum);
         let sound = |ledger: &Self| {
-            ledger.unfinished.len() <= MOST_UNFINISHED
-                && ledger.lost.len() <= MOST_LOST
+            ledger.unfinished.len() <= MAX_UNFINISHED
+                && ledger.lost.len() <= MAX_LOST
                 && ledger.unfinished.iter().all(|block| block.fence.is_sound())
         };
         let ledger = bytes.filter(|_| version == WIRE_VERSION).map(postcard::from_bytes);
@@ -70,7 +70,7 @@ impl Ledger {
 
     pub fn lose(&mut self, block: u64) {
         self.lost.push(block);
-        self.lost.drain(..self.lost.len().saturating_sub(MOST_LOST));
+        self.lost.drain(..self.lost.len().saturating_sub(MAX_LOST));
     }
 }
 

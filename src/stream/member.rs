@@ -5,15 +5,15 @@ use std::sync::{Arc, MutexGuard, Weak};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
-use super::ledger::{Ledger, MOST_UNFINISHED, Unfinished, is_marked, mark_finished};
+use super::ledger::{Ledger, MAX_UNFINISHED, Unfinished, is_marked, mark_finished};
 use super::turns::{Turns, remove_leftovers};
 use crate::cuda::{Gpu, Stream};
 use crate::fence::Progress;
 use crate::manifest::{Fence, Name};
 use crate::os::thread::Ticker;
-use crate::os::{Mutex, Patience, PerProcess, exit};
+use crate::os::{Deadline, Mutex, PerProcess, exit};
 use crate::peer::directory::Directory;
-use crate::peer::{Awaited, GRACE, Link, Owner, reaper};
+use crate::peer::{GRACE, Owner, OwnerConnection, PeerFence, reaper};
 use crate::{Error, Kind, Result};
 
 const MARK_INTERVAL: Duration = Duration::from_millis(1);
@@ -21,7 +21,7 @@ const MARK_INTERVAL: Duration = Duration::from_millis(1);
 const DEATHS_REMEMBERED: usize = 256;
 
 #[derive(Default)]
-struct Process {
+struct Memberships {
     members: BTreeMap<Name, Weak<Member>>,
     /// Those with a block that is not marked as finished. They stay members until it is.
     unmarked: BTreeMap<Name, (Arc<Member>, u64, Fence)>,
@@ -29,8 +29,8 @@ struct Process {
     spare_streams: Vec<Stream>,
 }
 
-fn process() -> MutexGuard<'static, Process> {
-    static PROCESS: PerProcess<Mutex<Process>> = PerProcess::new();
+fn process() -> MutexGuard<'static, Memberships> {
+    static PROCESS: PerProcess<Mutex<Memberships>> = PerProcess::new();
     PROCESS.get_or(Mutex::default).lock()
 }
 
@@ -39,7 +39,7 @@ fn mark() -> bool {
     let Some(owner) = Owner::existing() else { return false };
     let mut process = process();
     let over = |_: &Name, (member, block, fence): &mut (Arc<Member>, u64, Fence)| {
-        let progress = owner.signals.page.progress(*fence);
+        let progress = owner.fences.page.progress(*fence);
         if progress == Progress::Finished {
             let _ = mark_finished(&member.turns, *block);
         }
@@ -53,15 +53,15 @@ fn mark() -> bool {
 
 /// Waits for this process's blocks, so that its end is no death in the middle of one.
 fn leave_all() {
-    let _ = exit::patience().until(|| Ok((!mark()).then_some(())));
+    let _ = exit::deadline().until(|| Ok((!mark()).then_some(())));
     let members: Vec<_> = process().members.values().filter_map(Weak::upgrade).collect();
     members.iter().for_each(|member| member.turns.leave());
 }
 
 /// The earlier blocks that are still running.
-type Earlier = Vec<(u64, Awaited)>;
+type Earlier = Vec<(u64, PeerFence)>;
 
-struct Block {
+struct OpenBlock {
     ledger: Ledger,
     earlier: Earlier,
     stream: Option<Stream>,
@@ -70,10 +70,10 @@ struct Block {
 }
 
 #[derive(Default)]
-struct State {
+struct MemberState {
     /// The thread whose turn it is.
     holder: Option<ThreadId>,
-    block: Option<Block>,
+    block: Option<OpenBlock>,
     /// Lost blocks that have been reported, or that came before this member.
     told: VecDeque<u64>,
     streams: Vec<Stream>,
@@ -82,7 +82,7 @@ struct State {
 pub struct Member {
     name: Name,
     turns: Turns,
-    state: Mutex<State>,
+    state: Mutex<MemberState>,
 }
 
 /// Ends the turn on drop.
@@ -105,7 +105,7 @@ impl Member {
         if let Some(member) = process().members.get(&name).and_then(Weak::upgrade) {
             return Ok(member);
         }
-        let turns = Turns::join(&name, Patience::seconds("timeout", Some(5.0))?)?;
+        let turns = Turns::join(&name, Deadline::seconds("timeout", Some(5.0))?)?;
         let member = Arc::new(Self { name: name.clone(), turns, state: Mutex::default() });
         member.overlook_earlier_deaths()?;
         let mut process = process();
@@ -139,8 +139,8 @@ impl Member {
         Ok(taken)
     }
 
-    fn take(&self, patience: Patience) -> Result<Turn<'_>> {
-        if !self.turns.wait(patience, || self.try_take())? {
+    fn take(&self, deadline: Deadline) -> Result<Turn<'_>> {
+        if !self.turns.wait(deadline, || self.try_take())? {
             bail!(
                 Timeout,
                 "another process or thread did not leave its block of the stream {} in time. It \
@@ -153,11 +153,11 @@ impl Member {
 
     /// Takes a turn, and gives it up again while a stopped member cannot be met. One that has met
     /// it can go on meanwhile, and strikes its finished block from the ledger.
-    fn take_and_settle(&self, patience: Patience) -> Result<(Turn<'_>, Ledger, Earlier)> {
+    fn take_and_settle(&self, deadline: Deadline) -> Result<(Turn<'_>, Ledger, Earlier)> {
         loop {
-            let turn = self.take(patience)?;
+            let turn = self.take(deadline)?;
             match self.settle() {
-                Err(error) if error.kind == Kind::Timeout && !patience.left().is_zero() => {}
+                Err(error) if error.kind == Kind::Timeout && !deadline.left().is_zero() => {}
                 other => return other.map(|(ledger, earlier)| (turn, ledger, earlier)),
             }
         }
@@ -184,8 +184,8 @@ impl Member {
             if is_marked(&self.turns, block)? {
                 continue;
             }
-            let link = Link::to(member, Patience { deadline: 0 });
-            let awaited = link.map(|link| Awaited::new(&link, fence));
+            let connection = OwnerConnection::to(member, Deadline::NOW);
+            let awaited = connection.map(|connection| PeerFence::new(&connection, fence));
             match awaited.and_then(|awaited| Ok((awaited.is_finished()?, awaited))) {
                 Ok((finished, awaited)) => earlier.extend((!finished).then_some((block, awaited))),
                 Err(error) if !matches!(error.kind, Kind::NotFound | Kind::PeerDied) => {
@@ -229,10 +229,10 @@ impl Member {
         )
     }
 
-    fn finish(&self, earlier: &Earlier, patience: Patience) -> Result<()> {
+    fn finish(&self, earlier: &Earlier, deadline: Deadline) -> Result<()> {
         let over =
             || Ok(earlier.iter().all(|(_, a)| !matches!(a.is_finished(), Ok(false))).then_some(()));
-        patience.until(over)?.ok_or_else(|| self.timeout())?;
+        deadline.until(over)?.ok_or_else(|| self.timeout())?;
         let lost = earlier.iter().filter(|(_, awaited)| awaited.is_finished().is_err());
         self.report(&lost.map(|&(block, _)| block).collect::<Vec<_>>())
     }
@@ -251,7 +251,7 @@ impl Member {
     }
 
     /// Changes the block that this thread is in, if it is in one.
-    fn with_own_block<T>(&self, change: impl FnOnce(&mut Block) -> T) -> Option<T> {
+    fn with_own_block<T>(&self, change: impl FnOnce(&mut OpenBlock) -> T) -> Option<T> {
         let state = &mut *self.state.lock();
         state.block.as_mut().filter(|_| state.holder == Some(thread::current().id())).map(change)
     }
@@ -264,7 +264,7 @@ impl Member {
         outer: &[Stream],
         timeout: Option<f64>,
     ) -> Result<Option<Stream>> {
-        let (patience, _attention) = (Patience::seconds("timeout", timeout)?, reaper::attention()?);
+        let (deadline, _tidy) = (Deadline::seconds("timeout", timeout)?, reaper::tidy_guard()?);
         let follow_outer = |stream: Option<Stream>| {
             stream.map_or(Ok(()), |stream| outer.iter().try_for_each(|&other| stream.follow(other)))
         };
@@ -274,23 +274,23 @@ impl Member {
             return Ok(stream);
         }
         let stream = gpu.map(|gpu| Owner::get().and_then(|_| self.stream(gpu))).transpose()?;
-        let (turn, mut ledger, earlier) = self.take_and_settle(patience)?;
+        let (turn, mut ledger, earlier) = self.take_and_settle(deadline)?;
         follow_outer(stream)?;
         match stream {
-            Some(stream) if earlier.len() < MOST_UNFINISHED => {
+            Some(stream) if earlier.len() < MAX_UNFINISHED => {
                 stream.refuse_capture()?;
                 // One that has failed since is reported by the next call.
-                let order = |(_, awaited): &(u64, Awaited)| match awaited.precede(stream) {
+                let order = |(_, awaited): &(u64, PeerFence)| match awaited.precede(stream) {
                     Err(error) if error.kind == Kind::PeerDied => Ok(()),
                     other => other,
                 };
                 earlier.iter().try_for_each(order)?;
             }
-            _ => self.finish(&earlier, patience).map(|()| ledger.unfinished.clear())?,
+            _ => self.finish(&earlier, deadline).map(|()| ledger.unfinished.clear())?,
         }
         (ledger.block, ledger.inside) = (ledger.block.wrapping_add(1), true);
         ledger.write(&self.turns)?;
-        self.state.lock().block = Some(Block { ledger, earlier, stream, depth: 1 });
+        self.state.lock().block = Some(OpenBlock { ledger, earlier, stream, depth: 1 });
         std::mem::forget(turn);
         Ok(stream)
     }
@@ -310,14 +310,18 @@ impl Member {
     }
 
     /// If this fails the ledger still says `inside`, and the others take the block as lost.
-    fn publish(self: &Arc<Self>, Block { mut ledger, stream, .. }: Block, _: Turn) -> Result<()> {
+    fn publish(
+        self: &Arc<Self>,
+        OpenBlock { mut ledger, stream, .. }: OpenBlock,
+        _: Turn,
+    ) -> Result<()> {
         static MARKER: PerProcess<Ticker> = PerProcess::new();
         if let Some(stream) = stream {
-            let (owner, _attention) = (Owner::get()?, reaper::attention()?);
+            let (owner, _tidy) = (Owner::get()?, reaper::tidy_guard()?);
             let chore = || mark().then_some(MARK_INTERVAL);
             let marker =
                 MARKER.get_or_try(|| Ticker::start("cudashare-mark", &exit::PROCESS, chore))?;
-            let (block, fence) = (ledger.block, owner.signals.signal(&stream.enter()?, stream)?);
+            let (block, fence) = (ledger.block, owner.fences.signal(&stream.enter()?, stream)?);
             ledger.unfinished.retain(|earlier| earlier.member != owner.id);
             ledger.unfinished.push(Unfinished { block, member: owner.id, fence });
             let unmarked = (Arc::clone(self), block, fence);
@@ -330,15 +334,15 @@ impl Member {
 
     /// Waits until every block that has begun, in any process, has finished.
     pub fn synchronize(&self, timeout: Option<f64>) -> Result<()> {
-        let (patience, _attention) = (Patience::seconds("timeout", timeout)?, reaper::attention()?);
+        let (deadline, _tidy) = (Deadline::seconds("timeout", timeout)?, reaper::tidy_guard()?);
         let earlier = match self.with_own_block(|block| (block.stream, block.earlier.clone())) {
-            Some((Some(stream), _)) if !stream.finish(&stream.enter()?, patience)? => {
+            Some((Some(stream), _)) if !stream.finish(&stream.enter()?, deadline)? => {
                 return Err(self.timeout());
             }
             Some((_, earlier)) => earlier,
-            None => self.take_and_settle(patience)?.2,
+            None => self.take_and_settle(deadline)?.2,
         };
-        let finished = self.finish(&earlier, patience);
+        let finished = self.finish(&earlier, deadline);
         mark();
         finished
     }

@@ -13,7 +13,7 @@ use crate::manifest::Name;
 use crate::os::locks::{self, Lock};
 use crate::os::pages::Mmap;
 use crate::os::patience::{SIGNAL_INTERVAL, check_signals, now};
-use crate::os::{Fd, Patience, futex};
+use crate::os::{Deadline, Fd, futex};
 use crate::peer::directory::Directory;
 use crate::{Doing, Result};
 
@@ -63,7 +63,7 @@ pub fn remove_leftovers(directory: &Directory) {
 }
 
 impl Turns {
-    pub fn join(name: &Name, patience: Patience) -> Result<Self> {
+    pub fn join(name: &Name, deadline: Deadline) -> Result<Self> {
         let (directory, name) = (Directory::get()?, name.file(KIND));
         let attempt = || -> Result<Option<Fd>, Errno> {
             let file = match open(directory, &name, OFlags::CREATE | OFlags::EXCL) {
@@ -78,7 +78,7 @@ impl Turns {
             Ok(Some(file).filter(|file| joined && is_listed(directory, &name, file)))
         };
         let doing = format!("open a stream's file in {directory}");
-        let Some(file) = patience.until(|| attempt().doing(&doing))? else {
+        let Some(file) = deadline.until(|| attempt().doing(&doing))? else {
             bail!(Timeout, "a stopped process is removing this stream's file. Resume or end it.");
         };
         match fs::fallocate(&file, FallocateFlags::empty(), 0, SIZE as u64) {
@@ -108,9 +108,9 @@ impl Turns {
 
     /// Calls `take` whenever the turn may be free and no one has waited longer, until it succeeds.
     /// False at the deadline.
-    pub fn wait(&self, patience: Patience, take: impl Fn() -> Result<bool>) -> Result<bool> {
+    pub fn wait(&self, deadline: Deadline, take: impl Fn() -> Result<bool>) -> Result<bool> {
         let place = QUEUE + now();
-        let taken = self.wait_at(place, patience, take);
+        let taken = self.wait_at(place, deadline, take);
         let _ = locks::set(&self.file, Lock::None, place);
         taken
     }
@@ -118,14 +118,14 @@ impl Turns {
     fn wait_at(
         &self,
         place: u64,
-        patience: Patience,
+        deadline: Deadline,
         take: impl Fn() -> Result<bool>,
     ) -> Result<bool> {
         let (mut before, mut checked) = (None, now());
         loop {
             let mut word = [0; 4];
             self.read(0, &mut word)?;
-            let (stalled, last) = (before == Some(word), patience.left().is_zero());
+            let (stalled, last) = (before == Some(word), deadline.left().is_zero());
             // Relaxed: it only decides who goes first.
             let ahead = locks::find(&self.file, self.ignored.load(Ordering::Relaxed)..place);
             if (ahead.is_none() || stalled || last) && take()? {
@@ -143,7 +143,7 @@ impl Turns {
                 let _ = locks::set(&self.file, Lock::Shared, place);
             }
             // A death ends a turn with no wake-up, hence the short sleeps.
-            let time = patience.left().min(SIGNAL_INTERVAL);
+            let time = deadline.left().min(SIGNAL_INTERVAL);
             futex::wait(&self.map.cells()[0], u32::from_ne_bytes(word), time);
         }
     }

@@ -4,7 +4,7 @@ use loom::sync::atomic::Ordering::Relaxed;
 use loom::sync::atomic::{AtomicU32, AtomicU64};
 use loom::thread;
 
-use crate::state::{Adoption, State, Status, is_held, lower_hold, raise_hold};
+use crate::state::{Adoption, EntryState, Status, is_held, lower_hold, raise_hold};
 
 const SHARED: u64 = 1;
 const REUSED: u64 = 2;
@@ -12,7 +12,7 @@ const REUSED: u64 = 2;
 /// One entry, the hold cells of two readers, and the memory behind the entry.
 #[derive(Default)]
 struct World {
-    state: State,
+    state: EntryState,
     cells: [AtomicU32; 2],
     memory: AtomicU64,
 }

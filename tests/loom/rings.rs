@@ -6,8 +6,8 @@ use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use loom::thread;
 
 use crate::bell::Bell;
-use crate::ring::{Cell, Ring, Seat};
-use crate::state::{State, Status, is_held, lower_hold, raise_hold};
+use crate::ring::{Ring, RingCell, Seat};
+use crate::state::{EntryState, Status, is_held, lower_hold, raise_hold};
 
 const DEPTH: u64 = 2;
 const FRAMES: u64 = 4;
@@ -15,7 +15,7 @@ const FRAMES: u64 = 4;
 /// An entry, one reader's hold cell for it, and its memory, which holds a frame's number.
 #[derive(Default)]
 struct Slot {
-    state: State,
+    state: EntryState,
     hold: AtomicU32,
     memory: AtomicU64,
 }
@@ -23,7 +23,7 @@ struct Slot {
 #[derive(Default)]
 struct World {
     head: AtomicU64,
-    cells: [Cell; DEPTH as usize],
+    cells: [RingCell; DEPTH as usize],
     slots: [Slot; FRAMES as usize],
     seat: Seat,
     room: Bell,

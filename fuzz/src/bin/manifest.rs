@@ -49,7 +49,7 @@ fn seeds() -> Vec<Vec<u8>> {
         let device = (route != Route::Host).then_some(0);
         let storage = StorageRef { device, segment: Some(0), origin: Some(0), offset: 512, size };
         let mut manifest = Manifest {
-            devices: [Device { uuid: [1; 16], fence: Some(fence) }].into(),
+            devices: [GpuRef { uuid: [1; 16], fence: Some(fence) }].into(),
             origins: [EntryId { owner, index: 1, generation: 2 }].into(),
             inherited: [(owner, fence)].into(),
             segments: [SegmentRef { id, route, readonly: false }].into(),
@@ -74,7 +74,7 @@ fn check(body: &Body) {
             check_manifest(manifest);
             assert_eq!(label.meta.as_deref().map_or(0, count_tensors), 0);
         }
-        Body::Spilled { size, .. } => assert!(*size <= LARGEST_MANIFEST as u64),
+        Body::Spilled { size, .. } => assert!(*size <= MAX_MANIFEST as u64),
     }
 }
 
@@ -109,7 +109,7 @@ fn count_tensors(tree: &Tree) -> usize {
             Node::Dict(count) => lacking.push(2 * u64::from(count)),
             _ => {}
         }
-        assert!(lacking.len() <= DEEPEST + 1);
+        assert!(lacking.len() <= MAX_DEPTH + 1);
         while lacking.pop_if(|count| *count == 0).is_some() {}
     }
     assert!(lacking.is_empty());
@@ -121,7 +121,7 @@ fn check_layout(layout: &Layout, storage: &StorageRef) {
     let element = layout.dtype.size() as i128;
     assert!(!layout.dtype.to_string().contains(char::is_control));
     assert!(storage.device.is_none() || i128::from(storage.offset) % element == 0);
-    assert!(layout.shape.len() == layout.strides.len() && layout.shape.len() <= MOST_DIMENSIONS);
+    assert!(layout.shape.len() == layout.strides.len() && layout.shape.len() <= MAX_DIMENSIONS);
     assert!(layout.shape.iter().all(|&size| size >= 0));
     let count: i128 = layout.shape.iter().map(|&size| i128::from(size)).product();
     if count == 0 {

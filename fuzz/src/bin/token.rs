@@ -2,7 +2,7 @@
 #![no_main]
 
 use cudashare::Kind;
-use cudashare::manifest::{EntryId, Name, Pattern, PeerId, Source, Token, decode_text};
+use cudashare::manifest::{EntryId, Name, Pattern, PeerId, Token, TokenOrName, decode_text};
 use cudashare_fuzz::{check_refusal, sow};
 
 libfuzzer_sys::fuzz_target!(init: sow("token", seeds()), |bytes: &[u8]| {
@@ -31,17 +31,17 @@ fn seeds() -> Vec<Vec<u8>> {
 }
 
 fn check_source(bytes: &[u8]) {
-    let (source, as_name) = (Source::parse(bytes), Name::parse(bytes));
+    let (source, as_name) = (TokenOrName::parse(bytes), Name::parse(bytes));
     let line = match &source {
-        Ok(Source::Token(token)) => {
+        Ok(TokenOrName::Token(token)) => {
             assert!(as_name.is_err());
-            assert_eq!(Source::token(bytes).unwrap(), *token);
+            assert_eq!(TokenOrName::token(bytes).unwrap(), *token);
             token.text()
         }
-        Ok(Source::Name(name)) => {
+        Ok(TokenOrName::Name(name)) => {
             assert_eq!(as_name.unwrap(), *name);
             assert_eq!(Pattern::parse(bytes).unwrap().exact(), Some(name));
-            check_refusal(&Source::token(bytes).unwrap_err(), &[Kind::BadToken]);
+            check_refusal(&TokenOrName::token(bytes).unwrap_err(), &[Kind::BadToken]);
             assert!((1..=200).contains(&name.as_str().len()));
             assert!(!name.to_string().contains(char::is_control));
             assert!(name.file("value").bytes().all(|c| c == b'-' || c.is_ascii_alphanumeric()));
@@ -53,7 +53,7 @@ fn check_source(bytes: &[u8]) {
         }
     };
     for bytes in saved(&line) {
-        assert_eq!(Source::parse(&bytes).ok().as_ref(), source.as_ref().ok());
+        assert_eq!(TokenOrName::parse(&bytes).ok().as_ref(), source.as_ref().ok());
     }
     if let Some(id) = decode_text(bytes).ok().and_then(|text| PeerId::parse(&text)) {
         assert_eq!(PeerId::parse(&id.to_string()), Some(id));

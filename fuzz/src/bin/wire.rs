@@ -3,7 +3,9 @@
 
 use cudashare::manifest::{PeerId, SegmentId};
 use cudashare::os::pages;
-use cudashare::peer::report::{Channel, Entries, Listener, Memory, Report, Subject};
+use cudashare::peer::report::{
+    ChannelReport, EntryReport, MemoryUse, ReaderReport, Report, Subject,
+};
 use cudashare::peer::wire::{Mode, Reply, Request, decode, encode};
 use cudashare_fuzz::sow;
 use serde::Serialize;
@@ -37,19 +39,19 @@ fn seeds() -> Vec<Vec<u8>> {
         Reply::Upstream { owner },
         Reply::Report,
     ];
-    let memory = || Memory([(None, 64), (Some([1; 16]), u64::MAX)][..].into());
+    let memory = || MemoryUse([(None, 64), (Some([1; 16]), u64::MAX)][..].into());
     let entries =
-        || Entries { count: 1, memory: memory(), holders: [(Some(owner), memory())].into() };
+        || EntryReport { count: 1, memory: memory(), holders: [(Some(owner), memory())].into() };
     let name = || String::from("camera/left");
     let subjects = [Subject::Tokens, Subject::Value(name()), Subject::Frames(name())];
-    let channel = Channel {
+    let channel = ChannelReport {
         name: name(),
         depth: 4,
         closed: false,
         sent: 9,
         frames_per_second: 30.0,
         slots: memory(),
-        readers: vec![Listener { id: Some(owner), mode: Mode::All, behind: 1, dropped: 2 }],
+        readers: vec![ReaderReport { id: Some(owner), mode: Mode::All, behind: 1, dropped: 2 }],
     };
     let report = Report {
         command: "python".into(),
@@ -84,7 +86,7 @@ fn check_report(report: &Report) {
     let entries = report.entries.values();
     let shared = entries.flat_map(|entries| entries.holders.values().chain([&entries.memory]));
     let slots = report.channels.iter().map(|channel| &channel.slots);
-    let (mut sum, mut exact) = (Memory::default(), 0u128);
+    let (mut sum, mut exact) = (MemoryUse::default(), 0u128);
     for memory in shared.chain(slots).chain(report.mapped.values()) {
         sum.add_all(memory);
         exact += memory.0.iter().map(|&(_, bytes)| u128::from(bytes)).sum::<u128>();

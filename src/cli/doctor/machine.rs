@@ -3,17 +3,17 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use super::report::{Check, Report};
+use super::report::{Check, Diagnosis};
 use crate::Result;
 use crate::cuda::{self, Gpu, Stream};
 use crate::fence::Progress;
 use crate::libtorch::{Libtorch, Shim};
-use crate::os::Patience;
+use crate::os::Deadline;
 use crate::peer::Owner;
 use crate::peer::directory::Directory;
 
 /// Returns the GPU to test on, if there is one.
-pub fn examine(report: &mut Report) -> Option<&'static Gpu> {
+pub fn examine(report: &mut Diagnosis) -> Option<&'static Gpu> {
     let gpu = gpus(report);
     match Libtorch::loaded() {
         Ok(torch) => {
@@ -35,7 +35,7 @@ pub fn examine(report: &mut Report) -> Option<&'static Gpu> {
     gpu
 }
 
-fn gpus(report: &mut Report) -> Option<&'static Gpu> {
+fn gpus(report: &mut Diagnosis) -> Option<&'static Gpu> {
     match cuda::driver_version().and_then(|version| Ok((version, Gpu::all()?))) {
         Ok(((major, minor), gpus)) => {
             report.add(Check::ok("driver", format_args!("for CUDA {major}.{minor}")));
@@ -113,16 +113,16 @@ fn namespaces() -> Check {
 
 /// Has the GPU write a fence word, and wait on it.
 fn fence(gpu: &'static Gpu) -> Result<Check> {
-    let (signals, stream) = (&Owner::get()?.signals, Stream::legacy(gpu));
+    let (fences, stream) = (&Owner::get()?.fences, Stream::legacy(gpu));
     let scope = stream.enter()?;
-    let (fence, patience) = (signals.signal(&scope, stream)?, Patience::seconds("", Some(10.0))?);
-    stream.wait_word(&scope, signals.page.locate(scope.gpu, fence)?, fence.value)?;
-    if stream.finish(&scope, patience)? && signals.page.progress(fence) == Progress::Finished {
+    let (fence, deadline) = (fences.signal(&scope, stream)?, Deadline::seconds("", Some(10.0))?);
+    stream.wait_word(&scope, fences.page.locate(scope.gpu, fence)?, fence.value)?;
+    if stream.finish(&scope, deadline)? && fences.page.progress(fence) == Progress::Finished {
         return Ok(Check::ok(
             "fence",
             format_args!("cuda:{} writes and awaits a host word", gpu.ordinal),
         ));
     }
-    signals.page.fail_all();
+    fences.page.fail_all();
     bail!(Cuda, "a stream's write to host memory did not arrive in 10 s. Update the NVIDIA driver.")
 }

@@ -11,10 +11,10 @@ use std::process::{Command, Stdio};
 use crate::manifest::Name;
 use crate::memory::own_id;
 use crate::{Doing, Result};
-use report::{Check, Report};
+use report::{Check, Diagnosis};
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct DoctorOptions {
     /// Test with another doctor that is given the same NAME, such as one in a second container
     #[arg(long, value_name = "NAME", value_parser = peer_name)]
     peer: Option<String>,
@@ -34,8 +34,8 @@ fn peer_name(text: &str) -> Result<String> {
     round_trip::meeting_point(text, 0).map(|_| text.into())
 }
 
-pub fn run(options: &Options, relaunch: &[OsString]) -> i32 {
-    let mut report = Report::new(options.json);
+pub fn run(options: &DoctorOptions, relaunch: &[OsString]) -> i32 {
+    let mut report = Diagnosis::new(options.json);
     if options.build_shim {
         report.add(machine::shim(true));
         return report.finish();

@@ -4,8 +4,8 @@
 use crate::Result;
 use crate::cuda::memory::{allocate_for_good, download, upload};
 use crate::cuda::{Place, Stream};
-use crate::manifest::{Dtype, Layout, Source};
-use crate::share::{self, Handle, Options, Storage, Untyped, Value};
+use crate::manifest::{Dtype, Layout, TokenOrName};
+use crate::share::{self, LocalValue, ShareOptions, Storage, Untyped, ViewHandle};
 
 const SIZE: usize = 1 << 16;
 
@@ -13,26 +13,26 @@ pub const BYTES: Untyped = Untyped(&|gpu| Ok(Stream::legacy(gpu)));
 
 /// What the owner writes, and what the reader writes over it. Neither has a zero.
 #[derive(Clone, Copy)]
-pub enum Pattern {
+pub enum TestPattern {
     Question = 3,
     Answer = 7,
 }
 
-impl Pattern {
+impl TestPattern {
     fn bytes(self) -> Vec<u8> {
         (0..SIZE).map(|at| (at * self as usize % 251 + 1) as u8).collect()
     }
 }
 
 /// `SIZE` writable bytes, and what keeps them alive.
-pub struct Buffer {
+pub struct TestMemory {
     place: Place,
     address: usize,
-    _view: Option<Handle>,
+    _view: Option<ViewHandle>,
 }
 
-impl Buffer {
-    fn of(view: Handle) -> Result<Self> {
+impl TestMemory {
+    fn of(view: ViewHandle) -> Result<Self> {
         if view.range.len() != SIZE || view.is_readonly() {
             bail!(Protocol, "the other process is not a doctor of this kind. Choose another name.");
         }
@@ -48,8 +48,8 @@ impl Buffer {
             }
             None => Self::of(share::empty(layout.clone(), place, &BYTES)?.views.remove(0))?,
         };
-        buffer.write(Pattern::Question)?;
-        let mut value = Value::default();
+        buffer.write(TestPattern::Question)?;
+        let mut value = LocalValue::default();
         // SAFETY: the allocation is never freed, or else the export finds its view and keeps it.
         let storage =
             unsafe { Storage::new(place, buffer.address..buffer.address + SIZE, Box::new(())) };
@@ -59,11 +59,11 @@ impl Buffer {
 
     pub fn open(token: &str, timeout: f64) -> Result<Self> {
         let view =
-            share::open(&Source::parse(token.as_bytes())?, Some(timeout), &BYTES)?.views.pop();
+            share::open(&TokenOrName::parse(token.as_bytes())?, Some(timeout), &BYTES)?.views.pop();
         Self::of(view.ok_or_else(|| error!(Protocol, "the other process sent no memory"))?)
     }
 
-    pub fn write(&self, pattern: Pattern) -> Result<()> {
+    pub fn write(&self, pattern: TestPattern) -> Result<()> {
         let bytes = pattern.bytes();
         // SAFETY: the buffer has that many writable bytes.
         unsafe {
@@ -76,7 +76,7 @@ impl Buffer {
     }
 
     /// `who` names the process that should have written the pattern.
-    pub fn expect(&self, pattern: Pattern, who: &str) -> Result<()> {
+    pub fn expect(&self, pattern: TestPattern, who: &str) -> Result<()> {
         let mut bytes = vec![0; SIZE];
         // SAFETY: the buffer has that many bytes.
         unsafe {
@@ -98,7 +98,7 @@ impl Buffer {
 }
 
 /// A token for one open.
-pub fn token(value: Value) -> Result<String> {
-    let options = Options { readers: Some(1), ttl: None, copy: Some(false), readonly: false };
+pub fn token(value: LocalValue) -> Result<String> {
+    let options = ShareOptions { readers: Some(1), ttl: None, copy: Some(false), readonly: false };
     Ok(share::share(value, options, BYTES.0)?.text())
 }

@@ -8,7 +8,7 @@ use crate::cli::output::{json, say};
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Status {
+enum Verdict {
     Ok,
     /// Sharing works, with a limit.
     Warning,
@@ -18,53 +18,53 @@ enum Status {
 #[derive(Serialize)]
 pub struct Check {
     name: &'static str,
-    status: Status,
+    status: Verdict,
     /// Ends with the remedy, unless all is well.
     detail: String,
 }
 
 impl Check {
     pub fn ok(name: &'static str, detail: impl Display) -> Self {
-        Self { name, status: Status::Ok, detail: detail.to_string() }
+        Self { name, status: Verdict::Ok, detail: detail.to_string() }
     }
 
     pub fn warning(name: &'static str, detail: impl Display) -> Self {
-        Self { status: Status::Warning, ..Self::ok(name, detail) }
+        Self { status: Verdict::Warning, ..Self::ok(name, detail) }
     }
 
     pub fn failed(name: &'static str, detail: impl Display) -> Self {
-        Self { status: Status::Failed, ..Self::ok(name, detail) }
+        Self { status: Verdict::Failed, ..Self::ok(name, detail) }
     }
 }
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct Diagnosis {
     ok: bool,
     checks: Vec<Check>,
     #[serde(skip)]
     json: bool,
 }
 
-impl Report {
+impl Diagnosis {
     pub fn new(json: bool) -> Self {
         Self { ok: true, checks: Vec::new(), json }
     }
 
     pub fn add(&mut self, check: Check) {
         let status = match check.status {
-            Status::Ok => "ok",
-            Status::Warning => "warning",
-            Status::Failed => "FAILED",
+            Verdict::Ok => "ok",
+            Verdict::Warning => "warning",
+            Verdict::Failed => "FAILED",
         };
         if !self.json {
             say(format_args!("{status:8}{:11}{}", check.name, check.detail));
         }
-        self.ok &= check.status != Status::Failed;
+        self.ok &= check.status != Verdict::Failed;
         self.checks.push(check);
     }
 
     pub fn is_fine(&self, name: &str) -> bool {
-        !self.checks.iter().any(|check| check.name == name && check.status == Status::Failed)
+        !self.checks.iter().any(|check| check.name == name && check.status == Verdict::Failed)
     }
 
     /// Returns the exit status.

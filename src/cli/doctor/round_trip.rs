@@ -2,12 +2,12 @@
 //!
 //! Each publishes a list of strings: a token to open when done, and a token for each route.
 
-use super::pattern::{BYTES, Buffer, Pattern, token};
-use super::report::{Check, Report};
+use super::pattern::{BYTES, TestMemory, TestPattern, token};
+use super::report::{Check, Diagnosis};
 use crate::cuda::{Gpu, Place};
-use crate::manifest::{Name, Node, Source};
+use crate::manifest::{Name, Node, TokenOrName};
 use crate::peer::directory::Directory;
-use crate::share::{self, Value};
+use crate::share::{self, LocalValue};
 use crate::{Kind, Result};
 
 const ROUTES: [&str; 3] = ["host", "vmm", "ipc"];
@@ -16,8 +16,8 @@ pub fn meeting_point(name: &str, side: u8) -> Result<Name> {
     Name::parse(format!("cudashare-doctor/{name}/{side}").as_bytes())
 }
 
-fn strings(strings: &[&str]) -> Value {
-    let mut value = Value::default();
+fn strings(strings: &[&str]) -> LocalValue {
+    let mut value = LocalValue::default();
     value.tree.nodes.push(Node::List(strings.len() as u32));
     value.tree.nodes.extend(strings.iter().map(|&text| Node::Str(text.into())));
     value
@@ -32,7 +32,7 @@ fn meet(name: &str, ours: &[&str], timeout: f64) -> Result<[String; 4]> {
         other => other.map(|_| 1),
     };
     let theirs = match share::open(
-        &Source::Name(meeting_point(name, other_side?)?),
+        &TokenOrName::Name(meeting_point(name, other_side?)?),
         Some(timeout),
         &BYTES,
     ) {
@@ -52,15 +52,20 @@ fn meet(name: &str, ours: &[&str], timeout: f64) -> Result<[String; 4]> {
 }
 
 fn answer(token: &str, timeout: f64) -> Result<()> {
-    let buffer = Buffer::open(token, timeout)?;
-    let read = buffer.expect(Pattern::Question, "its owner");
-    read.and(buffer.write(Pattern::Answer))
+    let buffer = TestMemory::open(token, timeout)?;
+    let read = buffer.expect(TestPattern::Question, "its owner");
+    read.and(buffer.write(TestPattern::Answer))
 }
 
-pub fn run(name: &str, gpu: Option<&'static Gpu>, timeout: f64, report: &mut Report) -> Result<()> {
+pub fn run(
+    name: &str,
+    gpu: Option<&'static Gpu>,
+    timeout: f64,
+    report: &mut Diagnosis,
+) -> Result<()> {
     let ours = ROUTES.map(|route| {
         let place = if route == "host" { Some(Place::Host) } else { gpu.map(Place::Gpu) };
-        place.map(|place| Buffer::share(place, route == "ipc"))
+        place.map(|place| TestMemory::share(place, route == "ipc"))
     });
     let done = token(strings(&[]))?;
     let tokens = ours.iter().map(|shared| match shared {
@@ -72,8 +77,12 @@ pub fn run(name: &str, gpu: Option<&'static Gpu>, timeout: f64, report: &mut Rep
     let both = |at: usize| ours[at].is_some() && !theirs[at].is_empty();
     let answered = [0, 1, 2].map(|at| both(at).then(|| answer(&theirs[at], timeout)));
 
-    share::open(&Source::Token(Source::token(their_done.as_bytes())?), Some(timeout), &BYTES)?;
-    if !share::wait_opened(Some(Source::token(done.as_bytes())?), Some(timeout))? {
+    share::open(
+        &TokenOrName::Token(TokenOrName::token(their_done.as_bytes())?),
+        Some(timeout),
+        &BYTES,
+    )?;
+    if !share::wait_opened(Some(TokenOrName::token(done.as_bytes())?), Some(timeout))? {
         bail!(Timeout, "the other doctor did not finish in {timeout} s. See what it printed.");
     }
     for (at, (route, answered)) in ROUTES.into_iter().zip(answered).enumerate() {
@@ -100,9 +109,9 @@ pub fn run(name: &str, gpu: Option<&'static Gpu>, timeout: f64, report: &mut Rep
     Ok(())
 }
 
-fn was_answered(buffer: &Buffer, token: &str) -> Result<()> {
-    if !share::wait_opened(Some(Source::token(token.as_bytes())?), Some(0.5))? {
+fn was_answered(buffer: &TestMemory, token: &str) -> Result<()> {
+    if !share::wait_opened(Some(TokenOrName::token(token.as_bytes())?), Some(0.5))? {
         bail!(NotShareable, "the other process could not open our memory. Its report says why.");
     }
-    buffer.expect(Pattern::Answer, "the other process")
+    buffer.expect(TestPattern::Answer, "the other process")
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::Result;
 use crate::manifest::PeerId;
-use crate::os::Patience;
+use crate::os::Deadline;
 use crate::os::socket::Socket;
 use crate::peer::directory::{Directory, PEER};
 use crate::peer::report::Report;
@@ -20,7 +20,7 @@ const AT_ONCE: usize = 256;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Status {
+pub enum Presence {
     Running,
     /// It is stopped, or cannot be reached.
     NoAnswer,
@@ -31,18 +31,18 @@ pub enum Status {
 pub struct Answer {
     /// In this process's namespace, if it is visible there.
     pub pid: Option<u32>,
-    pub report: Result<Report, Status>,
+    pub report: Result<Report, Presence>,
 }
 
 /// `None` if the process has ended meanwhile.
-fn collect(socket: Socket, patience: Patience) -> Option<Answer> {
-    socket.wait(patience.left());
+fn collect(socket: Socket, deadline: Deadline) -> Option<Answer> {
+    socket.wait(deadline.left());
     let report = match socket.receive() {
-        Err(Errno::AGAIN | Errno::INTR) => Err(Status::NoAnswer),
+        Err(Errno::AGAIN | Errno::INTR) => Err(Presence::NoAnswer),
         Ok(message) if !message.bytes.is_empty() => {
             match (wire::decode(&message.bytes).1, &message.files[..]) {
-                (Some(Reply::Report), [file]) => Report::from_file(file).ok_or(Status::NoReport),
-                _ => Err(Status::NoReport),
+                (Some(Reply::Report), [file]) => Report::from_file(file).ok_or(Presence::NoReport),
+                _ => Err(Presence::NoReport),
             }
         }
         _ => return None,
@@ -62,12 +62,12 @@ pub fn everyone(directory: &Directory) -> Result<BTreeMap<PeerId, Answer>> {
                 Ok(socket) => asked.push((id, socket)),
                 Err(Errno::NOENT | Errno::CONNREFUSED | Errno::PIPE | Errno::CONNRESET) => {}
                 Err(_) => {
-                    _ = answers.insert(id, Answer { pid: None, report: Err(Status::NoAnswer) })
+                    _ = answers.insert(id, Answer { pid: None, report: Err(Presence::NoAnswer) })
                 }
             }
         }
-        let patience = Patience { deadline: 0 }.at_least(TIME_TO_ANSWER);
-        answers.extend(asked.into_iter().filter_map(|(id, to)| Some((id, collect(to, patience)?))));
+        let deadline = Deadline::after(TIME_TO_ANSWER);
+        answers.extend(asked.into_iter().filter_map(|(id, to)| Some((id, collect(to, deadline)?))));
     }
     Ok(answers)
 }

@@ -15,7 +15,7 @@ const REFRESH: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct LsOptions {
     /// Print it again every second, until Ctrl-C
     #[arg(long)]
     watch: bool,
@@ -24,7 +24,7 @@ pub struct Options {
     json: bool,
 }
 
-pub fn run(options: &Options) -> i32 {
+pub fn run(options: &LsOptions) -> i32 {
     if options.watch {
         stop::catch();
     }

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::ask::{self, Answer, Status};
+use super::ask::{self, Answer, Presence};
 use crate::cuda::spell_uuid;
 use crate::manifest::{Name, PeerId};
 use crate::peer::directory::{Directory, VALUE};
-use crate::peer::report::{self, Memory, Report, Subject, command_of};
+use crate::peer::report::{self, MemoryUse, Report, Subject, command_of};
 use crate::share::Listing;
 use crate::{Result, channel};
 
@@ -26,19 +26,19 @@ pub struct Size {
     pub bytes: Option<u64>,
 }
 
-impl From<&Memory> for Size {
-    fn from(memory: &Memory) -> Self {
+impl From<&MemoryUse> for Size {
+    fn from(memory: &MemoryUse) -> Self {
         let gpus = memory.0.iter().filter_map(|(gpu, _)| gpu.as_ref().map(spell_uuid)).collect();
         Self { gpus, bytes: Some(memory.bytes()) }
     }
 }
 
 #[derive(Serialize)]
-pub struct Process {
+pub struct ProcessRow {
     #[serde(flatten)]
     pub who: Who,
     pub own_pid: Option<u32>,
-    pub status: Status,
+    pub status: Presence,
     pub command: String,
     pub version: Option<String>,
     pub gpus: Vec<String>,
@@ -49,7 +49,7 @@ pub struct Process {
 }
 
 #[derive(Serialize)]
-pub struct Value {
+pub struct ValueRow {
     pub name: String,
     pub version: u64,
     pub publisher: Who,
@@ -59,7 +59,7 @@ pub struct Value {
 }
 
 #[derive(Serialize)]
-pub struct Reader {
+pub struct ReaderRow {
     pub process: Option<Who>,
     pub mode: String,
     pub behind: u64,
@@ -67,7 +67,7 @@ pub struct Reader {
 }
 
 #[derive(Serialize)]
-pub struct Channel {
+pub struct ChannelRow {
     pub name: String,
     pub writer: Who,
     #[serde(flatten)]
@@ -78,11 +78,11 @@ pub struct Channel {
     pub frames: Option<u64>,
     pub frames_per_second: Option<f64>,
     pub dropped: Option<u64>,
-    pub readers: Option<Vec<Reader>>,
+    pub readers: Option<Vec<ReaderRow>>,
 }
 
 #[derive(Serialize)]
-pub struct Hold {
+pub struct HoldRow {
     pub holder: Option<Who>,
     pub owner: Who,
     /// `tokens`, `value`, `old_values`, `frames`, or `orphaned` where the owner is gone.
@@ -95,10 +95,10 @@ pub struct Hold {
 #[derive(Default, Serialize)]
 pub struct Survey {
     pub directory: String,
-    pub processes: Vec<Process>,
-    pub names: Vec<Value>,
-    pub channels: Vec<Channel>,
-    pub holds: Vec<Hold>,
+    pub processes: Vec<ProcessRow>,
+    pub names: Vec<ValueRow>,
+    pub channels: Vec<ChannelRow>,
+    pub holds: Vec<HoldRow>,
 }
 
 struct Answers(BTreeMap<PeerId, Answer>);
@@ -108,9 +108,9 @@ impl Answers {
         Who { id: id.to_string(), pid: self.0.get(&id).and_then(|answer| answer.pid) }
     }
 
-    fn process(&self, id: PeerId, answer: &Answer) -> Process {
+    fn process(&self, id: PeerId, answer: &Answer) -> ProcessRow {
         let (report, mut shared, mut mapped) =
-            (answer.report.as_ref().ok(), Memory::default(), Memory::default());
+            (answer.report.as_ref().ok(), MemoryUse::default(), MemoryUse::default());
         if let Some(report) = report {
             let values =
                 report.entries.iter().filter(|(what, _)| !matches!(what, Subject::Frames(_)));
@@ -121,10 +121,10 @@ impl Answers {
         let (shared_bytes, mapped_bytes) = (shared.bytes(), mapped.bytes());
         shared.add_all(&mapped);
         let command = report.map(|report| report.command.clone());
-        Process {
+        ProcessRow {
             who: self.who(id),
             own_pid: report.map(|report| report.pid),
-            status: answer.report.as_ref().err().copied().unwrap_or(Status::Running),
+            status: answer.report.as_ref().err().copied().unwrap_or(Presence::Running),
             command: command.or_else(|| answer.pid.map(command_of)).unwrap_or_default(),
             version: report.map(|report| report.version.clone()),
             gpus: Size::from(&shared).gpus,
@@ -137,11 +137,11 @@ impl Answers {
     }
 
     /// `None` if its publisher is dead.
-    fn value(&self, link: String, listing: Listing) -> Option<Value> {
+    fn value(&self, link: String, listing: Listing) -> Option<ValueRow> {
         let report = self.0.get(&listing.publisher)?.report.as_ref().ok();
         let name = listing.name.unwrap_or(link);
         let entries = report.and_then(|report| report.entries.get(&Subject::Value(name.clone())));
-        Some(Value {
+        Some(ValueRow {
             name,
             version: listing.version,
             publisher: self.who(listing.publisher),
@@ -150,15 +150,20 @@ impl Answers {
         })
     }
 
-    fn channel(&self, writer: PeerId, name: &str, told: Option<&report::Channel>) -> Channel {
-        let reader = |reader: &report::Listener| Reader {
+    fn channel(
+        &self,
+        writer: PeerId,
+        name: &str,
+        told: Option<&report::ChannelReport>,
+    ) -> ChannelRow {
+        let reader = |reader: &report::ReaderReport| ReaderRow {
             process: reader.id.map(|id| self.who(id)),
             mode: format!("{:?}", reader.mode).to_lowercase(),
             behind: reader.behind,
             dropped: reader.dropped,
         };
-        let add = |sum: u64, reader: &report::Listener| sum.saturating_add(reader.dropped);
-        Channel {
+        let add = |sum: u64, reader: &report::ReaderReport| sum.saturating_add(reader.dropped);
+        ChannelRow {
             name: name.into(),
             writer: self.who(writer),
             size: told.map(|told| Size::from(&told.slots)).unwrap_or_default(),
@@ -171,7 +176,7 @@ impl Answers {
         }
     }
 
-    fn holds(&self, id: PeerId, report: &Report) -> Vec<Hold> {
+    fn holds(&self, id: PeerId, report: &Report) -> Vec<HoldRow> {
         let mut holds = Vec::new();
         for (subject, entries) in &report.entries {
             let (kind, name) = match subject {
@@ -182,12 +187,24 @@ impl Answers {
             };
             for (holder, memory) in &entries.holders {
                 let (holder, owner) = (holder.map(|id| self.who(id)), self.who(id));
-                holds.push(Hold { holder, owner, kind, name: name.cloned(), size: memory.into() });
+                holds.push(HoldRow {
+                    holder,
+                    owner,
+                    kind,
+                    name: name.cloned(),
+                    size: memory.into(),
+                });
             }
         }
         for (&owner, memory) in report.mapped.iter().filter(|(id, _)| !self.0.contains_key(id)) {
             let (holder, owner) = (Some(self.who(id)), self.who(owner));
-            holds.push(Hold { holder, owner, kind: "orphaned", name: None, size: memory.into() });
+            holds.push(HoldRow {
+                holder,
+                owner,
+                kind: "orphaned",
+                name: None,
+                size: memory.into(),
+            });
         }
         holds
     }

@@ -4,11 +4,11 @@ use std::fmt::Display;
 
 use indicatif::DecimalBytes;
 
-use super::ask::Status;
-use super::survey::{Channel, Hold, Process, Size, Survey, Value, Who};
+use super::ask::Presence;
+use super::survey::{ChannelRow, HoldRow, ProcessRow, Size, Survey, ValueRow, Who};
 use crate::cli::output::plain;
 
-const LONGEST_COMMAND: usize = 60;
+const MAX_COMMAND: usize = 60;
 /// A longer cell juts out. A faulty peer's could otherwise exceed the widths that `format!` takes.
 const WIDEST_COLUMN: usize = 256;
 
@@ -37,24 +37,24 @@ fn size(size: &Size) -> [String; 2] {
     [gpus(&size.gpus, size.bytes), bytes(size.bytes)]
 }
 
-fn process(row: &Process) -> [String; 7] {
+fn process(row: &ProcessRow) -> [String; 7] {
     let status = match row.status {
-        Status::Running => "running",
-        Status::NoAnswer => "no answer",
-        Status::NoReport => "no report",
+        Presence::Running => "running",
+        Presence::NoAnswer => "no answer",
+        Presence::NoReport => "no report",
     };
     let (shared, mapped) = (row.shared_bytes, row.mapped_bytes);
     let (gpus, command) = (gpus(&row.gpus, shared.max(mapped)), &row.command);
-    let command = format!("{command:.LONGEST_COMMAND$}");
+    let command = format!("{command:.MAX_COMMAND$}");
     [who(&row.who), status.into(), gpus, bytes(shared), bytes(mapped), known(row.tokens), command]
 }
 
-fn value(row: &Value) -> [String; 6] {
+fn value(row: &ValueRow) -> [String; 6] {
     let ([gpus, bytes], version) = (size(&row.size), row.version.to_string());
     [row.name.clone(), version, who(&row.publisher), gpus, bytes, known(row.readers)]
 }
 
-fn channel(row: &Channel) -> [String; 8] {
+fn channel(row: &ChannelRow) -> [String; 8] {
     let readers = row.readers.as_ref().map(|readers| {
         let each =
             readers.iter().map(|r| format!("{} {}", known(r.process.as_ref().map(who)), r.mode));
@@ -66,7 +66,7 @@ fn channel(row: &Channel) -> [String; 8] {
     [row.name.clone(), who(&row.writer), gpus, bytes, frames, rate, dropped, known(readers)]
 }
 
-fn hold(row: &Hold) -> [String; 5] {
+fn hold(row: &HoldRow) -> [String; 5] {
     let name = row.name.as_deref().unwrap_or_default();
     let what = match row.kind {
         "value" => name.into(),

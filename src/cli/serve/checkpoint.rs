@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::shard::{Shard, Tensor, unreadable};
+use super::shard::{Shard, StoredTensor, unreadable};
 use crate::Result;
 use crate::manifest::decode_text;
 
@@ -15,12 +15,12 @@ const INDEX: &str = ".safetensors.index.json";
 const USUAL: [&str; 2] = ["model", "diffusion_pytorch_model"];
 
 #[derive(Deserialize)]
-struct Index {
+struct ShardIndex {
     /// The file of each key.
     weight_map: BTreeMap<String, String>,
 }
 
-pub fn read(path: &Path) -> Result<Vec<Tensor>> {
+pub fn read(path: &Path) -> Result<Vec<StoredTensor>> {
     let path = if path.is_dir() { choose(path)? } else { path.into() };
     let is_index = path.extension().is_some_and(|end| end.eq_ignore_ascii_case("json"));
     let tensors = if is_index && path.is_file() { shards(&path) } else { Shard::tensors(&path) }?;
@@ -61,7 +61,7 @@ fn choose(folder: &Path) -> Result<PathBuf> {
     }
 }
 
-fn shards(index: &Path) -> Result<Vec<Tensor>> {
+fn shards(index: &Path) -> Result<Vec<StoredTensor>> {
     let bytes = std::fs::read(index).map_err(|cause| unreadable(index, cause))?;
     let parse = |text: std::borrow::Cow<str>| {
         serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|why| {
@@ -71,7 +71,7 @@ fn shards(index: &Path) -> Result<Vec<Tensor>> {
             }
         })
     };
-    let Index { weight_map } = decode_text(&bytes).and_then(parse).map_err(|why| {
+    let ShardIndex { weight_map } = decode_text(&bytes).and_then(parse).map_err(|why| {
         error!(
             InvalidArgument,
             "{index:?} is not an index of safetensors shards: {why}. Give an intact \

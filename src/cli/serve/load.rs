@@ -9,14 +9,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
 
 use super::convert::Float;
-use super::shard::Tensor;
+use super::shard::StoredTensor;
 use crate::Result;
 use crate::cuda::{Place, Stream};
 use crate::manifest::{Layout, Node};
-use crate::memory::Block;
-use crate::os::{Patience, stop};
+use crate::memory::PoolBlock;
+use crate::os::{Deadline, stop};
 use crate::peer::reaper;
-use crate::share::{Handle, Storage, Value, View, allocate};
+use crate::share::{LocalValue, Storage, View, ViewHandle, allocate};
 
 /// That of CUDA's own allocations.
 const ALIGNMENT: usize = 256;
@@ -24,15 +24,15 @@ const PIECE: usize = 4 << 20;
 const THREADS: Range<usize> = 4..8;
 
 /// Some elements of one tensor.
-struct Part<'a> {
-    tensor: &'a Tensor,
+struct Portion<'a> {
+    tensor: &'a StoredTensor,
     conversion: Option<(Float, Float)>,
     /// Their bytes in the tensor as it is stored, and in the block.
     from: Range<usize>,
     to: Range<usize>,
 }
 
-impl Part<'_> {
+impl Portion<'_> {
     fn read(&self, into: &mut [u8], scratch: &mut Vec<u8>) -> Result<()> {
         let (shard, offset) = (&self.tensor.shard, self.tensor.offset + self.from.start as u64);
         let Some((from, to)) = self.conversion else { return shard.read(into, offset) };
@@ -45,12 +45,12 @@ impl Part<'_> {
 struct Plan<'a> {
     tensors: Vec<(&'a str, Layout, Range<usize>)>,
     /// Neighbouring parts that span at most `PIECE` bytes of the block.
-    pieces: Vec<Vec<Part<'a>>>,
+    pieces: Vec<Vec<Portion<'a>>>,
     size: usize,
 }
 
 impl<'a> Plan<'a> {
-    fn add(&mut self, tensor: &'a Tensor, wanted: Option<Float>) {
+    fn add(&mut self, tensor: &'a StoredTensor, wanted: Option<Float>) {
         let stored = &tensor.layout.dtype;
         let conversion = Float::of(stored).zip(wanted).filter(|(from, to)| from != to);
         let dtype = conversion.map_or(stored.clone(), |(_, to)| to.dtype());
@@ -59,7 +59,7 @@ impl<'a> Plan<'a> {
         for first in (0..count).step_by(step) {
             let bytes = |at, size| at + first * size..at + count.min(first + step) * size;
             let (from, to) = (bytes(0, stored.size()), bytes(start, dtype.size()));
-            let part = Part { tensor, conversion, from, to };
+            let part = Portion { tensor, conversion, from, to };
             match self.pieces.last_mut() {
                 Some(piece) if part.to.end - piece[0].to.start <= PIECE => piece.push(part),
                 _ => self.pieces.push(vec![part]),
@@ -73,13 +73,13 @@ impl<'a> Plan<'a> {
 
 /// One thread's way into the block.
 struct Lane<'a> {
-    block: &'a Block,
-    upload: Option<(Arc<Block>, Stream)>,
+    block: &'a PoolBlock,
+    upload: Option<(Arc<PoolBlock>, Stream)>,
     scratch: Vec<u8>,
 }
 
 impl<'a> Lane<'a> {
-    fn new(block: &'a Block) -> Result<Self> {
+    fn new(block: &'a PoolBlock) -> Result<Self> {
         let mut upload = None;
         if let Some(gpu) = block.segment.place.gpu() {
             let (scope, staging) = (gpu.enter()?, allocate(Place::Host, PIECE)?);
@@ -90,7 +90,7 @@ impl<'a> Lane<'a> {
     }
 
     /// Returns how many bytes of the block it has filled.
-    fn carry(&mut self, piece: &[Part]) -> Result<usize> {
+    fn carry(&mut self, piece: &[Portion]) -> Result<usize> {
         let (start, end) = (piece[0].to.start, piece[piece.len() - 1].to.end);
         let (target, size) = (self.block.address() + start, end - start);
         let address = self.upload.as_ref().map_or(target, |(staging, _)| staging.address());
@@ -103,13 +103,13 @@ impl<'a> Lane<'a> {
             let (scope, to) = (stream.gpu.enter()?, (self.block.segment.place, target));
             // SAFETY: both blocks outlive the copy, which is awaited here.
             unsafe { stream.transfer(&scope, to, (Place::Host, address), size) }?;
-            stream.finish(&scope, Patience::FOREVER)?;
+            stream.finish(&scope, Deadline::FOREVER)?;
         }
         Ok(size)
     }
 }
 
-fn fill(block: &Block, plan: &Plan) -> Result<()> {
+fn fill(block: &PoolBlock, plan: &Plan) -> Result<()> {
     let template = "Loading {wide_bar} {decimal_bytes} of {decimal_total_bytes}, {eta} left";
     let style = ProgressStyle::with_template(template).expect("the template is valid");
     let (bar, next) = (ProgressBar::new(plan.size as u64).with_style(style), AtomicUsize::new(0));
@@ -138,18 +138,18 @@ fn fill(block: &Block, plan: &Plan) -> Result<()> {
 
 /// Returns a dict of the tensors, the memory that it lies in, and that memory's size.
 pub fn load(
-    tensors: &[Tensor],
+    tensors: &[StoredTensor],
     dtype: Option<Float>,
     place: Place,
-) -> Result<(Value, Handle, usize)> {
-    let (mut plan, _attention) = (Plan::default(), reaper::attention()?);
+) -> Result<(LocalValue, ViewHandle, usize)> {
+    let (mut plan, _tidy) = (Plan::default(), reaper::tidy_guard()?);
     tensors.iter().for_each(|tensor| plan.add(tensor, dtype));
     let block = allocate(place, plan.size).map_err(|error| {
         let size = DecimalBytes(plan.size as u64);
         error.and(format_args!("The weights need {size}: try another --device or --dtype."))
     })?;
     fill(&block, &plan)?;
-    let (address, mut value) = (block.address(), Value::default());
+    let (address, mut value) = (block.address(), LocalValue::default());
     let memory = View::of_block(place, plan.size, block);
     value.tree.nodes.push(Node::Dict(tensors.len() as u32));
     for (key, layout, range) in plan.tensors {

@@ -18,7 +18,7 @@ use crate::{Result, share};
 use convert::Float;
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct ServeOptions {
     /// The name that workers attach to
     name: String,
     /// A .safetensors file, the index of its shards, or a Hugging Face model folder
@@ -34,7 +34,7 @@ pub struct Options {
     readonly: bool,
 }
 
-pub fn run(options: &Options) -> i32 {
+pub fn run(options: &ServeOptions) -> i32 {
     stop::catch();
     match serve(options) {
         Ok(()) => 0,
@@ -45,7 +45,7 @@ pub fn run(options: &Options) -> i32 {
     }
 }
 
-fn serve(options: &Options) -> Result<()> {
+fn serve(options: &ServeOptions) -> Result<()> {
     let (name, start) = (Name::parse(options.name.as_bytes())?, Instant::now());
     share::check_free(&name)?;
     let tensors = checkpoint::read(&options.path)?;

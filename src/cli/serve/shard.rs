@@ -11,7 +11,7 @@ use crate::manifest::{Dtype, Layout};
 use crate::{Error, Result};
 
 /// The format's own limit.
-const LARGEST_HEADER: u64 = 100_000_000;
+const MAX_HEADER: u64 = 100_000_000;
 
 pub struct Shard {
     pub path: PathBuf,
@@ -19,7 +19,7 @@ pub struct Shard {
 }
 
 /// A tensor as a file has it.
-pub struct Tensor {
+pub struct StoredTensor {
     pub key: String,
     pub layout: Layout,
     pub shard: Arc<Shard>,
@@ -94,7 +94,7 @@ fn layout(info: &TensorInfo) -> Option<Layout> {
 
 impl Shard {
     /// The file's tensors, in the order in which they lie.
-    pub fn tensors(path: &Path) -> Result<Vec<Tensor>> {
+    pub fn tensors(path: &Path) -> Result<Vec<StoredTensor>> {
         let failed = |cause| unreadable(path, cause);
         // Opening a pipe would wait for its other end.
         let found = path.metadata().map_err(failed)?;
@@ -115,7 +115,13 @@ impl Shard {
                 );
             };
             let ((start, end), shard) = (info.data_offsets, Arc::clone(&shard));
-            Ok(Tensor { key, layout, shard, offset: data_at + start as u64, size: end - start })
+            Ok(StoredTensor {
+                key,
+                layout,
+                shard,
+                offset: data_at + start as u64,
+                size: end - start,
+            })
         };
         header.offset_keys().into_iter().map(tensor).collect()
     }
@@ -129,7 +135,7 @@ impl Shard {
             None if size > 0 => return Err(cut_off(path, size, 8)),
             _ => u64::MAX,
         };
-        if length > LARGEST_HEADER {
+        if length > MAX_HEADER {
             return Err(not_safetensors(path, &start));
         } else if size < 8 + length {
             return Err(cut_off(path, size, 8 + length));

@@ -6,7 +6,7 @@ use std::sync::MutexGuard;
 
 use super::arguments::duration;
 use crate::Stream;
-use crate::os::{Mutex, Patience, PerProcess};
+use crate::os::{Deadline, Mutex, PerProcess};
 use crate::status::guard;
 
 const TORCH_STREAM: usize = usize::MAX;
@@ -37,7 +37,7 @@ extern "C" fn cudashare_release_stream(handle: *mut c_void, timeout: f64) -> c_i
             let in_use = known.get(&key).is_some_and(Stream::is_in_use);
             Ok((!in_use).then(|| known.remove(&key)))
         };
-        Patience::seconds("timeout", Some(timeout))?.until(release)?.map(drop).ok_or_else(|| {
+        Deadline::seconds("timeout", Some(timeout))?.until(release)?.map(drop).ok_or_else(|| {
             error!(
                 Timeout,
                 "this stream is still in use. Free the values, frames and loans that used it, and \

@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 
 use super::arguments::{Out, array, device, device_number, give, give_new, required, text};
 use super::streams::stream;
-use crate::manifest::{Few, MOST_DIMENSIONS};
+use crate::manifest::{Few, MAX_DIMENSIONS};
 use crate::os::{Mutex, PerProcess};
 use crate::status::guard;
 use crate::{Device, Dtype, Layout, Result, Tensor, Value};
@@ -29,9 +29,9 @@ struct RawTensor {
 type Deleter = Option<unsafe extern "C" fn(*mut c_void)>;
 
 /// Calls C's deleter when it is dropped.
-struct Owner(Deleter, usize);
+struct DeleterCall(Deleter, usize);
 
-impl Drop for Owner {
+impl Drop for DeleterCall {
     fn drop(&mut self) {
         // SAFETY: the caller gave it for this one call.
         self.0.inspect(|deleter| unsafe { deleter(self.1 as _) });
@@ -42,7 +42,7 @@ impl Drop for Owner {
 /// Its pointers are as the header says.
 pub unsafe fn layout(raw: Option<&RawLayout>) -> Result<Layout> {
     let &RawLayout { dtype, dimensions, shape, strides } = required("layout", raw)?;
-    if dimensions > MOST_DIMENSIONS {
+    if dimensions > MAX_DIMENSIONS {
         bail!(InvalidArgument, "this layout has {dimensions} dimensions, and the limit is 64");
     }
     // SAFETY: the caller's promise.
@@ -96,7 +96,7 @@ unsafe extern "C" fn cudashare_wrap_device(
     handle: *mut c_void,
     result: Out<Box<Value>>,
 ) -> c_int {
-    let owner = Owner(deleter, context as usize);
+    let owner = DeleterCall(deleter, context as usize);
     // SAFETY: the header's contract.
     give_tensor(result, || unsafe {
         Tensor::from_device_pointer(data, layout(raw)?, owner, &stream(handle))
@@ -111,7 +111,7 @@ unsafe extern "C" fn cudashare_wrap_host(
     context: *mut c_void,
     result: Out<Box<Value>>,
 ) -> c_int {
-    let owner = Owner(deleter, context as usize);
+    let owner = DeleterCall(deleter, context as usize);
     // SAFETY: the header's contract.
     give_tensor(result, || unsafe { Tensor::from_host_pointer(data, layout(raw)?, owner) })
 }

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int};
 
 use super::arguments::{Out, array, free, give, give_new, required, text};
-use crate::manifest::DEEPEST;
+use crate::manifest::MAX_DEPTH;
 use crate::status::guard;
 use crate::{Result, Value};
 
@@ -103,8 +103,8 @@ unsafe extern "C" fn cudashare_make_tree(
             _ => bail!(InvalidArgument, "kind {kind} is not CUDASHARE_LIST, _TUPLE or _DICT"),
         };
         // No such tree could be shared, and a much deeper one would overflow the stack.
-        if depth(&tree) > DEEPEST {
-            bail!(InvalidArgument, "this tree is more than {DEEPEST} levels deep. Flatten it.");
+        if depth(&tree) > MAX_DEPTH {
+            bail!(InvalidArgument, "this tree is more than {MAX_DEPTH} levels deep. Flatten it.");
         }
         Ok(tree)
     })

@@ -11,17 +11,17 @@ use super::{Object, adapters, dlpack};
 use crate::Result;
 use crate::cuda::{Place, Stream};
 use crate::manifest::Layout;
-use crate::share::{Handle, Opened, Parcel, Storage, Value, View};
+use crate::share::{LocalValue, Opened, PackedValue, Storage, View, ViewHandle};
 
 /// A view of shared memory, which any framework takes by DLPack or by an array interface.
 #[pyclass(frozen, module = "cudashare")]
 pub struct Array {
-    handle: Handle,
+    handle: ViewHandle,
     pub layout: Layout,
 }
 
 impl Array {
-    pub fn new(handle: Handle, layout: Layout) -> Self {
+    pub fn new(handle: ViewHandle, layout: Layout) -> Self {
         Self { handle, layout }
     }
 
@@ -42,10 +42,10 @@ impl Array {
 
     /// A finished copy.
     fn copy(&self, to: Place) -> Result<Self> {
-        let mut value = Value::default();
+        let mut value = LocalValue::default();
         value.push_tensor(self.layout.clone(), Storage::of(Arc::clone(self.view()?)));
         let Opened { mut tree, mut views } =
-            Parcel::of(value)?.unload(&[to], &|gpu| Ok(Stream::legacy(gpu)))?;
+            PackedValue::of(value)?.unload(&[to], &|gpu| Ok(Stream::legacy(gpu)))?;
         Ok(Self::new(views.remove(0), tree.tensors.remove(0)))
     }
 }

@@ -7,7 +7,7 @@ use super::Object;
 use super::memoryview::{Region, format};
 use super::pack::Packer;
 use super::streams::Choice;
-use crate::share::{Access, Dense};
+use crate::share::{Access, DenseBuffer};
 
 /// Returns a memoryview over a contiguous tensor's own memory, and keeps that memory alive.
 ///
@@ -18,13 +18,13 @@ pub fn unsafe_buffer<'py>(x: &Object<'py>) -> PyResult<Bound<'py, PyMemoryView>>
     let (layout, storage, _) = Packer::tensor(x, None)?;
     let unsigned = ["B", "H", "I", "L"][layout.dtype.size().ilog2().min(3) as usize];
     let format = format(&layout.dtype).unwrap_or(unsigned);
-    Region::of(&Dense::in_place(layout, storage)?, format)?.into_view(x.py())
+    Region::of(&DenseBuffer::in_place(layout, storage)?, format)?.into_view(x.py())
 }
 
 /// A tensor's bytes, from when they are ready until they are given back.
 #[pyclass(module = "cudashare._core", name = "_Buffer")]
 pub struct Buffer {
-    dense: Option<Dense>,
+    dense: Option<DenseBuffer>,
     #[pyo3(get)]
     dtype: String,
     #[pyo3(get)]
@@ -49,7 +49,7 @@ impl Buffer {
         let (layout, storage, choice) = Packer::tensor(x, Some(Choice::new(stream)?))?;
         let (dtype, access) = (layout.dtype.clone(), Access { reads, writes, reaches_gpu });
         let stream = storage.place().gpu().map(|gpu| choice.pick(gpu)).transpose()?;
-        let dense = x.py().detach(|| Dense::lend(layout, storage, stream, access))?;
+        let dense = x.py().detach(|| DenseBuffer::lend(layout, storage, stream, access))?;
         Ok(Self {
             dtype: dtype.name().into(),
             itemsize: dtype.size(),
@@ -67,6 +67,6 @@ impl Buffer {
     /// Ends the loan. Unless `keep` is set, what was written to a copy is lost.
     fn end(&mut self, py: Python, keep: bool) -> PyResult<()> {
         let dense = self.dense.take().filter(|_| keep);
-        Ok(py.detach(|| dense.map_or(Ok(()), Dense::give_back))?)
+        Ok(py.detach(|| dense.map_or(Ok(()), DenseBuffer::give_back))?)
     }
 }

@@ -14,10 +14,10 @@ use super::streams::Choice;
 use super::torch::Torch;
 use super::unpack::unpack;
 use super::{Object, parse};
-use crate::channel::{self, Options};
+use crate::channel::{self, ReaderOptions};
 use crate::manifest::{Meta, Name, Pattern};
 use crate::os::trace::step;
-use crate::os::{Local, Mutex, Patience, exit};
+use crate::os::{Deadline, Local, Mutex, exit};
 use crate::share::{Receiver, TIME_TO_APPEAR};
 use crate::{Kind, Result};
 
@@ -44,7 +44,7 @@ impl Writer {
 impl Drop for Writer {
     fn drop(&mut self) {
         if let Ok(writer) = self.core() {
-            Python::try_attach(|py| _ = py.detach(|| writer.close(exit::patience())));
+            Python::try_attach(|py| _ = py.detach(|| writer.close(exit::deadline())));
         }
     }
 }
@@ -130,7 +130,7 @@ impl Writer {
 
     /// Frees the name, and waits until the last frames are finished. Readers drain, and then end.
     fn close(&self, py: Python) -> Result<()> {
-        py.detach(|| self.core().map_or(Ok(()), |writer| writer.close(Patience::FOREVER)))
+        py.detach(|| self.core().map_or(Ok(()), |writer| writer.close(Deadline::FOREVER)))
     }
 
     fn __enter__(slf: Py<Self>) -> Py<Self> {
@@ -223,7 +223,7 @@ impl Reader {
     #[pyo3(
         signature = (
             names, *, mode="all", wait="stream", reconnect=false, timeout=Some(TIME_TO_APPEAR),
-            device=None, spin=Options::default().spin.as_secs_f64(), framework=None
+            device=None, spin=ReaderOptions::default().spin.as_secs_f64(), framework=None
         ),
         text_signature = "(names, *, mode='all', wait='stream', reconnect=False, timeout=10.0, \
                           device=None, spin=50e-6, framework=None)"
@@ -247,8 +247,8 @@ impl Reader {
             Err(error!(InvalidArgument, "spin must be 0 or more seconds, not {spin}"))?;
         }
         let target = Target::new(py, framework, None)?;
-        let options = Options {
-            mode: Options::mode(mode)?,
+        let options = ReaderOptions {
+            mode: ReaderOptions::mode(mode)?,
             host_wait: wait == "host",
             reconnect,
             device: device.map(|device| target.place(device)).transpose()?,

@@ -7,7 +7,7 @@ use super::Object;
 use super::create::layout;
 use super::framework::Target;
 use super::unpack::unpack;
-use crate::compat::{self, Export, Handle};
+use crate::compat::{self, StorageHandle, TorchExport};
 use crate::manifest::Layout;
 
 type Bytes = Option<Vec<u8>>;
@@ -22,7 +22,7 @@ pub fn _open_torch_export<'py>(
 ) -> PyResult<Object<'py>> {
     let ((shape, strides, offset, dtype), py) = (&view, view.0.py());
     let layout = Layout { offset: *offset, ..layout(shape, dtype, Some(strides))? };
-    let export = Export {
+    let export = TorchExport {
         ordinal: storage.0,
         handle: storage.1.as_deref(),
         size: storage.2,
@@ -40,7 +40,7 @@ pub fn _convert_torch_handle<'py>(
     handle: &[u8],
     release: (u32, u32),
 ) -> PyResult<Bound<'py, PyBytes>> {
-    Ok(PyBytes::new(py, &Handle::parse(handle)?.encode(release)?))
+    Ok(PyBytes::new(py, &StorageHandle::parse(handle)?.encode(release)?))
 }
 
 #[pyfunction]

@@ -9,7 +9,7 @@ use super::unpack::unpack;
 use super::{Object, adapters};
 use crate::cuda::Place;
 use crate::manifest::{Dtype, Layout};
-use crate::peer::Keeper;
+use crate::peer::KeepAlive;
 use crate::share;
 
 pub fn layout(shape: &Object, dtype: &Object, strides: Option<&Object>) -> PyResult<Layout> {
@@ -54,7 +54,7 @@ pub fn from_pointer<'py>(
     let py = shape.py();
     let address = ptr.try_into().map_err(|_| error!(InvalidArgument, "{ptr} is not an address"))?;
     let (layout, target) = (layout(shape, dtype, strides)?, Target::new(py, framework, None)?);
-    let owner = owner.map(|owner| Reference::new(owner) as Keeper);
+    let owner = owner.map(|owner| Reference::new(owner) as KeepAlive);
     // SAFETY: the caller promises that the memory outlives the tensor.
     let opened =
         py.detach(|| unsafe { share::from_pointer(address, layout, owner, copy, &target) })?;

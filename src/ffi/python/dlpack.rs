@@ -12,8 +12,8 @@ use super::pack::Reference;
 use super::{Object, adapters};
 use crate::cuda::{Place, Stream};
 use crate::libtorch::{refusal, stream};
-use crate::manifest::{DlType, Dtype, Layout, MOST_DIMENSIONS};
-use crate::share::{Handle, Storage};
+use crate::manifest::{DlType, Dtype, Layout, MAX_DIMENSIONS};
+use crate::share::{Storage, ViewHandle};
 
 const LEGACY: &CStr = c"dltensor";
 const VERSIONED: &CStr = c"dltensor_versioned";
@@ -23,7 +23,7 @@ const CUDA_HOST: i32 = 3;
 const CUDA_MANAGED: i32 = 13;
 
 #[repr(C)]
-struct Tensor {
+struct DlTensor {
     data: usize,
     device: [i32; 2],
     dimensions: i32,
@@ -35,7 +35,7 @@ struct Tensor {
 
 #[repr(C)]
 struct Legacy {
-    tensor: Tensor,
+    tensor: DlTensor,
     context: *mut c_void,
     deleter: unsafe extern "C" fn(*mut c_void),
 }
@@ -47,7 +47,7 @@ struct Versioned {
     deleter: unsafe extern "C" fn(*mut c_void),
     /// Bit 0 says that the memory is read-only, and bit 1 that it is a copy.
     flags: u64,
-    tensor: Tensor,
+    tensor: DlTensor,
 }
 
 /// The struct that a consumer sees, followed by what it points into.
@@ -56,7 +56,7 @@ struct Exported<Managed> {
     managed: Managed,
     dimensions: Vec<i64>,
     /// `None` where there are no bytes: torch 2.1 never calls the deleter of a null pointer.
-    handle: Option<Handle>,
+    handle: Option<ViewHandle>,
 }
 
 pub fn device(place: Place) -> (i32, i32) {
@@ -104,14 +104,14 @@ fn capsule<'py, Managed>(
 /// `versioned` is `None` for a legacy capsule, and else says whether the memory is a fresh copy.
 pub fn export<'py>(
     py: Python<'py>,
-    handle: &Handle,
+    handle: &ViewHandle,
     layout: &Layout,
     versioned: Option<bool>,
 ) -> PyResult<Object<'py>> {
     let lacking = || PyBufferError::new_err(format!("DLPack has no dtype {}", layout.dtype));
     let (count, dimensions) =
         (layout.shape.len(), [&layout.shape[..], &layout.strides[..]].concat());
-    let tensor = Tensor {
+    let tensor = DlTensor {
         data: layout.first_element(handle.range.start),
         device: device(handle.place).into(),
         dimensions: count as i32,
@@ -156,7 +156,7 @@ pub fn import(
         let tensor =
             legacy.or(versioned).ok_or_else(|| refusal("an unknown kind of DLPack capsule"))?;
         let count = tensor.dimensions as usize;
-        if count > MOST_DIMENSIONS {
+        if count > MAX_DIMENSIONS {
             Err(refusal("a tensor of more than 64 dimensions"))?;
         }
         let list = |first: *const i64| {

@@ -16,7 +16,7 @@ use pyo3::types::{PyMemoryView, PyTuple};
 
 use super::Object;
 use crate::manifest::{Dtype, Layout};
-use crate::share::{Anchor, Dense, Payload};
+use crate::share::{DenseBuffer, Payload, SharedKeepAlive};
 
 const GET_BUFFER_SLOT: c_int = 1;
 const WRITABLE: c_int = 0x1;
@@ -26,7 +26,7 @@ const STRIDES: c_int = 0x10;
 
 /// `Py_buffer`.
 #[repr(C)]
-struct Buffer {
+struct RawBuffer {
     address: usize,
     exporter: *mut ffi::PyObject,
     size: isize,
@@ -50,7 +50,7 @@ pub struct Region {
     format: CString,
     shape: Vec<isize>,
     strides: Vec<isize>,
-    _anchor: Anchor,
+    _keep_alive: SharedKeepAlive,
 }
 
 /// The `struct` module's code for a dtype, as NumPy spells it, or `None` if there is none.
@@ -69,7 +69,7 @@ pub fn format(dtype: &Dtype) -> Option<&'static str> {
 }
 
 impl Region {
-    pub fn of(dense: &Dense, format: &str) -> PyResult<Self> {
+    pub fn of(dense: &DenseBuffer, format: &str) -> PyResult<Self> {
         let Layout { shape, strides, .. } =
             Layout::new(dense.layout.dtype.clone(), &dense.layout.shape, None);
         let element = dense.layout.dtype.size();
@@ -84,14 +84,23 @@ impl Region {
                 .iter()
                 .map(|&step| step.wrapping_mul(element as i64) as isize)
                 .collect(),
-            _anchor: dense.anchor.clone(),
+            _keep_alive: dense.keep_alive.clone(),
         })
     }
 
-    pub fn bytes(Payload { range, anchor }: Payload) -> Self {
+    pub fn bytes(Payload { range, keep_alive }: Payload) -> Self {
         let (address, size, format) = (range.start, range.len(), c"B".into());
         let (shape, strides) = (vec![size as isize], vec![1]);
-        Self { address, size, element: 1, writable: true, format, shape, strides, _anchor: anchor }
+        Self {
+            address,
+            size,
+            element: 1,
+            writable: true,
+            format,
+            shape,
+            strides,
+            _keep_alive: keep_alive,
+        }
     }
 
     pub fn into_view(self, py: Python<'_>) -> PyResult<Bound<'_, PyMemoryView>> {
@@ -124,7 +133,7 @@ fn exporter(py: Python<'_>) -> PyResult<Object<'_>> {
 
 unsafe extern "C" fn get_buffer(
     this: *mut ffi::PyObject,
-    out: *mut Buffer,
+    out: *mut RawBuffer,
     wanted: c_int,
 ) -> c_int {
     Python::attach(|py| {
@@ -140,7 +149,7 @@ unsafe extern "C" fn get_buffer(
 }
 
 /// The pointers lead into the region, which the exporter keeps and nothing changes.
-fn describe(exporter: Object, wanted: c_int) -> PyResult<Buffer> {
+fn describe(exporter: Object, wanted: c_int) -> PyResult<RawBuffer> {
     let region = exporter.get_item(0)?.cast_into::<Region>()?;
     let region = region.get();
     if wanted & WRITABLE != 0 && !region.writable {
@@ -150,7 +159,7 @@ fn describe(exporter: Object, wanted: c_int) -> PyResult<Buffer> {
         true => list.as_ptr(),
         false => null(),
     };
-    Ok(Buffer {
+    Ok(RawBuffer {
         // Some libraries take a null pointer for an error, also where there are no bytes.
         address: if region.size == 0 { region.format.as_ptr() as usize } else { region.address },
         exporter: exporter.into_ptr(),

@@ -25,9 +25,9 @@ use std::ffi::OsString;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyString};
 
-use crate::manifest::{Name, Source};
+use crate::manifest::{Name, TokenOrName};
 use crate::os::trace::step;
-use crate::share::{self as core, Options};
+use crate::share::{self as core, ShareOptions};
 use framework::Target;
 use pack::Packer;
 use streams::Choice;
@@ -72,7 +72,7 @@ fn share(
     step("Python");
     let (value, choice) = Packer::pack(x, Choice::new(stream)?)?;
     step("torch describes the tensor");
-    let options = Options { readers, ttl, copy, readonly };
+    let options = ShareOptions { readers, ttl, copy, readonly };
     Ok(x.py().detach(|| core::share(value, options, &|gpu| choice.pick(gpu)))?.text())
 }
 
@@ -93,7 +93,8 @@ fn open<'py>(
 ) -> PyResult<Object<'py>> {
     step("Python");
     let py = source.py();
-    let (source, target) = (parse(source, Source::parse)?, Target::new(py, framework, stream)?);
+    let (source, target) =
+        (parse(source, TokenOrName::parse)?, Target::new(py, framework, stream)?);
     let opened = py.detach(|| core::open(&source, timeout, &target))?;
     if let (Some(stream), Some(view)) = (stream, opened.views.first()) {
         streams::keep_alive(view, stream)?;
@@ -104,7 +105,7 @@ fn open<'py>(
 /// Ends a token of this process early. Holders keep what they opened.
 #[pyfunction]
 fn revoke(token: &Object) -> PyResult<()> {
-    let parsed = parse(token, Source::token)?;
+    let parsed = parse(token, TokenOrName::token)?;
     Ok(token.py().detach(|| core::revoke(parsed))?)
 }
 
@@ -113,7 +114,7 @@ fn revoke(token: &Object) -> PyResult<()> {
 #[pyfunction]
 #[pyo3(signature = (token=None, *, timeout=None))]
 fn wait_opened(py: Python, token: Option<&Object>, timeout: Option<f64>) -> PyResult<bool> {
-    let token = token.map(|token| parse(token, Source::token)).transpose()?;
+    let token = token.map(|token| parse(token, TokenOrName::token)).transpose()?;
     Ok(py.detach(|| core::wait_opened(token, timeout))?)
 }
 
@@ -122,7 +123,7 @@ fn wait_opened(py: Python, token: Option<&Object>, timeout: Option<f64>) -> PyRe
 #[pyfunction]
 #[pyo3(signature = (token, *, timeout=None))]
 fn wait_released(token: &Object, timeout: Option<f64>) -> PyResult<bool> {
-    let parsed = parse(token, Source::token)?;
+    let parsed = parse(token, TokenOrName::token)?;
     Ok(token.py().detach(|| core::wait_released(parsed, timeout))?)
 }
 
@@ -197,7 +198,7 @@ fn _begin_exit(py: Python) {
 
 #[cfg(feature = "trace")]
 #[pyfunction]
-fn _trace() -> Vec<crate::os::trace::noted::Step> {
+fn _trace() -> Vec<crate::os::trace::noted::TracedStep> {
     crate::os::trace::noted::take()
 }
 

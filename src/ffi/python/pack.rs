@@ -13,8 +13,8 @@ use super::torch::Torch;
 use super::{Object, adapters, dlpack};
 use crate::cuda::{Place, Stream};
 use crate::libtorch::refusal;
-use crate::manifest::{DEEPEST, Dtype, LARGEST_MANIFEST, Layout, MOST_NODES, Node};
-use crate::share::{Storage, Value};
+use crate::manifest::{Dtype, Layout, MAX_DEPTH, MAX_MANIFEST, MAX_NODES, Node};
+use crate::share::{LocalValue, Storage};
 
 /// A Python object that is released at once, on whichever thread drops it.
 pub struct Reference(Option<Py<PyAny>>);
@@ -48,7 +48,7 @@ struct Memory<'py> {
 }
 
 pub struct Packer<'py> {
-    value: Value,
+    value: LocalValue,
     choice: Choice,
     /// The bytes in scalars so far.
     text: usize,
@@ -57,14 +57,14 @@ pub struct Packer<'py> {
 }
 
 impl<'py> Packer<'py> {
-    pub fn pack(x: &Object<'py>, choice: Choice) -> PyResult<(Value, Choice)> {
-        let mut packer = Self { value: Value::default(), choice, text: 0, leaves: None };
+    pub fn pack(x: &Object<'py>, choice: Choice) -> PyResult<(LocalValue, Choice)> {
+        let mut packer = Self { value: LocalValue::default(), choice, text: 0, leaves: None };
         packer.add(x, 0).map(|()| (packer.value, packer.choice))
     }
 
     pub fn leaves(x: &Object<'py>) -> PyResult<Vec<(Object<'py>, Storage)>> {
         let mut packer = Self {
-            value: Value::default(),
+            value: LocalValue::default(),
             choice: Choice::Default,
             text: 0,
             leaves: Some(Vec::new()),
@@ -74,7 +74,7 @@ impl<'py> Packer<'py> {
 
     /// One tensor. With no `choice`, no stream is ordered.
     pub fn tensor(x: &Object<'py>, choice: Option<Choice>) -> PyResult<(Layout, Storage, Choice)> {
-        let (value, leaves) = (Value::default(), choice.is_none().then(Vec::new));
+        let (value, leaves) = (LocalValue::default(), choice.is_none().then(Vec::new));
         let mut packer = Self { value, choice: choice.unwrap_or(Choice::Default), text: 0, leaves };
         let (layout, storage) = match packer.torch_tensor(x)? {
             Some(tensor) => tensor,
@@ -97,10 +97,10 @@ impl<'py> Packer<'py> {
 
     fn add(&mut self, x: &Object<'py>, level: usize) -> PyResult<()> {
         // These two stop a cycle or a huge tree early. The core checks the exact limits.
-        if level > DEEPEST {
+        if level > MAX_DEPTH {
             Err(refusal("a tree that contains itself, or is more than 32 levels deep,"))?;
         }
-        if self.value.tree.nodes.len() == MOST_NODES {
+        if self.value.tree.nodes.len() == MAX_NODES {
             Err(refusal("a tree of more than 1,000,000 leaves"))?;
         }
         if let Some((layout, storage)) = self.torch_tensor(x)? {
@@ -111,7 +111,7 @@ impl<'py> Packer<'py> {
                 Node::Bytes(bytes) | Node::BigInt(bytes) => bytes.len(),
                 _ => 0,
             };
-            if self.text > LARGEST_MANIFEST {
+            if self.text > MAX_MANIFEST {
                 Err(refusal("a tree with more than 64 MiB of str and bytes"))?;
             }
             self.value.tree.nodes.push(node);

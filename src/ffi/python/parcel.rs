@@ -12,9 +12,9 @@ use super::unpack::{torch_views, unpack};
 use super::{Object, parse};
 use crate::Result;
 use crate::cuda::{Gpu, Place};
-use crate::manifest::Source;
+use crate::manifest::TokenOrName;
 use crate::peer::directory::Directory;
-use crate::share::{self, Anchor, Parcel, Piece, Receiver, Untyped};
+use crate::share::{self, PackedValue, Piece, Receiver, SharedKeepAlive, Untyped};
 
 /// Equal for the processes of one machine that can share memory of that GPU.
 fn neighbourhood(gpu: Option<&'static Gpu>) -> Option<(u32, Option<[u8; 16]>)> {
@@ -23,7 +23,7 @@ fn neighbourhood(gpu: Option<&'static Gpu>) -> Option<(u32, Option<[u8; 16]>)> {
 
 #[pyclass(frozen, module = "cudashare._core", name = "_Outgoing")]
 pub struct Outgoing {
-    parcel: Parcel,
+    packed: PackedValue,
     choice: Choice,
 }
 
@@ -32,21 +32,21 @@ impl Outgoing {
     #[new]
     fn new(x: &Object, stream: Option<&Object>) -> PyResult<Self> {
         let (value, choice) = Packer::pack(x, Choice::new(stream)?)?;
-        Ok(Self { parcel: x.py().detach(|| Parcel::of(value))?, choice })
+        Ok(Self { packed: x.py().detach(|| PackedValue::of(value))?, choice })
     }
 
     #[getter]
     fn size(&self) -> usize {
-        self.parcel.size()
+        self.packed.size()
     }
 
     #[getter]
     fn on_gpu(&self) -> bool {
-        self.parcel.gpu().is_some()
+        self.packed.gpu().is_some()
     }
 
     fn neighbourhood(&self) -> Option<(u32, Option<[u8; 16]>)> {
-        neighbourhood(self.parcel.gpu())
+        neighbourhood(self.packed.gpu())
     }
 
     /// The description, and a finished copy of the bytes.
@@ -54,14 +54,14 @@ impl Outgoing {
         &self,
         py: Python<'py>,
     ) -> PyResult<(Bound<'py, PyBytes>, Bound<'py, PyMemoryView>)> {
-        let description = PyBytes::new(py, &self.parcel.description()?);
-        let payload = py.detach(|| self.parcel.payload(&|gpu| self.choice.pick(gpu)))?;
+        let description = PyBytes::new(py, &self.packed.description()?);
+        let payload = py.detach(|| self.packed.payload(&|gpu| self.choice.pick(gpu)))?;
         Ok((description, Region::bytes(payload).into_view(py)?))
     }
 
     /// Waits for the streams that the value is ordered on.
     fn finish(&self, py: Python) -> PyResult<()> {
-        Ok(py.detach(|| self.parcel.finish(&|gpu| self.choice.pick(gpu)))?)
+        Ok(py.detach(|| self.packed.finish(&|gpu| self.choice.pick(gpu)))?)
     }
 }
 
@@ -71,7 +71,7 @@ pub struct Incoming {
     target: Target,
     /// `None` sends GPU memory to the current GPU, and leaves CPU memory there.
     device: Option<Place>,
-    parcel: Option<Parcel>,
+    packed: Option<PackedValue>,
 }
 
 impl Incoming {
@@ -79,13 +79,13 @@ impl Incoming {
         self.device.map_or_else(|| self.target.current_gpu().map(Place::Gpu), Ok)
     }
 
-    fn places(&self, parcel: &Parcel) -> Result<Vec<Place>> {
-        let from_gpu = parcel.pieces.iter().any(|piece| piece.from_gpu);
+    fn places(&self, packed: &PackedValue) -> Result<Vec<Place>> {
+        let from_gpu = packed.pieces.iter().any(|piece| piece.from_gpu);
         let gpu = from_gpu.then(|| self.gpu_place()).transpose().map_err(|why| {
             error!(Cuda, "this value was sent from a GPU: receive it with device=\"cpu\". {why}")
         })?;
         let place = |piece: &Piece| gpu.filter(|_| piece.from_gpu).or(self.device);
-        Ok(parcel.pieces.iter().map(|piece| place(piece).unwrap_or(Place::Host)).collect())
+        Ok(packed.pieces.iter().map(|piece| place(piece).unwrap_or(Place::Host)).collect())
     }
 }
 
@@ -95,7 +95,7 @@ impl Incoming {
     fn new(py: Python, device: Option<&Object>, framework: Option<&str>) -> PyResult<Self> {
         let target = Target::new(py, framework, None)?;
         let device = device.map(|device| target.place(device)).transpose()?;
-        Ok(Self { device, target, parcel: None })
+        Ok(Self { device, target, packed: None })
     }
 
     /// That of where it wants the value. `None` if it has no GPU for it.
@@ -106,10 +106,10 @@ impl Incoming {
 
     /// Opens the token, or says that it cannot. After `False` the token is not spent.
     fn open(&mut self, token: &Object) -> PyResult<bool> {
-        let (py, source) = (token.py(), parse(token, Source::parse)?);
+        let (py, source) = (token.py(), parse(token, TokenOrName::parse)?);
         // It is opened only to be copied, so the framework has no say yet.
         match py.detach(|| share::open(&source, None, &Untyped(&|gpu| self.target.stream(gpu)))) {
-            Ok(opened) => self.parcel = Some(py.detach(|| Parcel::opened(opened))?),
+            Ok(opened) => self.packed = Some(py.detach(|| PackedValue::opened(opened))?),
             Err(error) if error.kind == crate::Kind::Interrupted => Err(error)?,
             Err(_) => return Ok(false),
         }
@@ -123,30 +123,31 @@ impl Incoming {
         description: &[u8],
     ) -> PyResult<Bound<'py, PyMemoryView>> {
         let gpu = || self.gpu_place().ok()?.gpu();
-        let (parcel, payload) = py.detach(|| Parcel::announced(description, gpu))?;
-        self.parcel = Some(parcel);
+        let (packed, payload) = py.detach(|| PackedValue::announced(description, gpu))?;
+        self.packed = Some(packed);
         Region::bytes(payload).into_view(py)
     }
 
     /// Returns a finished copy of the value, which belongs to the caller alone.
     fn unload<'py>(&mut self, py: Python<'py>) -> PyResult<Object<'py>> {
-        let parcel = self.parcel.take().ok_or_else(|| error!(InvalidArgument, "nothing came"))?;
-        let (target, places) = (&self.target, py.detach(|| self.places(&parcel))?);
-        target.accept(&parcel.tree, &|tensor| places[tensor.storage as usize] != Place::Host)?;
+        let packed = self.packed.take().ok_or_else(|| error!(InvalidArgument, "nothing came"))?;
+        let (target, places) = (&self.target, py.detach(|| self.places(&packed))?);
+        target.accept(&packed.tree, &|tensor| places[tensor.storage as usize] != Place::Host)?;
         let streams = &|gpu| target.stream(gpu);
         if !matches!(target.framework, Framework::Torch(_)) {
-            return unpack(py, py.detach(|| parcel.unload(&places, streams))?, target.framework);
+            return unpack(py, py.detach(|| packed.unload(&places, streams))?, target.framework);
         }
         // Torch's own allocator makes it an ordinary tensor, which holds no descriptor.
         let (torch, mut storages, mut to) = (py.import("cudashare._torch")?, vec![], vec![]);
-        for (piece, &place) in parcel.pieces.iter().zip(&places) {
+        for (piece, &place) in packed.pieces.iter().zip(&places) {
             let storage = torch.call_method1("allocate", (piece.range.len(), place.ordinal()))?;
             to.push((place, storage.call_method0("data_ptr")?.extract()?));
             storages.push(storage);
         }
-        let anchor = Anchor::new(storages.iter().cloned().map(Reference::new).collect::<Vec<_>>());
+        let keep_alive =
+            SharedKeepAlive::new(storages.iter().cloned().map(Reference::new).collect::<Vec<_>>());
         // SAFETY: each storage has its piece's size.
-        py.detach(|| unsafe { parcel.copy(&to, anchor, streams) })?;
-        torch_views(py, parcel.tree, &storages)
+        py.detach(|| unsafe { packed.copy(&to, keep_alive, streams) })?;
+        torch_views(py, packed.tree, &storages)
     }
 }

@@ -15,10 +15,10 @@ use super::{Object, parse};
 use crate::Result;
 use crate::cuda::{self, Gpu, Place, Stream};
 use crate::manifest::{Few, Name};
-use crate::os::{Local, Mutex, Patience, PerProcess};
+use crate::os::{Deadline, Local, Mutex, PerProcess};
 use crate::stream::Member;
 
-struct Block {
+struct EnteredBlock {
     /// Only the thread whose turn it is has blocks, but the next may enter before it is through.
     thread: ThreadId,
     stream: Option<Stream>,
@@ -29,7 +29,7 @@ struct Block {
 
 struct Joined {
     member: Arc<Member>,
-    blocks: Vec<Block>,
+    blocks: Vec<EnteredBlock>,
 }
 
 #[pyclass(frozen, subclass, module = "cudashare._core")]
@@ -71,7 +71,7 @@ impl _Member {
     /// Calls `work` with the blocks, and the place of this thread's innermost one.
     fn blocks<T>(
         &self,
-        work: impl FnOnce(&mut Vec<Block>, Option<usize>) -> Option<T>,
+        work: impl FnOnce(&mut Vec<EnteredBlock>, Option<usize>) -> Option<T>,
     ) -> Option<T> {
         let mut joined = self.joined.lock();
         let (blocks, thread) = (&mut joined.get_mut()?.blocks, thread::current().id());
@@ -79,7 +79,7 @@ impl _Member {
         work(blocks, own)
     }
 
-    fn leave(&self, py: Python, Block { outer, current, .. }: Block) -> PyResult<()> {
+    fn leave(&self, py: Python, EnteredBlock { outer, current, .. }: EnteredBlock) -> PyResult<()> {
         let (restored, member) = (current.call_method0(py, "restore"), self.member(py)?);
         let left = py.detach(|| member.leave(&outer));
         restored.and(left.map_err(PyErr::from))
@@ -93,7 +93,7 @@ impl _Member {
     #[pyo3(signature = (name, *, device=None, timeout=None))]
     fn new(name: &Object, device: Option<&Object>, timeout: Option<f64>) -> PyResult<Self> {
         let (py, name) = (name.py(), parse(name, Name::parse)?);
-        Patience::seconds("timeout", timeout)?;
+        Deadline::seconds("timeout", timeout)?;
         let place = |device: &Object| match device.extract::<&[u8]>().map(<[u8; 16]>::try_from) {
             Ok(Ok(uuid)) => Ok(Place::Gpu(Gpu::by_uuid(&uuid)?)),
             _ => Target::new(py, None, None)?.place(device),
@@ -143,8 +143,12 @@ impl _Member {
         let stream = py.detach(|| member.enter(gpu, &outer, this.timeout))?;
         let switch = |stream: Stream| (stream.handle(), stream.gpu.ordinal);
         let switched = stream.map(|stream| current.call_method1("switch", switch(stream)));
-        let block =
-            Block { thread: thread::current().id(), stream, outer, current: current.unbind() };
+        let block = EnteredBlock {
+            thread: thread::current().id(),
+            stream,
+            outer,
+            current: current.unbind(),
+        };
         if let Some(Err(error)) = switched {
             return this.leave(py, block).and(Err(error));
         }

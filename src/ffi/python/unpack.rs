@@ -11,7 +11,7 @@ use super::torch::Torch;
 use super::{Object, adapters, dlpack};
 use crate::manifest::{Dtype, Few, Layout, Node, Tree};
 use crate::os::trace::step;
-use crate::share::{Handle, Opened};
+use crate::share::{Opened, ViewHandle};
 
 pub fn unpack(
     py: Python<'_>,
@@ -34,7 +34,7 @@ pub fn unpack(
         }
         Framework::Torch(_) => {
             let torch = py.import("cudashare._torch")?;
-            let storage = |view: Handle| {
+            let storage = |view: ViewHandle| {
                 let bytes = Layout::new(Dtype::BYTE, &[view.range.len() as i64], None);
                 torch.call_method1("storage", (dlpack::export(py, &view, &bytes, None)?,))
             };

@@ -3,11 +3,11 @@
 use std::sync::atomic::AtomicU64;
 
 use crate::os::pages;
-use crate::ring::{Cell, Ring};
+use crate::ring::{Ring, RingCell};
 use crate::{PAGE, page_bytes, scribble};
 
 // SAFETY: it is two atomic integers of 8 bytes.
-unsafe impl pages::Cell for Cell {}
+unsafe impl pages::AtomicCell for RingCell {}
 
 fn ring(depth: u8) -> Ring<'static> {
     let depth = usize::from(depth.clamp(2, 31));

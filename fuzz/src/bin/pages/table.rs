@@ -1,6 +1,6 @@
 //! An entry, as a reader opens it and its owner ends it. The input is a generation and the entry.
 
-use crate::entry::{Entry, LARGEST_BODY};
+use crate::entry::{Entry, MAX_BODY};
 use crate::state::{Adoption, Status};
 use crate::{PAGE, page_bytes, scribble};
 
@@ -35,7 +35,7 @@ pub fn check(bytes: &[u8]) {
     assert_eq!(seen.generation(), generation);
     assert!(seen.status() != Status::Open || adoption != Adoption::Gone);
     assert!(!entry.has_forgotten(generation) || adoption == Adoption::Gone);
-    if let Ok((body, deadline)) = entry.read(generation, &mut [0; LARGEST_BODY]) {
+    if let Ok((body, deadline)) = entry.read(generation, &mut [0; MAX_BODY]) {
         let mut checksum = crc32fast::Hasher::new_with_initial(generation);
         checksum.update(&[&deadline.to_le_bytes(), body].concat());
         assert_eq!(checksum.finalize().to_le_bytes(), before[28..32]);
@@ -55,9 +55,9 @@ pub fn check(bytes: &[u8]) {
     assert!(state.free(generation, || false), "no scribble keeps an entry for good");
     assert_ne!(state.of(generation).status(), Status::Open);
 
-    let body = &page[..page.len().min(LARGEST_BODY)];
+    let body = &page[..page.len().min(MAX_BODY)];
     entry.write(next, 7, body);
     state.open(next, Some(1));
-    assert_eq!(entry.read(next, &mut [0; LARGEST_BODY]).unwrap(), (body, 7));
+    assert_eq!(entry.read(next, &mut [0; MAX_BODY]).unwrap(), (body, 7));
     assert!(state.take(state.of(next)) && state.of(next).status() == Status::Used);
 }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use crate::Result;
-use crate::ledger::{Ledger, MOST_UNFINISHED, Unfinished, is_marked, mark_finished};
+use crate::ledger::{Ledger, MAX_UNFINISHED, Unfinished, is_marked, mark_finished};
 use crate::manifest::{FENCE_WORDS, Fence, PeerId, WIRE_VERSION};
 
 pub const SIZE: usize = 8192;
@@ -36,7 +36,7 @@ const LARGEST: Unfinished = Unfinished {
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let mut seeds = Vec::new();
-    for count in [0, 2, MOST_UNFINISHED] {
+    for count in [0, 2, MAX_UNFINISHED] {
         let (unfinished, lost) = (vec![LARGEST; count], vec![u64::MAX; count / 2]);
         let (ledger, file) = (Ledger { block: 5, inside: true, unfinished, lost }, Turns::new());
         ledger.write(&file).unwrap();
@@ -64,7 +64,7 @@ pub fn check(bytes: &[u8]) {
 
     // Whatever a member makes of an accepted ledger fits the page, and the next accepts it.
     ledger.lose(ledger.block);
-    ledger.unfinished.resize(MOST_UNFINISHED, LARGEST);
+    ledger.unfinished.resize(MAX_UNFINISHED, LARGEST);
     ledger.write(&file).unwrap();
     let encode = |ledger: &Ledger| postcard::to_stdvec(ledger).unwrap();
     assert_eq!(encode(&Ledger::read(&file).unwrap().unwrap()), encode(&ledger));
