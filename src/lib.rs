@@ -42,16 +42,31 @@ pub mod os;
 pub mod cuda;
 
 #[doc(hidden)]
-pub mod manifest;
+pub mod wire;
 
 #[doc(hidden)]
 pub mod memory;
 
 #[doc(hidden)]
-pub mod fence;
+pub mod protocol;
 
 #[doc(hidden)]
 pub mod peer;
+
+#[doc(hidden)]
+pub mod lease;
+
+#[doc(hidden)]
+pub mod owner;
+
+#[doc(hidden)]
+pub mod tensor;
+
+#[doc(hidden)]
+pub mod copy;
+
+#[doc(hidden)]
+pub mod torch;
 
 #[doc(hidden)]
 pub mod share;
@@ -60,13 +75,10 @@ pub mod share;
 pub mod channel;
 
 #[doc(hidden)]
-pub mod stream;
+pub mod shared_stream;
 
 #[doc(hidden)]
-pub mod compat;
-
-#[doc(hidden)]
-pub mod libtorch;
+pub mod ops;
 
 #[cfg(feature = "cli")]
 #[doc(hidden)]

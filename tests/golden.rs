@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 
-use cudashare::manifest::{
-    Body, Dtype, EntryId, Fence, GpuRef, Label, Layout, Manifest, PeerId, Route, SegmentId,
-    SegmentRef, StorageRef, Token, Tree,
-};
 use cudashare::peer::report::{
     ChannelReport, EntryReport, MemoryUse, ReaderReport, Report, Subject,
 };
-use cudashare::peer::wire::{Mode, Reply, Request};
+use cudashare::wire::message::{Mode, Reply, Request};
+use cudashare::wire::{
+    Body, Dtype, EntryId, Fence, GpuRef, Label, Layout, Manifest, PeerId, Route, SegmentId,
+    SegmentRef, StorageRef, Token, Tree,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

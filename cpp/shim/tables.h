@@ -1,4 +1,4 @@
-// The functions that the core and a shim pass to each other. src/libtorch/tables.rs mirrors this.
+// The functions that the core and a shim pass to each other. src/torch/tables.rs mirrors this.
 // Those that return an int give 0 on success, and leave a message for `last_error` otherwise.
 #pragma once
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Error, Result, manifest};
+use crate::{Error, Result, wire};
 
 /// An element type, known by torch's name for it.
 ///
@@ -15,7 +15,7 @@ use crate::{Error, Result, manifest};
 /// # Ok::<(), cudashare::Error>(())
 /// ```
 #[derive(Clone, PartialEq, Eq)]
-pub struct Dtype(pub(crate) manifest::Dtype);
+pub struct Dtype(pub(crate) wire::Dtype);
 
 impl Dtype {
     /// The dtype of a Rust type.
@@ -38,7 +38,7 @@ impl FromStr for Dtype {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        manifest::Dtype::from_name(name).map(Self).ok_or_else(|| {
+        wire::Dtype::from_name(name).map(Self).ok_or_else(|| {
             error!(
                 InvalidArgument,
                 "{name:?} is not a dtype. Use torch's name, such as \"float32\" or \"uint8\"."

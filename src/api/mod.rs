@@ -1,27 +1,27 @@
 //! The safe Rust interface. The C ABI is built on it. It translates types, and decides nothing.
 
-#[cfg(feature = "cudarc")]
-mod cudarc;
 mod device;
 mod dtype;
-mod elements;
-mod packing;
-mod reader;
-mod shared_stream;
-mod sharing;
 mod stream;
-#[cfg(feature = "tch")]
-mod tch;
+mod shared_stream;
 mod tensor;
+#[cfg(feature = "cudarc")]
+mod cudarc;
+mod elements;
 mod torch;
 mod value;
+mod packing;
+mod reader;
+mod sharing;
+#[cfg(feature = "tch")]
+mod tch;
 mod writer;
 
 use std::time::Duration;
 
 #[cfg(feature = "cudarc")]
 pub use self::cudarc::CudarcSlice;
-pub use crate::channel::Mode;
+pub use crate::wire::message::Mode;
 pub use device::Device;
 pub use dtype::{Dtype, Element};
 pub use packing::Shareable;

@@ -4,8 +4,8 @@ use super::tensor::TensorMemory;
 use super::{Stream, Tensor, Value};
 use crate::Result;
 use crate::cuda::{self, Gpu, Place};
-use crate::manifest::{Few, Layout, MAX_DEPTH, Meta, Node, Tree};
-use crate::share::{self, Opened, PickStream};
+use crate::tensor::{self, Opened, PickStream};
+use crate::wire::{Few, Layout, MAX_DEPTH, Meta, Node, Tree};
 
 /// What can be shared or sent: a [`Tensor`], a [`Value`] or, with that feature, a `tch::Tensor`.
 pub trait Shareable {
@@ -15,7 +15,7 @@ pub trait Shareable {
 
 #[derive(Default)]
 pub struct Packer {
-    value: share::LocalValue,
+    value: tensor::LocalValue,
     /// The distinct streams of its tensors.
     streams: Few<(Place, Stream)>,
     level: usize,
@@ -81,7 +81,7 @@ impl Packer {
     pub(super) fn hand_over<T>(
         value: &(impl Shareable + ?Sized),
         chosen: Option<&Stream>,
-        call: impl FnOnce(share::LocalValue, PickStream) -> Result<T>,
+        call: impl FnOnce(tensor::LocalValue, PickStream) -> Result<T>,
     ) -> Result<T> {
         let mut packer = Self::default();
         value.pack(&mut packer)?;

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use super::packing::{unpack, unpack_meta};
 use super::stream::On;
-use super::{Device, Mode, Stream, Value, seconds};
+use super::{Device, Stream, Value, seconds};
 use crate::channel::{self, Completion};
-use crate::manifest::{Name, Pattern};
 use crate::os::Local;
 use crate::share::TIME_TO_APPEAR;
+use crate::wire::message::Mode;
+use crate::wire::{Name, Pattern};
 use crate::{Kind, Result};
 
 /// How a [`Reader`] is opened.

@@ -9,10 +9,10 @@ use std::time::Duration;
 use super::{Device, Stream, seconds};
 use crate::Result;
 use crate::cuda::{self, Gpu};
-use crate::libtorch::stream::Switch;
-use crate::manifest::Name;
 use crate::os::Local;
-use crate::stream::Member;
+use crate::shared_stream::Member;
+use crate::torch::stream::Switch;
+use crate::wire::Name;
 
 /// Gives the blocks of every process that uses this name the order of one stream.
 ///

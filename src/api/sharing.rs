@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::packing::{Packer, unpack};
 use super::stream::On;
 use super::{Shareable, Stream, Value, seconds};
-use crate::manifest::{Name, TokenOrName};
+use crate::wire::{Name, TokenOrName};
 use crate::{Result, share as core};
 
 /// How a value is shared or published.

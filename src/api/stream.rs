@@ -6,10 +6,10 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use crate::cuda::{self, Gpu};
-use crate::libtorch::{self, Shim};
-use crate::manifest::{Dtype, Layout, Tree};
-use crate::peer::{Kept, Lease};
-use crate::share::{Opened, Receiver};
+use crate::lease::{Kept, Lease};
+use crate::tensor::{Opened, Receiver};
+use crate::torch::{self, Shim};
+use crate::wire::{Dtype, Layout, Tree};
 use crate::{Kind, Result};
 
 /// A CUDA stream of a primary context. The default is each GPU's legacy default stream.
@@ -146,7 +146,7 @@ impl Receiver for On<'_> {
     fn accept(&self, tree: &Tree, _: &dyn Fn(&Layout) -> bool) -> Result<()> {
         if self.0.is_torch() {
             let shim = Shim::get()?;
-            return libtorch::accept(tree, &shim.torch.version, |dtype| shim.has(dtype));
+            return torch::accept(tree, &shim.torch.version, |dtype| shim.has(dtype));
         }
         match tree.tensors.iter().find(|tensor| matches!(tensor.dtype, Dtype::Later(_))) {
             Some(Layout { dtype, .. }) => {

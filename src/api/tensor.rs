@@ -11,18 +11,18 @@ use std::time::Duration;
 use super::stream::On;
 use super::{Device, Dtype, Element, Stream, seconds};
 use crate::cuda::Place;
-use crate::peer::{Kept, Lease, reaper};
-use crate::share::{self, Opened, Storage, View, ViewHandle};
-use crate::{Result, manifest};
+use crate::lease::{Kept, Lease, reaper};
+use crate::tensor::{self, Opened, Storage, View, ViewHandle};
+use crate::{Result, share, wire};
 
 /// A dtype, a shape and strides. Strides count elements.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Layout(pub(crate) manifest::Layout);
+pub struct Layout(pub(crate) wire::Layout);
 
 impl Layout {
     /// Row-major.
     pub fn new(shape: &[i64], dtype: Dtype) -> Self {
-        Self(manifest::Layout::new(dtype.0, shape, None))
+        Self(wire::Layout::new(dtype.0, shape, None))
     }
 
     /// Row-major, with the dtype of a Rust type.
@@ -38,7 +38,7 @@ impl Layout {
     }
 
     /// For a tensor that starts at its memory's start.
-    pub(super) fn for_new_memory(self) -> Result<manifest::Layout> {
+    pub(super) fn for_new_memory(self) -> Result<wire::Layout> {
         let reach = self.0.reach().map_err(|why| error!(InvalidArgument, "{why}"))?;
         if reach.start < 0 {
             bail!(InvalidArgument, "a new tensor cannot have negative strides. Take a view of it.");
@@ -85,7 +85,7 @@ impl TensorMemory {
 /// ```
 #[derive(Clone)]
 pub struct Tensor {
-    pub(super) layout: manifest::Layout,
+    pub(super) layout: wire::Layout,
     pub(super) memory: TensorMemory,
     pub(super) stream: Stream,
 }
@@ -98,7 +98,7 @@ impl Tensor {
 
     /// Like [`empty`](Self::empty), for use on that stream.
     pub fn empty_on(layout: Layout, device: Device, stream: &Stream) -> Result<Self> {
-        Self::single(share::empty(layout.for_new_memory()?, device.place()?, &On(stream)), stream)
+        Self::single(tensor::empty(layout.for_new_memory()?, device.place()?, &On(stream)), stream)
     }
 
     /// A row-major copy of the elements, in memory like that of [`empty`](Self::empty).
@@ -142,7 +142,7 @@ impl Tensor {
     ) -> Result<Self> {
         let (address, owner) = (data as usize, Some(Box::new(owner) as _));
         // SAFETY: the caller's promise.
-        let opened = unsafe { share::from_pointer(address, layout.0, owner, false, &On(stream)) };
+        let opened = unsafe { tensor::from_pointer(address, layout.0, owner, false, &On(stream)) };
         Self::single(opened, stream)
     }
 
@@ -156,7 +156,8 @@ impl Tensor {
         stream: &Stream,
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let copy = unsafe { share::from_pointer(data as usize, layout.0, None, true, &On(stream)) };
+        let copy =
+            unsafe { tensor::from_pointer(data as usize, layout.0, None, true, &On(stream)) };
         Self::single(copy, stream)
     }
 
@@ -171,7 +172,10 @@ impl Tensor {
     ) -> Result<Self> {
         let offset = offset.try_into().unwrap_or(i64::MAX);
         let ordinal = ordinal.try_into().unwrap_or(i32::MAX);
-        Self::single(share::open_ipc_handle(handle, offset, layout.0, ordinal, &On(stream)), stream)
+        Self::single(
+            tensor::open_ipc_handle(handle, offset, layout.0, ordinal, &On(stream)),
+            stream,
+        )
     }
 
     pub(super) fn single(opened: Result<Opened>, stream: &Stream) -> Result<Self> {

@@ -8,8 +8,8 @@ use std::ffi::c_void;
 use super::tensor::TensorMemory;
 use super::{Dtype, Stream, Tensor};
 use crate::Result;
-use crate::libtorch::{self, Described, Shim, TorchStorage};
-use crate::manifest::{Few, Tree};
+use crate::torch::{self, Described, Shim, TorchStorage};
+use crate::wire::{Few, Tree};
 
 /// Registers the `cudashare::` operators with the libtorch that this process has loaded. Call it
 /// before loading a TorchScript model that uses them.
@@ -33,7 +33,7 @@ impl Tensor {
         // SAFETY: the caller's promise.
         let described = unsafe { Shim::get()?.inspect(tensor) }?;
         let Described { layout, place, range, storage, view } = described;
-        layout.check(range.len() as u64).map_err(libtorch::refusal)?;
+        layout.check(range.len() as u64).map_err(torch::refusal)?;
         let foreign = || TensorMemory::foreign(place, range, storage);
         Ok(Self {
             layout,
@@ -53,7 +53,7 @@ impl Tensor {
         let mut tensors = tensors.peekable();
         while let Some(tensor) = tensors.next() {
             let tree = Tree::of(tensor.layout.clone());
-            libtorch::accept(&tree, &shim.torch.version, |dtype| shim.has(dtype))?;
+            torch::accept(&tree, &shim.torch.version, |dtype| shim.has(dtype))?;
             if matches!(tensor.memory, TensorMemory::Foreign(_)) && !tensor.stream.is_torch() {
                 tensor.on(&Stream::torch())?;
             }

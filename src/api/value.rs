@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Tensor, seconds};
-use crate::manifest::Few;
+use crate::wire::Few;
 use crate::{Result, share};
 
 /// What is shared or sent. Each variant is the Python type of the same name.

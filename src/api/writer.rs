@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::packing::Packer;
 use super::stream::On;
 use super::{Device, Layout, Shareable, Stream, Tensor, Value, seconds};
-use crate::manifest::Name;
 use crate::os::{Deadline, Local, exit};
+use crate::wire::Name;
 use crate::{Result, channel};
 
 /// How a [`Writer`] is opened.

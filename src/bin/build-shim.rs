@@ -3,7 +3,7 @@
 use std::path::{PathBuf, absolute};
 use std::process::ExitCode;
 
-use cudashare::libtorch::{Libtorch, compile};
+use cudashare::torch::{Libtorch, compile};
 
 fn build() -> Result<PathBuf, Box<dyn std::error::Error>> {
     let arguments = std::env::args_os().skip(1).map(absolute).collect::<Result<Vec<_>, _>>()?;

@@ -7,12 +7,12 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use crate::Result;
-use crate::manifest::{Name, PeerId};
 use crate::memory::random_id;
-use crate::os::patience::now;
+use crate::os::deadline::now;
 use crate::os::socket::Socket;
 use crate::os::{Deadline, Mutex, PerProcess};
 use crate::peer::directory::{Directory, FOLLOWER};
+use crate::wire::{Name, PeerId};
 
 const KIND: &str = "channel";
 /// How long a new writer waits for the followers, and for one that failed to answer before.

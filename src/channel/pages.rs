@@ -3,12 +3,12 @@
 
 use std::sync::atomic::AtomicU64;
 
-use super::bell::Bell;
-use super::ring::{self, Ring, Seat};
 use crate::Result;
 use crate::os::Fd;
 use crate::os::pages::{self, AtomicCell, Mmap};
 use crate::os::socket::Socket;
+use crate::protocol::Bell;
+use crate::protocol::ring::{self, Ring, Seat};
 
 pub const DEPTHS: std::ops::RangeInclusive<u32> = 2..=4096;
 pub const SEATS: usize = 1022;

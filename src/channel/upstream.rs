@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use crate::manifest::PeerId;
+use crate::wire::PeerId;
 
 /// Owners come and go. A reader asks for the page of one that is forgotten.
 const MAX_OWNERS: usize = 64;

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::bell::Bell;
 use crate::Result;
 use crate::os::Deadline;
-use crate::os::patience::{SIGNAL_INTERVAL, check_signals, now};
+use crate::os::deadline::{SIGNAL_INTERVAL, check_signals, now};
+use crate::protocol::Bell;
 
 /// A signal ends a sleep by itself, unless it came just before it or went to another thread.
 const MAX_SLEEP: Duration = Duration::from_millis(500);

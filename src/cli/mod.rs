@@ -1,8 +1,8 @@
 //! The `cudashare` command.
 
+mod output;
 mod doctor;
 mod ls;
-mod output;
 mod serve;
 
 use std::ffi::OsString;

@@ -11,8 +11,7 @@ use cudarc::driver::sys::{
 };
 
 use super::driver::{Driver, call};
-use super::stream::DeviceWord;
-use super::{Failure, Gpu, Scope};
+use super::{DeviceWord, Failure, Gpu, Scope};
 use crate::Result;
 use crate::os::pages::Mmap;
 

@@ -1,11 +1,11 @@
 //! The CUDA driver, found at run time: raw calls, then types that undo them on drop.
 
-mod device;
 mod driver;
-mod ipc_event;
-pub mod memory;
-mod rows;
+mod device;
 mod stream;
+pub mod memory;
+mod ipc_event;
+mod rows;
 pub mod vmm;
 
 pub use device::{Gpu, Place, Scope, Uuid, spell_uuid};

@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, MutexGuard};
 
 use super::Segment;
-use crate::manifest::SegmentId;
-use crate::os::patience::now;
+use crate::os::deadline::now;
 use crate::os::{Mutex, PerProcess};
+use crate::wire::SegmentId;
 
 struct Cached {
     segment: Arc<Segment>,

@@ -12,8 +12,8 @@ use super::{Part, Role, Segment, cache};
 use crate::cuda::memory::{Allocation, Allocator, buffer_id, extent, ipc_handle};
 use crate::cuda::vmm::Chunk;
 use crate::cuda::{Gpu, Place, Scope};
-use crate::manifest::{Route, SegmentId};
 use crate::os::{Mutex, PerProcess};
+use crate::wire::{Route, SegmentId};
 use crate::{Error, Result};
 
 /// Chunks of expandable segments by buffer id. Exporting one takes most of a millisecond.

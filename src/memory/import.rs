@@ -10,8 +10,8 @@ use super::{Part, Role, Segment, cache};
 use crate::cuda::memory::IpcMapping;
 use crate::cuda::vmm::{Chunk, VmmMapping};
 use crate::cuda::{Failure, Place};
-use crate::manifest::{Route, SegmentRef};
 use crate::os::pages::Mmap;
+use crate::wire::{Route, SegmentRef};
 use crate::{Error, Result};
 
 /// Finds the segment in the cache, or maps it with the descriptors that `fetch` gets.

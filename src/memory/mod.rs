@@ -1,12 +1,12 @@
 //! Segments: allocations that another process can map, by one of three routes.
 
+pub mod lent;
+mod segment;
 pub mod cache;
 mod foreign;
 mod import;
-pub mod lent;
 mod pool;
 mod scratch;
-mod segment;
 
 pub use foreign::export_foreign;
 pub use import::import;
@@ -14,8 +14,8 @@ pub use pool::PoolBlock;
 pub use scratch::Scratch;
 pub use segment::{Part, Role, Segment};
 
-use crate::manifest::PeerId;
 use crate::os::PerProcess;
+use crate::wire::PeerId;
 
 /// This process's name among its peers.
 pub fn own_id() -> PeerId {

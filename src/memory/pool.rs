@@ -10,9 +10,9 @@ use super::{Part, Role, Segment, cache};
 use crate::Result;
 use crate::cuda::Place;
 use crate::cuda::vmm::{self, Chunk, VmmMapping};
-use crate::manifest::{Route, SegmentId};
 use crate::os::pages::{self, Mmap};
 use crate::os::{Mutex, PerProcess};
+use crate::wire::{Route, SegmentId};
 
 const SMALLEST_BLOCK: usize = 512;
 const SEGMENT_STEP: usize = 2 << 20;

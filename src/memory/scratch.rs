@@ -11,8 +11,8 @@ use super::pool::possible;
 use crate::Result;
 use crate::cuda::Gpu;
 use crate::cuda::memory::Registration;
+use crate::os::deadline::now;
 use crate::os::pages::{self, Mmap};
-use crate::os::patience::now;
 use crate::os::{Mutex, PerProcess};
 
 const SMALLEST: usize = 64 << 10;

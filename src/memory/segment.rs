@@ -8,9 +8,9 @@ use super::own_id;
 use crate::Result;
 use crate::cuda::memory::Registration;
 use crate::cuda::{Place, Scope};
-use crate::manifest::{Route, SegmentId};
 use crate::os::pages::Mmap;
 use crate::os::{Fd, Mutex};
+use crate::wire::{Route, SegmentId};
 
 /// A descriptor for some of a segment's bytes.
 pub struct Part {

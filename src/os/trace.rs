@@ -14,7 +14,7 @@ pub mod noted {
     use std::alloc::{GlobalAlloc, Layout, System};
     use std::cell::{Cell, RefCell};
 
-    use crate::os::patience::now;
+    use crate::os::deadline::now;
 
     const MAX_STEPS: usize = 4096;
 

@@ -14,10 +14,10 @@ use std::time::{Duration, Instant};
 use rustix::fs::{FlockOperation, Mode, OFlags, flock};
 use rustix::io::Errno;
 
-use crate::manifest::PeerId;
 use crate::memory::own_id;
 use crate::os::socket::Socket;
 use crate::os::{Fd, Mutex, PerProcess, exit};
+use crate::wire::PeerId;
 use crate::{Doing, Result};
 
 const MAX_SOCKET_PATH: usize = 107;
@@ -209,7 +209,7 @@ impl Directory {
     }
 
     /// Removes what dead processes left behind. None of it blocks anyone.
-    pub(super) fn remove_leftovers(&self) {
+    pub fn remove_leftovers(&self) {
         for file in fs::read_dir(&self.path).into_iter().flatten().flatten() {
             let Ok(name) = file.file_name().into_string() else { continue };
             let Some((kind, id)) = name.rsplit_once('-').filter(|(_, id)| id.len() == 32) else {

@@ -5,28 +5,9 @@
 //! drops what we exported, which may need the GIL. The reaper ends leases and unmaps.
 
 pub mod directory;
-mod dropper;
-mod entry;
-mod exports;
-mod hold;
-mod lease;
-mod line;
-mod link;
-mod owner;
-pub mod reaper;
 pub mod report;
 mod service;
-mod state;
-pub mod wire;
+mod request_socket;
 
-use std::sync::atomic;
-
-pub use entry::MAX_BODY;
-pub use exports::{Export, GRACE, KeepAlive, Standing};
-pub use hold::{Hold, PeerFence, StreamWait};
-pub use lease::{Kept, Lease, Tally};
-pub use line::{RequestSocket, bad_answer};
-pub use link::OwnerConnection;
-pub use owner::Owner;
+pub use request_socket::{RequestSocket, bad_answer, owner_gone};
 pub use service::{ChannelHandler, JoinRequest, Service, Watched};
-pub use state::{MAX_OPENS, Status};

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::wire::Mode;
-use super::{Lease, Owner};
 use crate::cuda::{Place, Uuid};
-use crate::manifest::{Few, PeerId};
+use crate::lease::Lease;
 use crate::memory::{Role, cache};
 use crate::os::{Fd, pages};
+use crate::owner::Owner;
+use crate::wire::message::Mode;
+use crate::wire::{Few, PeerId};
 use crate::{Doing, Result};
 
 const MAX_SIZE: u64 = 64 << 20;
@@ -101,7 +102,7 @@ pub fn command_of(process: impl std::fmt::Display) -> String {
 }
 
 impl Report {
-    pub(super) fn of_this_process(channels: Vec<ChannelReport>) -> Self {
+    pub fn of_this_process(channels: Vec<ChannelReport>) -> Self {
         let mut mapped = BTreeMap::<_, MemoryUse>::new();
         cache::for_each(|segment| {
             if segment.role == Role::Imported {
@@ -120,7 +121,7 @@ impl Report {
         }
     }
 
-    pub(super) fn to_file(&self) -> Result<Fd> {
+    pub fn to_file(&self) -> Result<Fd> {
         let bytes = postcard::to_stdvec(self).expect("a vector takes any report");
         let file = pages::create("cudashare-report", bytes.len())?;
         rustix::io::pwrite(&file, &bytes, 0).doing("write a report").map(|_| file)

@@ -12,13 +12,15 @@ use rustix::io::Errno;
 
 use super::directory::{Directory, PEER};
 use super::report::{ChannelReport, Report};
-use super::wire::{self, Mode, Reply, Request};
-use super::{Owner, OwnerConnection};
-use crate::manifest::{PeerId, WIRE_VERSION};
+use crate::lease::OwnerConnection;
 use crate::memory::{cache, own_id};
 use crate::os::socket::{MAX_FILES, Socket};
 use crate::os::{Fd, Mutex, PerProcess, singleton, thread};
-use crate::{Doing, Result, fence};
+use crate::owner::Owner;
+use crate::protocol::fence;
+use crate::wire::message::{self, Mode, Reply, Request};
+use crate::wire::{PeerId, WIRE_VERSION};
+use crate::{Doing, Result};
 
 /// Something that has a socket of its own. Its methods and its drop run on the service thread,
 /// so they must not block, call CUDA or take the GIL.
@@ -116,7 +118,7 @@ impl Service {
         Ok(())
     }
 
-    pub(super) fn watch_owner(&self, connection: &Arc<OwnerConnection>) -> Result<()> {
+    pub fn watch_owner(&self, connection: &Arc<OwnerConnection>) -> Result<()> {
         // epoll reports a hang-up unasked.
         let events = EventFlags::ONESHOT | EventFlags::HUP;
         self.add(&connection.line.socket, events, Party::Owner(Arc::downgrade(connection)))
@@ -168,7 +170,7 @@ impl Service {
             }
             Party::Reader { socket, welcomed } => {
                 let Ok(message) = socket.receive() else { return Some(party) };
-                let (number, request) = wire::decode(&message.bytes);
+                let (number, request) = message::decode(&message.bytes);
                 let (&Some(Request::Join { channel, mode, reader }), false) = (&request, *welcomed)
                 else {
                     answer(self, key, socket, welcomed, number, request);
@@ -185,7 +187,7 @@ impl Service {
                         reader,
                         files: message.files,
                     }),
-                    None => _ = socket.send(&wire::encode(number, &Reply::Gone), &[]),
+                    None => _ = socket.send(&message::encode(number, &Reply::Gone), &[]),
                 }
                 return None;
             }
@@ -228,7 +230,7 @@ fn answer(
 ) {
     // A reader that does not read its replies loses them.
     let send = |reply: Reply, files: &[BorrowedFd]| {
-        let _ = socket.send(&wire::encode(number, &reply), files);
+        let _ = socket.send(&message::encode(number, &reply), files);
     };
     let refuse = |why: &str| send(Reply::Refused { why: why.into() }, &[]);
     match (request, Owner::existing()) {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::open::{Fetch, map, slice};
 use crate::cuda::Place;
-use crate::manifest::{Body, Label, Manifest, Route, SegmentRef};
 use crate::memory::Segment;
+use crate::wire::{Body, Label, Manifest, Route, SegmentRef};
 use crate::{Error, Result};
 
 /// All that an entry says.

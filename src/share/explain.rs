@@ -1,6 +1,6 @@
 //! What the log says of the routes that a value takes.
 
-use crate::manifest::{Manifest, Route};
+use crate::wire::{Manifest, Route};
 
 /// The route's name, and which memory takes it.
 pub fn describe(route: &Route) -> &'static str {

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use super::draft::draft;
-use super::{LocalValue, PickStream, Storage};
+use super::builder::draft;
 use crate::Result;
 use crate::cuda::{Place, Stream};
-use crate::manifest::{EntryId, Label, Name, Token};
+use crate::lease::PeerFence;
 use crate::memory::PoolBlock;
 use crate::os::Deadline;
-use crate::peer::{Export, MAX_OPENS, PeerFence};
+use crate::owner::Export;
+use crate::protocol::MAX_OPENS;
+use crate::tensor::{LocalValue, PickStream, Storage};
+use crate::wire::{EntryId, Label, Name, Token};
 
 #[derive(Clone, Copy, Debug)]
 pub struct ShareOptions {
@@ -54,7 +56,7 @@ pub fn share(value: LocalValue, options: ShareOptions, streams: PickStream) -> R
 }
 
 /// `name` is what `ls` lists it under.
-pub(super) fn share_as(
+pub fn share_as(
     name: Option<Arc<Name>>,
     value: LocalValue,
     options: ShareOptions,

@@ -3,18 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::explain::describe;
-use super::relocate::relocate;
-use super::view::Claim;
-use super::{Description, Opened, Receiver, View, publish};
+use super::{Description, describe, publish};
+use crate::copy::relocate;
 use crate::cuda::{Gpu, Place, Stream};
-use crate::manifest::{
-    Few, Layout, Manifest, SegmentId, SegmentRef, StorageRef, Token, TokenOrName,
-};
+use crate::lease::{Hold, Kept, Lease, OwnerConnection, PeerFence, StreamWait, Tally, reaper};
 use crate::memory::{Part, Segment, cache, import};
 use crate::os::{Deadline, debug, log};
 use crate::peer::directory::Directory;
-use crate::peer::{Hold, Kept, Lease, OwnerConnection, PeerFence, StreamWait, Tally, reaper};
+use crate::tensor::{Claim, Opened, Receiver, View};
+use crate::wire::{Few, Layout, Manifest, SegmentId, SegmentRef, StorageRef, Token, TokenOrName};
 use crate::{Error, Kind, Result};
 
 /// The seconds that every interface waits, by default, for a name or a writer to appear.
@@ -24,7 +21,7 @@ pub const TIME_TO_APPEAR: f64 = 10.0;
 pub type Fetch<'a> = &'a dyn Fn(SegmentId) -> Result<Vec<Part>>;
 
 /// A storage's place and addresses, and what keeps them.
-pub(super) type Located = (Place, Range<usize>, Option<(Arc<Segment>, Claim)>);
+pub type Located = (Place, Range<usize>, Option<(Arc<Segment>, Claim)>);
 
 pub fn open(source: &TokenOrName, timeout: Option<f64>, receiver: &dyn Receiver) -> Result<Opened> {
     let deadline = Deadline::seconds("timeout", timeout)?;
@@ -174,7 +171,7 @@ impl<'a> Opening<'a> {
     }
 }
 
-pub(super) fn map(wanted: &SegmentRef, place: Place, fetch: Fetch) -> Result<Arc<Segment>> {
+pub fn map(wanted: &SegmentRef, place: Place, fetch: Fetch) -> Result<Arc<Segment>> {
     if log::is_on() && cache::get(wanted.id, wanted.readonly).is_none() {
         debug!("maps a segment of process {} by {}", wanted.id.owner, describe(&wanted.route));
     }
@@ -182,12 +179,7 @@ pub(super) fn map(wanted: &SegmentRef, place: Place, fetch: Fetch) -> Result<Arc
 }
 
 /// Checks what the owner claims against the segment as it really is.
-pub(super) fn slice(
-    segment: &Segment,
-    place: Place,
-    offset: u64,
-    size: u64,
-) -> Result<Range<usize>> {
+pub fn slice(segment: &Segment, place: Place, offset: u64, size: u64) -> Result<Range<usize>> {
     segment.slice(offset, size).filter(|_| segment.place == place).ok_or_else(|| {
         error!(
             Protocol,

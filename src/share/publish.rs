@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::export::share_as;
-use super::versions::{Listing, highest};
-use super::{LocalValue, PickStream, ShareOptions};
-use crate::manifest::{Name, Token};
+use super::versions::highest;
+use super::{Listing, ShareOptions};
 use crate::os::{Deadline, Mutex, PerProcess, exit};
-use crate::peer::Owner;
+use crate::owner::Owner;
 use crate::peer::directory::{Directory, VALUE};
+use crate::tensor::{LocalValue, PickStream};
+use crate::wire::{Name, Token};
 use crate::{Error, Kind, Result};
 
 #[derive(Default)]
@@ -112,11 +113,7 @@ pub fn unpublish(name: &Name) -> Result<()> {
 }
 
 /// Calls `open` with the name's token, waiting for one whose publisher is alive.
-pub(super) fn resolve<T>(
-    name: &Name,
-    deadline: Deadline,
-    open: impl Fn(Token) -> Result<T>,
-) -> Result<T> {
+pub fn resolve<T>(name: &Name, deadline: Deadline, open: impl Fn(Token) -> Result<T>) -> Result<T> {
     let (directory, link) = (Directory::get()?, name.file(VALUE));
     let mut ended = None;
     let attempt = || {

@@ -1,8 +1,9 @@
 //! What this process shares and holds.
 
-use crate::manifest::Route;
+use crate::lease::Lease;
 use crate::memory::{Role, cache};
-use crate::peer::{Lease, Owner};
+use crate::owner::Owner;
+use crate::wire::Route;
 
 /// Names and counts. Each falls to 0 soon after the last use.
 pub fn stats() -> [(&'static str, usize); 9] {

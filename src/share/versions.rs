@@ -6,11 +6,11 @@
 use std::collections::BTreeMap;
 
 use crate::Result;
-use crate::manifest::{Name, PeerId};
 use crate::memory::own_id;
 use crate::os::{Deadline, Mutex, PerProcess, exit};
 use crate::peer::Service;
 use crate::peer::directory::{Directory, SEEN, VALUE};
+use crate::wire::{Name, PeerId};
 
 /// The highest version that this process was given, by the link that says so.
 static GIVEN: PerProcess<Mutex<BTreeMap<String, u64>>> = PerProcess::new();
@@ -39,7 +39,7 @@ impl Listing {
 }
 
 /// The highest version of the name that its last publisher left, or that a live process was given.
-pub(super) fn highest(directory: &Directory, name: &Name) -> Result<u64> {
+pub fn highest(directory: &Directory, name: &Name) -> Result<u64> {
     let mut highest = Listing::read(directory, &name.file(VALUE))?.map_or(0, |last| last.version);
     let kind = name.file(SEEN);
     // A directory may allow all but listing.

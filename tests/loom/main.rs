@@ -8,13 +8,13 @@ mod rings;
 
 use loom::sync::atomic;
 
-#[path = "../../src/channel/bell.rs"]
+#[path = "../../src/protocol/bell.rs"]
 mod bell;
 #[allow(dead_code)]
-#[path = "../../src/channel/ring.rs"]
+#[path = "../../src/protocol/ring.rs"]
 mod ring;
 #[allow(dead_code)]
-#[path = "../../src/peer/state.rs"]
+#[path = "../../src/protocol/state.rs"]
 mod state;
-#[path = "../../src/fence/word.rs"]
+#[path = "../../src/protocol/fence/word.rs"]
 mod word;

@@ -2,7 +2,7 @@
 #![no_main]
 
 use cudashare::Kind;
-use cudashare::compat::StorageHandle;
+use cudashare::torch::ipc::StorageHandle;
 use cudashare_fuzz::{check_refusal, sow};
 
 /// One for each generation.

@@ -2,11 +2,11 @@
 #![no_main]
 
 use cudashare::Kind;
-use cudashare::manifest::{self, *};
+use cudashare::wire::{self, *};
 use cudashare_fuzz::{check_refusal, sow};
 
 #[allow(dead_code)]
-#[path = "../../../src/share/strides.rs"]
+#[path = "../../../src/copy/strides.rs"]
 mod strides;
 
 /// Tensors with up to so many bytes and elements are really copied, under the sanitizer's eye.

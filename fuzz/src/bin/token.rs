@@ -2,7 +2,7 @@
 #![no_main]
 
 use cudashare::Kind;
-use cudashare::manifest::{EntryId, Name, Pattern, PeerId, Token, TokenOrName, decode_text};
+use cudashare::wire::{EntryId, Name, Pattern, PeerId, Token, TokenOrName, decode_text};
 use cudashare_fuzz::{check_refusal, sow};
 
 libfuzzer_sys::fuzz_target!(init: sow("token", seeds()), |bytes: &[u8]| {

@@ -1,12 +1,12 @@
 //! Requests, replies, and the report that `cudashare ls` reads.
 #![no_main]
 
-use cudashare::manifest::{PeerId, SegmentId};
 use cudashare::os::pages;
 use cudashare::peer::report::{
     ChannelReport, EntryReport, MemoryUse, ReaderReport, Report, Subject,
 };
-use cudashare::peer::wire::{Mode, Reply, Request, decode, encode};
+use cudashare::wire::message::{Mode, Reply, Request, decode, encode};
+use cudashare::wire::{PeerId, SegmentId};
 use cudashare_fuzz::sow;
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -6,11 +6,11 @@ use std::os::unix::fs::MetadataExt;
 use super::report::{Check, Diagnosis};
 use crate::Result;
 use crate::cuda::{self, Gpu, Stream};
-use crate::fence::Progress;
-use crate::libtorch::{Libtorch, Shim};
 use crate::os::Deadline;
-use crate::peer::Owner;
+use crate::owner::Owner;
 use crate::peer::directory::Directory;
+use crate::protocol::fence::Progress;
+use crate::torch::{Libtorch, Shim};
 
 /// Returns the GPU to test on, if there is one.
 pub fn examine(report: &mut Diagnosis) -> Option<&'static Gpu> {

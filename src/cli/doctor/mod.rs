@@ -1,15 +1,15 @@
 //! `cudashare doctor`: looks at the machine, and then really shares memory on each route.
 
-mod machine;
 mod pattern;
 mod report;
+mod machine;
 mod round_trip;
 
 use std::ffi::OsString;
 use std::process::{Command, Stdio};
 
-use crate::manifest::Name;
 use crate::memory::own_id;
+use crate::wire::Name;
 use crate::{Doing, Result};
 use report::{Check, Diagnosis};
 

@@ -4,8 +4,9 @@
 use crate::Result;
 use crate::cuda::memory::{allocate_for_good, download, upload};
 use crate::cuda::{Place, Stream};
-use crate::manifest::{Dtype, Layout, TokenOrName};
-use crate::share::{self, LocalValue, ShareOptions, Storage, Untyped, ViewHandle};
+use crate::share::{self, ShareOptions};
+use crate::tensor::{self, LocalValue, Storage, Untyped, ViewHandle};
+use crate::wire::{Dtype, Layout, TokenOrName};
 
 const SIZE: usize = 1 << 16;
 
@@ -46,7 +47,7 @@ impl TestMemory {
             Some(gpu) => {
                 Self { place, address: allocate_for_good(&gpu.enter()?, SIZE)?, _view: None }
             }
-            None => Self::of(share::empty(layout.clone(), place, &BYTES)?.views.remove(0))?,
+            None => Self::of(tensor::empty(layout.clone(), place, &BYTES)?.views.remove(0))?,
         };
         buffer.write(TestPattern::Question)?;
         let mut value = LocalValue::default();

@@ -5,10 +5,10 @@
 use super::pattern::{BYTES, TestMemory, TestPattern, token};
 use super::report::{Check, Diagnosis};
 use crate::cuda::{Gpu, Place};
-use crate::manifest::{Name, Node, TokenOrName};
 use crate::peer::directory::Directory;
-use crate::share::{self, LocalValue};
-use crate::{Kind, Result};
+use crate::tensor::LocalValue;
+use crate::wire::{Name, Node, TokenOrName};
+use crate::{Kind, Result, share};
 
 const ROUTES: [&str; 3] = ["host", "vmm", "ipc"];
 

@@ -7,12 +7,12 @@ use rustix::io::Errno;
 use serde::Serialize;
 
 use crate::Result;
-use crate::manifest::PeerId;
 use crate::os::Deadline;
 use crate::os::socket::Socket;
 use crate::peer::directory::{Directory, PEER};
 use crate::peer::report::Report;
-use crate::peer::wire::{self, Reply, Request};
+use crate::wire::PeerId;
+use crate::wire::message::{self, Reply, Request};
 
 const TIME_TO_ANSWER: Duration = Duration::from_millis(500);
 /// Each takes a descriptor.
@@ -40,7 +40,7 @@ fn collect(socket: Socket, deadline: Deadline) -> Option<Answer> {
     let report = match socket.receive() {
         Err(Errno::AGAIN | Errno::INTR) => Err(Presence::NoAnswer),
         Ok(message) if !message.bytes.is_empty() => {
-            match (wire::decode(&message.bytes).1, &message.files[..]) {
+            match (message::decode(&message.bytes).1, &message.files[..]) {
                 (Some(Reply::Report), [file]) => Report::from_file(file).ok_or(Presence::NoReport),
                 _ => Err(Presence::NoReport),
             }
@@ -53,7 +53,7 @@ fn collect(socket: Socket, deadline: Deadline) -> Option<Answer> {
 /// The dead are left out.
 pub fn everyone(directory: &Directory) -> Result<BTreeMap<PeerId, Answer>> {
     let ids: Vec<_> = directory.list(PEER)?.iter().filter_map(|id| PeerId::parse(id)).collect();
-    let (mut answers, request) = (BTreeMap::new(), wire::encode(1, &Request::Report));
+    let (mut answers, request) = (BTreeMap::new(), message::encode(1, &Request::Report));
     for ids in ids.chunks(AT_ONCE) {
         let mut asked = Vec::new();
         for &id in ids {

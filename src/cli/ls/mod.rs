@@ -7,7 +7,7 @@ mod table;
 use std::io::IsTerminal;
 use std::time::Duration;
 
-use super::output::{fail, json, say};
+use crate::cli::output::{fail, json, say};
 use crate::os::stop;
 use survey::Survey;
 

@@ -6,10 +6,10 @@ use serde::Serialize;
 
 use super::ask::{self, Answer, Presence};
 use crate::cuda::spell_uuid;
-use crate::manifest::{Name, PeerId};
 use crate::peer::directory::{Directory, VALUE};
 use crate::peer::report::{self, MemoryUse, Report, Subject, command_of};
 use crate::share::Listing;
+use crate::wire::{Name, PeerId};
 use crate::{Result, channel};
 
 /// A process, as the other rows name it.
@@ -231,7 +231,7 @@ impl Survey {
         let silent = |(name, (id, _)): (Name, (PeerId, u64))| {
             answers.0.get(&id)?.report.is_err().then(|| answers.channel(id, name.as_str(), None))
         };
-        survey.channels.extend(channel::writers()?.into_iter().filter_map(silent));
+        survey.channels.extend(channel::names::all()?.into_iter().filter_map(silent));
         survey.processes.sort_by_key(|process| process.who.pid);
         survey.names.sort_by(|a, b| a.name.cmp(&b.name));
         survey.channels.sort_by(|a, b| a.name.cmp(&b.name));

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::shard::{Shard, StoredTensor, unreadable};
 use crate::Result;
-use crate::manifest::decode_text;
+use crate::wire::decode_text;
 
 const WEIGHTS: &str = ".safetensors";
 const INDEX: &str = ".safetensors.index.json";

@@ -3,7 +3,7 @@
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use crate::manifest::Dtype;
+use crate::wire::Dtype;
 
 /// Elements at a time.
 const BATCH: usize = 2048;

@@ -12,11 +12,11 @@ use super::convert::Float;
 use super::shard::StoredTensor;
 use crate::Result;
 use crate::cuda::{Place, Stream};
-use crate::manifest::{Layout, Node};
+use crate::lease::reaper;
 use crate::memory::PoolBlock;
 use crate::os::{Deadline, stop};
-use crate::peer::reaper;
-use crate::share::{LocalValue, Storage, View, ViewHandle, allocate};
+use crate::tensor::{LocalValue, Storage, View, ViewHandle, allocate};
+use crate::wire::{Layout, Node};
 
 /// That of CUDA's own allocations.
 const ALIGNMENT: usize = 256;

@@ -1,19 +1,19 @@
 //! `cudashare serve`: loads a safetensors checkpoint into shared memory, and publishes it.
 
-mod checkpoint;
 mod convert;
-mod load;
 mod shard;
+mod checkpoint;
+mod load;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use indicatif::DecimalBytes;
 
-use super::output::{fail, say};
+use crate::cli::output::{fail, say};
 use crate::cuda::{self, Gpu, Place, Stream};
-use crate::manifest::Name;
 use crate::os::stop;
+use crate::wire::Name;
 use crate::{Result, share};
 use convert::Float;
 

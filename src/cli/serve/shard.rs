@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use safetensors::tensor::{Dtype as Stored, Metadata, TensorInfo};
 
-use crate::manifest::{Dtype, Layout};
+use crate::wire::{Dtype, Layout};
 use crate::{Error, Result};
 
 /// The format's own limit.

@@ -10,9 +10,9 @@ use super::arguments::{
 use super::streams::stream;
 use super::tensor::{RawLayout, layout};
 use crate::status::guard;
+use crate::wire::message::Mode;
 use crate::{
-    Frame, Loan, Mode, Reader, ReaderOptions, Result, SendOptions, Tensor, Value, Writer,
-    WriterOptions,
+    Frame, Loan, Reader, ReaderOptions, Result, SendOptions, Tensor, Value, Writer, WriterOptions,
 };
 
 const NOW: i64 = i64::MIN;

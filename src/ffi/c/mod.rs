@@ -6,11 +6,11 @@
 #![allow(unsafe_code)]
 
 mod arguments;
-mod channel;
+mod streams;
 mod shared_stream;
 mod sharing;
-mod streams;
 mod tensor;
+mod channel;
 mod tree;
 
 use std::ffi::{c_char, c_int};

@@ -5,9 +5,9 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 
 use super::arguments::{Out, array, device, device_number, give, give_new, required, text};
 use super::streams::stream;
-use crate::manifest::{Few, MAX_DIMENSIONS};
 use crate::os::{Mutex, PerProcess};
 use crate::status::guard;
+use crate::wire::{Few, MAX_DIMENSIONS};
 use crate::{Device, Dtype, Layout, Result, Tensor, Value};
 
 #[repr(C)]

@@ -3,8 +3,8 @@
 use std::ffi::{c_char, c_int};
 
 use super::arguments::{Out, array, free, give, give_new, required, text};
-use crate::manifest::MAX_DEPTH;
 use crate::status::guard;
+use crate::wire::MAX_DEPTH;
 use crate::{Result, Value};
 
 const BIG_INT: c_int = 4;

@@ -9,9 +9,10 @@ use pyo3::types::PyTuple;
 use super::streams::{self, Choice};
 use super::{Object, adapters, dlpack};
 use crate::Result;
+use crate::copy::PackedValue;
 use crate::cuda::{Place, Stream};
-use crate::manifest::Layout;
-use crate::share::{LocalValue, Opened, PackedValue, Storage, View, ViewHandle};
+use crate::tensor::{LocalValue, Opened, Storage, View, ViewHandle};
+use crate::wire::Layout;
 
 /// A view of shared memory, which any framework takes by DLPack or by an array interface.
 #[pyclass(frozen, module = "cudashare")]

@@ -7,7 +7,7 @@ use super::Object;
 use super::memoryview::{Region, format};
 use super::pack::Packer;
 use super::streams::Choice;
-use crate::share::{Access, DenseBuffer};
+use crate::copy::{Access, DenseBuffer};
 
 /// Returns a memoryview over a contiguous tensor's own memory, and keeps that memory alive.
 ///

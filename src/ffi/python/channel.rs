@@ -15,10 +15,11 @@ use super::torch::Torch;
 use super::unpack::unpack;
 use super::{Object, parse};
 use crate::channel::{self, ReaderOptions};
-use crate::manifest::{Meta, Name, Pattern};
 use crate::os::trace::step;
 use crate::os::{Deadline, Local, Mutex, exit};
-use crate::share::{Receiver, TIME_TO_APPEAR};
+use crate::share::TIME_TO_APPEAR;
+use crate::tensor::Receiver;
+use crate::wire::{Meta, Name, Pattern};
 use crate::{Kind, Result};
 
 fn streaming(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {

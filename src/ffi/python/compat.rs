@@ -7,8 +7,8 @@ use super::Object;
 use super::create::layout;
 use super::framework::Target;
 use super::unpack::unpack;
-use crate::compat::{self, StorageHandle, TorchExport};
-use crate::manifest::Layout;
+use crate::torch::ipc::{self, StorageHandle, TorchExport};
+use crate::wire::Layout;
 
 type Bytes = Option<Vec<u8>>;
 
@@ -31,7 +31,7 @@ pub fn _open_torch_export<'py>(
         event: event.as_deref(),
     };
     let target = Target::new(py, None, None)?;
-    unpack(py, py.detach(|| compat::open(&export, layout, &target))?, target.framework)
+    unpack(py, py.detach(|| ipc::open(&export, layout, &target))?, target.framework)
 }
 
 #[pyfunction]
@@ -45,5 +45,5 @@ pub fn _convert_torch_handle<'py>(
 
 #[pyfunction]
 pub fn _settle_torch_counters(py: Python) {
-    py.detach(compat::settle);
+    py.detach(ipc::settle);
 }

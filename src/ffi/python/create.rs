@@ -8,9 +8,9 @@ use super::pack::Reference;
 use super::unpack::unpack;
 use super::{Object, adapters};
 use crate::cuda::Place;
-use crate::manifest::{Dtype, Layout};
-use crate::peer::KeepAlive;
-use crate::share;
+use crate::owner::KeepAlive;
+use crate::tensor;
+use crate::wire::{Dtype, Layout};
 
 pub fn layout(shape: &Object, dtype: &Object, strides: Option<&Object>) -> PyResult<Layout> {
     let adapters = adapters(shape.py())?;
@@ -33,7 +33,7 @@ pub fn empty<'py>(
     let py = shape.py();
     let (layout, target) = (layout(shape, dtype, None)?, Target::new(py, framework, None)?);
     let place = target.place(device)?;
-    unpack(py, py.detach(|| share::empty(layout, place, &target))?, target.framework)
+    unpack(py, py.detach(|| tensor::empty(layout, place, &target))?, target.framework)
 }
 
 /// Returns a tensor over GPU memory from any context, which must outlive it.
@@ -57,7 +57,7 @@ pub fn from_pointer<'py>(
     let owner = owner.map(|owner| Reference::new(owner) as KeepAlive);
     // SAFETY: the caller promises that the memory outlives the tensor.
     let opened =
-        py.detach(|| unsafe { share::from_pointer(address, layout, owner, copy, &target) })?;
+        py.detach(|| unsafe { tensor::from_pointer(address, layout, owner, copy, &target) })?;
     unpack(py, opened, target.framework)
 }
 
@@ -83,6 +83,7 @@ pub fn open_ipc_handle<'py>(
     let (layout, target) = (layout(shape, dtype, strides)?, Target::new(py, framework, None)?);
     let handle: Vec<u8> = adapters.call_method1("handle_bytes", (handle,))?.extract()?;
     let ordinal = device.map_or(Ok(0), |device| target.place(device).map(Place::ordinal))?;
-    let opened = py.detach(|| share::open_ipc_handle(&handle, offset, layout, ordinal, &target))?;
+    let opened =
+        py.detach(|| tensor::open_ipc_handle(&handle, offset, layout, ordinal, &target))?;
     unpack(py, opened, target.framework)
 }

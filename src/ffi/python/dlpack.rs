@@ -11,9 +11,9 @@ use pyo3::prelude::*;
 use super::pack::Reference;
 use super::{Object, adapters};
 use crate::cuda::{Place, Stream};
-use crate::libtorch::{refusal, stream};
-use crate::manifest::{DlType, Dtype, Layout, MAX_DIMENSIONS};
-use crate::share::{Storage, ViewHandle};
+use crate::tensor::{Storage, ViewHandle};
+use crate::torch::{refusal, stream};
+use crate::wire::{DlType, Dtype, Layout, MAX_DIMENSIONS};
 
 const LEGACY: &CStr = c"dltensor";
 const VERSIONED: &CStr = c"dltensor_versioned";

@@ -10,9 +10,9 @@ use super::framework::Framework;
 use super::unpack::unpack;
 use crate::Result;
 use crate::channel::{self, Completion};
-use crate::manifest::{Few, Name};
 use crate::os::{Local, Mutex};
-use crate::share::Opened;
+use crate::tensor::Opened;
+use crate::wire::{Few, Name};
 
 /// One frame. Its memory is not overwritten while any view of `data` is left.
 #[pyclass(frozen, weakref, module = "cudashare")]

@@ -6,10 +6,10 @@ use super::streams::Choice;
 use super::torch::Torch;
 use super::{Object, adapters};
 use crate::cuda::{Gpu, Place, Stream};
-use crate::manifest::{Layout, Tree};
 use crate::os::trace::step;
-use crate::share::Receiver;
-use crate::{Result, libtorch};
+use crate::tensor::Receiver;
+use crate::wire::{Layout, Tree};
+use crate::{Result, torch};
 
 #[derive(Clone, Copy)]
 pub enum Framework {
@@ -45,7 +45,7 @@ impl Framework {
 
     fn accept(self, tree: &Tree, on_gpu: &dyn Fn(&Layout) -> bool) -> Result<()> {
         let name = match self {
-            Self::Torch(torch) => return libtorch::accept(tree, &torch.version, |d| torch.has(d)),
+            Self::Torch(torch) => return torch::accept(tree, &torch.version, |d| torch.has(d)),
             Self::Other(name) => name,
         };
         for tensor in &tree.tensors {
@@ -117,7 +117,7 @@ impl Receiver for Target {
                 torch.prepare_cuda(gpu)?;
                 // Deleters note torch's stream only once it has been read, so read it in any case.
                 step("the core");
-                let current = libtorch::stream::current(gpu);
+                let current = torch::stream::current(gpu);
                 step("torch's current stream");
                 if self.choice == Choice::Default { current } else { self.choice.pick(gpu) }
             }

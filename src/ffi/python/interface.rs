@@ -7,8 +7,8 @@ use super::Object;
 use super::create::layout;
 use super::pack::Reference;
 use crate::cuda::{Place, Stream};
-use crate::manifest::Layout;
-use crate::share::{Storage, locate};
+use crate::tensor::{Storage, locate};
+use crate::wire::Layout;
 
 /// `_adapters.Interface`.
 #[derive(FromPyObject)]

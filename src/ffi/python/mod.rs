@@ -1,23 +1,23 @@
 //! The extension module `cudashare._core`. A warm `share` or `open` runs no Python code.
 
+mod errors;
+mod memoryview;
+mod pool;
+mod torch;
 mod array;
 mod buffer;
 mod channel;
 mod compat;
 mod create;
 mod dlpack;
-mod errors;
 mod frame;
 mod framework;
 mod interface;
-mod memoryview;
 mod models;
 mod pack;
-mod parcel;
-mod pool;
+mod packed;
 mod shared_stream;
 mod streams;
-mod torch;
 mod unpack;
 
 use std::ffi::OsString;
@@ -25,9 +25,10 @@ use std::ffi::OsString;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyString};
 
-use crate::manifest::{Name, TokenOrName};
 use crate::os::trace::step;
-use crate::share::{self as core, ShareOptions};
+use crate::share as core;
+use crate::share::ShareOptions;
+use crate::wire::{Name, TokenOrName};
 use framework::Target;
 use pack::Packer;
 use streams::Choice;
@@ -224,8 +225,8 @@ mod _core {
     #[pymodule_export]
     use super::{
         buffer::Buffer, buffer::unsafe_buffer, compat::_convert_torch_handle,
-        compat::_open_torch_export, compat::_settle_torch_counters, parcel::Incoming,
-        parcel::Outgoing,
+        compat::_open_torch_export, compat::_settle_torch_counters, packed::Incoming,
+        packed::Outgoing,
     };
     #[pymodule_export]
     #[allow(non_upper_case_globals)]
@@ -233,6 +234,6 @@ mod _core {
 
     #[pymodule_init]
     fn init() {
-        crate::os::patience::on_signals(super::errors::interrupted);
+        crate::os::deadline::on_signals(super::errors::interrupted);
     }
 }

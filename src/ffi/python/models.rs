@@ -4,8 +4,8 @@ use pyo3::prelude::*;
 
 use super::pack::Packer;
 use super::{Object, parse};
-use crate::manifest::Name;
 use crate::share;
+use crate::wire::Name;
 
 /// Waits until a version of the name above `after` is published, and returns that version.
 #[pyfunction]

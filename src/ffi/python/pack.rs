@@ -12,9 +12,9 @@ use super::streams::Choice;
 use super::torch::Torch;
 use super::{Object, adapters, dlpack};
 use crate::cuda::{Place, Stream};
-use crate::libtorch::refusal;
-use crate::manifest::{Dtype, Layout, MAX_DEPTH, MAX_MANIFEST, MAX_NODES, Node};
-use crate::share::{LocalValue, Storage};
+use crate::tensor::{LocalValue, Storage};
+use crate::torch::refusal;
+use crate::wire::{Dtype, Layout, MAX_DEPTH, MAX_MANIFEST, MAX_NODES, Node};
 
 /// A Python object that is released at once, on whichever thread drops it.
 pub struct Reference(Option<Py<PyAny>>);

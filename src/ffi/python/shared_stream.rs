@@ -14,9 +14,9 @@ use super::streams::Choice;
 use super::{Object, parse};
 use crate::Result;
 use crate::cuda::{self, Gpu, Place, Stream};
-use crate::manifest::{Few, Name};
 use crate::os::{Deadline, Local, Mutex, PerProcess};
-use crate::stream::Member;
+use crate::shared_stream::Member;
+use crate::wire::{Few, Name};
 
 struct EnteredBlock {
     /// Only the thread whose turn it is has blocks, but the next may enter before it is through.

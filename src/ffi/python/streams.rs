@@ -6,8 +6,8 @@ use pyo3::prelude::*;
 use super::pack::Reference;
 use super::{Object, adapters};
 use crate::cuda::{Gpu, Stream};
-use crate::share::View;
-use crate::{Result, libtorch};
+use crate::tensor::View;
+use crate::{Result, torch};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Choice {
@@ -36,7 +36,7 @@ impl Choice {
     pub fn pick(self, gpu: &'static Gpu) -> Result<Stream> {
         match self {
             Self::Default => Ok(Stream::legacy(gpu)),
-            Self::Torch => libtorch::stream::current(gpu),
+            Self::Torch => torch::stream::current(gpu),
             Self::Given { ordinal: Some(ordinal), .. } if ordinal != gpu.ordinal => bail!(
                 InvalidArgument,
                 "the stream is on cuda:{ordinal} and a tensor is on cuda:{}. Pass a stream of the \

@@ -6,9 +6,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyString, PyType};
 
 use crate::cuda::Gpu;
-use crate::libtorch::{Shim, loaded_symbol};
-use crate::manifest::Dtype;
 use crate::os::PerProcess;
+use crate::torch::{Shim, loaded_symbol};
+use crate::wire::Dtype;
 use crate::{Kind, Result};
 
 /// `THPVariable_Wrap`, by reference and, in older releases, by value.

@@ -9,9 +9,9 @@ use super::array::Array;
 use super::framework::Framework;
 use super::torch::Torch;
 use super::{Object, adapters, dlpack};
-use crate::manifest::{Dtype, Few, Layout, Node, Tree};
 use crate::os::trace::step;
-use crate::share::{Opened, ViewHandle};
+use crate::tensor::{Opened, ViewHandle};
+use crate::wire::{Dtype, Few, Layout, Node, Tree};
 
 pub fn unpack(
     py: Python<'_>,

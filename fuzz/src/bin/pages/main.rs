@@ -6,7 +6,7 @@
 use std::sync::{LazyLock, atomic};
 
 use cudashare::os::pages::{Mmap, create};
-use cudashare::{Error, Kind, Result, manifest, os};
+use cudashare::{Error, Kind, Result, os, wire};
 
 macro_rules! error {
     ($kind:ident, $text:literal) => {
@@ -15,15 +15,15 @@ macro_rules! error {
 }
 
 #[allow(dead_code)]
-#[path = "../../../../src/peer/entry.rs"]
+#[path = "../../../../src/protocol/entry.rs"]
 mod entry;
-#[path = "../../../../src/stream/ledger.rs"]
+#[path = "../../../../src/shared_stream/ledger.rs"]
 mod ledger;
 #[allow(dead_code)]
-#[path = "../../../../src/channel/ring.rs"]
+#[path = "../../../../src/protocol/ring.rs"]
 mod ring;
 #[allow(dead_code)]
-#[path = "../../../../src/peer/state.rs"]
+#[path = "../../../../src/protocol/state.rs"]
 mod state;
 
 mod channel;

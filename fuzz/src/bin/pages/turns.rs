@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use crate::Result;
 use crate::ledger::{Ledger, MAX_UNFINISHED, Unfinished, is_marked, mark_finished};
-use crate::manifest::{FENCE_WORDS, Fence, PeerId, WIRE_VERSION};
+use crate::wire::{FENCE_WORDS, Fence, PeerId, WIRE_VERSION};
 
 pub const SIZE: usize = 8192;
 const LEDGER_AT: usize = SIZE / 2;

@@ -1,0 +1,168 @@
+//! A reader's connection to one channel. Slots arrive on it, and its end tells of the writer's.
+
+use std::collections::BTreeMap;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::io::Errno;
+
+use crate::Result;
+use crate::channel::names::WriterId;
+use crate::channel::pages::{DEPTHS, ReaderBell, RingPage, SEATS};
+use crate::channel::upstream::Upstream;
+use crate::memory::{Part, Segment, own_id};
+use crate::os::socket::Socket;
+use crate::os::{Deadline, Fd, Mutex};
+use crate::peer::{RequestSocket, Service, Watched, bad_answer};
+use crate::protocol::fence::{FencePage, Progress};
+use crate::protocol::ring::Seat;
+use crate::wire::message::{self, Mode, Reply, Request};
+use crate::wire::{Fence, PeerId};
+
+/// Notices in one turn, so that a faulty writer cannot keep the service thread.
+const NOTICES_AT_ONCE: usize = 1024;
+/// No sound writer has so many segments. Those beyond can still be asked for.
+const MAX_SLOTS: usize = 1 << 14;
+
+enum ReceivedSlot {
+    Sent(Part),
+    /// It stays mapped until the writer retires it, however seldom frames come.
+    Mapped {
+        _segment: Option<Arc<Segment>>,
+    },
+}
+
+pub struct WriterConnection {
+    socket: Socket,
+    pub page: RingPage,
+    seat: usize,
+    alarm: Arc<ReaderBell>,
+    /// By serial number.
+    slots: Mutex<BTreeMap<u64, ReceivedSlot>>,
+    /// Locked after `slots`. No stream waits on these pages, so dropping one calls no driver.
+    upstream: Mutex<Upstream<FencePage>>,
+    hung_up: AtomicBool,
+}
+
+impl WriterConnection {
+    /// Returns it with the number of its first frame, or `None` if that writer has closed.
+    pub fn join(
+        (owner, channel): WriterId,
+        mode: Mode,
+        (alarm, bell): (&Arc<ReaderBell>, &Fd),
+        deadline: Deadline,
+    ) -> Result<Option<(Arc<Self>, u64)>> {
+        let (line, files) =
+            (RequestSocket::to(owner, deadline)?, [bell.as_fd(), alarm.poke.as_fd()]);
+        let join = Request::Join { channel, mode, reader: Some(own_id()) };
+        let (reply, files) = line.ask(&join, &files, deadline)?;
+        let (page, seat, first) = match (reply, &files[..]) {
+            (Reply::Gone, _) => return Ok(None),
+            (Reply::Joined { depth, seat, first }, [ring, ..])
+                if DEPTHS.contains(&depth) && (seat as usize) < SEATS =>
+            {
+                (RingPage::open(ring, depth)?, seat as usize, first)
+            }
+            _ => return Err(bad_answer()),
+        };
+        let (alarm, (slots, upstream, hung_up)) = (Arc::clone(alarm), Default::default());
+        let socket = line.socket;
+        let connection = Arc::new(Self { socket, page, seat, alarm, slots, upstream, hung_up });
+        Service::get()?.watch(&connection)?;
+        Ok(Some((connection, first)))
+    }
+
+    pub fn seat(&self) -> &Seat {
+        self.page.seat(self.seat)
+    }
+
+    /// If it has, the ring shows all that the writer ever sent.
+    pub fn has_hung_up(&self) -> bool {
+        // Acquire pairs with the store in `attend`.
+        self.hung_up.load(Ordering::Acquire)
+    }
+
+    /// Handles the notices that have come. Returns false at the end of the connection.
+    fn listen(&self, slots: &mut BTreeMap<u64, ReceivedSlot>) -> bool {
+        for _ in 0..NOTICES_AT_ONCE {
+            let mut message = match self.socket.receive() {
+                Ok(message) if !message.bytes.is_empty() => message,
+                // A reset is reported once, ahead of the messages that are still there.
+                Err(Errno::CONNRESET | Errno::INTR) => continue,
+                other => return other.is_err(),
+            };
+            match message::decode(&message.bytes).1 {
+                Some(Reply::Slots { retired, added }) => {
+                    retired.iter().for_each(|serial| _ = slots.remove(serial));
+                    let room = MAX_SLOTS.saturating_sub(slots.len());
+                    let part = |file, size| ReceivedSlot::Sent(Part { file, size: size as usize });
+                    let new = added.into_iter().zip(message.files).take(room);
+                    slots.extend(new.map(|((serial, size), file)| (serial, part(file, size))));
+                    self.seat().heard.fetch_add(1, Ordering::Relaxed);
+                }
+                Some(Reply::Upstream { owner }) => {
+                    if let Some(Ok(page)) = message.files.pop().map(|f| FencePage::open(owner, f)) {
+                        self.upstream.lock().add(owner, page);
+                    }
+                }
+                _ => {}
+            }
+        }
+        true
+    }
+
+    /// The descriptor of a slot, if the writer has sent it.
+    pub fn take_part(&self, serial: u64) -> Option<Part> {
+        let mut slots = self.slots.lock();
+        self.listen(&mut slots);
+        match std::mem::replace(slots.get_mut(&serial)?, ReceivedSlot::Mapped { _segment: None }) {
+            ReceivedSlot::Sent(part) => Some(part),
+            ReceivedSlot::Mapped { .. } => None,
+        }
+    }
+
+    /// Whether an earlier owner's fence is known to have passed.
+    pub fn has_passed(&self, owner: PeerId, fence: Fence) -> bool {
+        let progress = || self.upstream.lock().get(owner).map(|page| page.progress(fence));
+        let after_notices = || {
+            self.listen(&mut self.slots.lock());
+            progress()
+        };
+        progress().or_else(after_notices) == Some(Progress::Finished)
+    }
+
+    pub fn keep_mapped(&self, segment: &Arc<Segment>) {
+        if let Some(slot) = self.slots.lock().get_mut(&segment.id.serial)
+            && !matches!(slot, ReceivedSlot::Mapped { _segment: Some(_) })
+        {
+            *slot = ReceivedSlot::Mapped { _segment: Some(Arc::clone(segment)) };
+        }
+    }
+
+    /// Lets go of the slots, and lets the writer let go, if there is no frame left to come.
+    pub fn leave_if_drained(&self) {
+        let (hung_up, head) = (self.has_hung_up(), self.page.ring().head());
+        if (hung_up || head.closed) && self.seat().cursor() >= head.sent {
+            self.socket.hang_up();
+            self.slots.lock().clear();
+        }
+    }
+}
+
+impl Watched for WriterConnection {
+    fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    fn attend(self: Arc<Self>) -> bool {
+        let open = self.listen(&mut self.slots.lock());
+        if !open {
+            self.hung_up.store(true, Ordering::Release);
+            // Its fence also orders the flag before the look at the cursor.
+            self.alarm.ring();
+            self.leave_if_drained();
+        }
+        open
+    }
+}

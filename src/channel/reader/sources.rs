@@ -1,0 +1,251 @@
+//! A reader's sources, and which of them gives the next frame.
+
+use std::collections::VecDeque;
+
+use super::Frame;
+use super::subscription::{Readiness, Subscription};
+use crate::channel::waiting::Step;
+use crate::os::Deadline;
+use crate::os::deadline::now;
+use crate::tensor::Receiver;
+use crate::wire::Name;
+use crate::wire::message::Mode;
+use crate::{Error, Result};
+
+/// The writers of one name.
+struct Source {
+    /// The place, among the reader's names and patterns, of the first that matches.
+    rank: usize,
+    /// Its writers may come and go.
+    follows: bool,
+    /// Each is drained before its successor.
+    subscriptions: VecDeque<Subscription>,
+}
+
+pub struct Sources {
+    mode: Mode,
+    /// More may come at any time.
+    follows: bool,
+    all: Vec<Source>,
+    turn: usize,
+}
+
+/// A `gather` in progress.
+pub struct Gathering {
+    /// Nanoseconds after the first frame.
+    pub window: Option<u64>,
+    pub ends: Option<u64>,
+    /// The sources that had no frame at the last look.
+    pub missing: Vec<usize>,
+}
+
+fn too_many(name: &Name, depth: usize) -> Error {
+    error!(
+        TooManyHeld,
+        "this reader holds {depth} frames of {name}, which is that channel's depth. Release one \
+         (drop it and every view of its data), clone those that you keep, or give the Writer a \
+         higher depth."
+    )
+}
+
+impl Source {
+    fn name(&self) -> &Name {
+        &self.subscriptions[0].name
+    }
+
+    /// `Closed` once no feed is left. A death is an error, once, unless the source is followed.
+    fn look(&mut self, mode: Mode, deadline: Deadline) -> Result<Readiness> {
+        while mode == Mode::Latest
+            && self.subscriptions.get(1).is_some_and(Subscription::has_frames)
+        {
+            self.subscriptions.pop_front();
+        }
+        while let Some(subscription) = self.subscriptions.front_mut() {
+            let look = subscription.look(deadline)?;
+            if !matches!(look, Readiness::Closed | Readiness::Died) {
+                return Ok(look);
+            }
+            if let (Some(subscription), Readiness::Died, false) =
+                (self.subscriptions.pop_front(), look, self.follows)
+            {
+                bail!(
+                    PeerDied,
+                    "the writer of {} died, or its GPU work faulted. Its last frame may be \
+                     incomplete, which frame.wait() tells. Other sources go on; with \
+                     reconnect=True a reader waits for the next writer.",
+                    subscription.name
+                );
+            }
+        }
+        Ok(Readiness::Closed)
+    }
+}
+
+impl Sources {
+    pub fn new(mode: Mode, follows: bool) -> Self {
+        Self { mode, follows, all: Vec::new(), turn: 0 }
+    }
+
+    pub fn add(&mut self, subscription: Subscription, rank: usize, follows: bool) {
+        self.forget_ended();
+        let key = (rank, &*subscription.name);
+        let found = self.all.binary_search_by(|source| (source.rank, source.name()).cmp(&key));
+        let index = found.unwrap_or_else(|index| {
+            self.all.insert(index, Source { rank, follows, subscriptions: VecDeque::new() });
+            self.turn += usize::from(index < self.turn);
+            index
+        });
+        let subscriptions = &mut self.all[index].subscriptions;
+        // A reader that may drop frames does not keep the memory of every writer that it missed.
+        let surplus =
+            if self.mode == Mode::All { 0 } else { subscriptions.len().saturating_sub(1) };
+        subscriptions.drain(..surplus);
+        subscriptions.retain(|subscription| !subscription.has_ended() || subscription.has_frames());
+        subscriptions.push_back(subscription);
+    }
+
+    fn forget_ended(&mut self) {
+        let ended = |source: &&Source| source.subscriptions.is_empty();
+        self.turn -= self.all.iter().take(self.turn).filter(ended).count();
+        self.all.retain(|source| !source.subscriptions.is_empty());
+    }
+
+    fn subscriptions(&mut self) -> impl Iterator<Item = &mut Subscription> {
+        self.all.iter_mut().flat_map(|source| &mut source.subscriptions)
+    }
+
+    pub fn reap(&mut self) {
+        self.subscriptions().for_each(|subscription| subscription.reap());
+    }
+
+    /// Ends a call.
+    pub fn rest(&mut self) {
+        self.subscriptions().for_each(Subscription::rest);
+    }
+
+    /// Whether a call would have something to return or to raise.
+    pub fn has_news(&mut self) -> bool {
+        self.forget_ended();
+        let news = |source: &Source| {
+            source.subscriptions.iter().any(|subscription| {
+                subscription.has_frames() || subscription.has_ended() && !source.follows
+            })
+        };
+        self.all.iter().any(news) || self.all.is_empty() && !self.follows
+    }
+
+    /// The names of the sources at those places, or of all.
+    pub fn names(&self, places: Option<&[usize]>) -> Vec<String> {
+        let listed = |(index, _): &(usize, &Source)| places.is_none_or(|p| p.contains(index));
+        let sources = self.all.iter().enumerate().filter(listed);
+        sources
+            .filter_map(|(_, source)| Some(source.subscriptions.front()?.name.to_string()))
+            .collect()
+    }
+
+    fn check_open(&mut self) -> Result<()> {
+        self.forget_ended();
+        if self.all.is_empty() && !self.follows {
+            bail!(
+                Closed,
+                "every writer of this reader has ended, and all of their frames were received. \
+                 With reconnect=True a reader waits for the next writer."
+            );
+        }
+        Ok(())
+    }
+
+    /// The next frame of the first source, in turn, that has one.
+    pub fn next(
+        &mut self,
+        receiver: &dyn Receiver,
+        deadline: Deadline,
+    ) -> Result<Step<Box<Frame>>> {
+        let (mut on_gpu, mut full, mut any_with_room) = (false, None, false);
+        let (count, first) = (self.all.len(), self.turn);
+        for index in (first..count).chain(0..first.min(count)) {
+            let source = &mut self.all[index];
+            self.turn = index + 1;
+            if source.subscriptions.len() == 1 {
+                if source.subscriptions[0].is_empty() {
+                    any_with_room = true;
+                    continue;
+                } else if let Some(frame) = source.subscriptions[0].take_known(receiver) {
+                    return Ok(Step::Done(frame));
+                }
+            }
+            match source.look(self.mode, deadline)? {
+                Readiness::Ready => match source.subscriptions[0].take(receiver, deadline)? {
+                    Some(frame) => {
+                        source.subscriptions[0].consume(frame.seq);
+                        return Ok(Step::Done(Box::new(frame)));
+                    }
+                    None => return Ok(Step::Again { on_gpu: true, until: 0 }),
+                },
+                Readiness::Full { depth, has_frame: true } => {
+                    return Err(too_many(source.name(), depth));
+                }
+                Readiness::Full { depth, .. } => full = Some((index, depth)),
+                Readiness::Busy => (on_gpu, any_with_room) = (true, true),
+                Readiness::Empty => any_with_room = true,
+                Readiness::Closed | Readiness::Died => {}
+            }
+        }
+        if let Some((index, depth)) = full.filter(|_| !any_with_room) {
+            return Err(too_many(self.all[index].name(), depth));
+        }
+        self.check_open().map(|()| Step::again(on_gpu))
+    }
+
+    /// The next frame of every source or, once the window has ended, of those that have one.
+    pub fn gather(
+        &mut self,
+        gathering: &mut Gathering,
+        receiver: &dyn Receiver,
+        deadline: Deadline,
+    ) -> Result<Step<Vec<Frame>>> {
+        let (mut ready, mut on_gpu) = (Vec::new(), false);
+        self.forget_ended();
+        gathering.missing.clear();
+        for (index, source) in self.all.iter_mut().enumerate() {
+            match source.look(self.mode, deadline)? {
+                Readiness::Ready => ready.push(index),
+                Readiness::Full { depth, .. } => return Err(too_many(source.name(), depth)),
+                Readiness::Closed | Readiness::Died => {}
+                look => {
+                    on_gpu |= look == Readiness::Busy;
+                    gathering.missing.push(index);
+                }
+            }
+        }
+        if ready.is_empty() {
+            gathering.ends = None;
+            if gathering.missing.is_empty() {
+                self.check_open()?;
+            }
+            return Ok(Step::again(on_gpu));
+        }
+        if !gathering.missing.is_empty() {
+            let Some(window) = gathering.window else { return Ok(Step::again(on_gpu)) };
+            let end = || now().saturating_add(window).min(deadline.at);
+            let until = *gathering.ends.get_or_insert_with(end);
+            if now() < until {
+                return Ok(Step::Again { on_gpu, until });
+            }
+        }
+        // A source may have a newer frame since it was looked at, before the last one arrived.
+        for &index in ready.iter().filter(|_| self.mode == Mode::Latest) {
+            if self.all[index].look(self.mode, deadline)? != Readiness::Ready {
+                return Ok(Step::Again { on_gpu: true, until: 0 });
+            }
+        }
+        let take = |&index: &usize| self.all[index].subscriptions[0].take(receiver, deadline);
+        let Some(frames) = ready.iter().map(take).collect::<Result<Option<Vec<_>>>>()? else {
+            return Ok(Step::Again { on_gpu: true, until: 0 });
+        };
+        for (&index, frame) in ready.iter().zip(&frames) {
+            self.all[index].subscriptions[0].consume(frame.seq);
+        }
+        Ok(Step::Done(frames))
+    }
+}

@@ -1,0 +1,373 @@
+//! One writer's frames, as a reader takes them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::cached::CachedFrame;
+use super::connection::WriterConnection;
+use super::{Completion, Frame, ReaderOptions};
+use crate::channel::names::WriterId;
+use crate::channel::pages::ReaderBell;
+use crate::cuda::Stream;
+use crate::lease::{Hold, OwnerConnection, Tally, reaper};
+use crate::memory::Part;
+use crate::os::trace::step;
+use crate::os::{Deadline, Fd, prefetch};
+use crate::peer::bad_answer;
+use crate::protocol::MAX_BODY;
+use crate::protocol::fence::Progress;
+use crate::share::{Description, Opening};
+use crate::tensor::Receiver;
+use crate::wire::message::Mode;
+use crate::wire::{Body, EntryId, Few, Label, Manifest, Name, SegmentId};
+use crate::{Error, Kind, Result};
+
+/// Enough for the slots of a usual depth. A search through more would cost what it saves.
+const MAX_KNOWN: usize = 16;
+
+/// How a feed stands.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Readiness {
+    /// `take` has a frame to give.
+    Ready,
+    Empty,
+    /// A frame is there, and waits for GPU work: the writer's on it, or ours on earlier ones. Or
+    /// frames were lost just now, and another look tells what is left.
+    Busy,
+    /// The caller holds as many frames as it may.
+    Full {
+        depth: usize,
+        has_frame: bool,
+    },
+    Closed,
+    Died,
+}
+
+/// A frame that is held, and has not been given out.
+struct Candidate {
+    seq: u64,
+    hold: Arc<Hold>,
+    manifest: Manifest,
+    label: Label,
+    /// It is like a plain frame that was taken before.
+    is_known: bool,
+}
+
+impl Candidate {
+    fn progress(&self) -> Progress {
+        self.hold.owner.fences.progress_of_all(self.manifest.devices.iter().filter_map(|d| d.fence))
+    }
+}
+
+pub struct Subscription {
+    pub name: Arc<Name>,
+    epoch: u64,
+    options: ReaderOptions,
+    owner: Arc<OwnerConnection>,
+    connection: Arc<WriterConnection>,
+    /// No earlier frame will be given out.
+    next: u64,
+    /// The frame after the last one that was.
+    expected: u64,
+    candidate: Option<Candidate>,
+    /// The next frame, once this reader has enqueued a copy of it that it must wait for.
+    copied: Option<Frame>,
+    /// The latest plain frames that were new, the oldest first.
+    known: VecDeque<CachedFrame>,
+    tally: Tally,
+    /// Those that the last frame was opened on.
+    streams: Few<Stream>,
+    /// A frame was lost to the writer's end, or to a fault of its GPU work.
+    failed: bool,
+}
+
+impl Subscription {
+    /// `None` if that writer has closed or died.
+    pub fn join(
+        (name, epoch): (Name, u64),
+        writer: WriterId,
+        options: ReaderOptions,
+        alarm: (&Arc<ReaderBell>, &Fd),
+        deadline: Deadline,
+    ) -> Result<Option<Self>> {
+        let join = |owner| {
+            Ok(WriterConnection::join(writer, options.mode, alarm, deadline)?.map(|j| (owner, j)))
+        };
+        let (owner, (connection, next)) =
+            match OwnerConnection::to(writer.0, deadline).and_then(join) {
+                Ok(Some(joined)) => joined,
+                Err(error) if error.kind != Kind::NotFound => {
+                    return Err(error.and(format_args!("It is the writer of {name}.")));
+                }
+                _ => return Ok(None),
+            };
+        let (name, (candidate, tally, streams, failed)) = (Arc::new(name), Default::default());
+        let expected = next;
+        Ok(Some(Self {
+            name,
+            epoch,
+            options,
+            owner,
+            connection,
+            next,
+            expected,
+            candidate,
+            copied: None,
+            known: VecDeque::new(),
+            tally,
+            streams,
+            failed,
+        }))
+    }
+
+    pub fn has_frames(&self) -> bool {
+        self.candidate.is_some() || self.next < self.connection.page.ring().head().sent
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.failed || self.connection.has_hung_up() || self.connection.page.ring().head().closed
+    }
+
+    /// Ends the leases of released frames whose streams have passed.
+    pub fn reap(&self) {
+        if self.tally.used() > self.tally.held() {
+            reaper::reap_now(&self.streams);
+        }
+    }
+
+    /// Lets go of a frame that was not given out, unless the next call must go on waiting for it.
+    pub fn rest(&mut self) {
+        if !self.options.finishes() {
+            self.candidate = None;
+        }
+        // The next call may come on another stream.
+        let views = self.copied.iter().flat_map(|frame| &frame.data.views);
+        views.for_each(|view| view.lease.forget_streams());
+    }
+
+    pub fn look(&mut self, deadline: Deadline) -> Result<Readiness> {
+        if let Some(frame) = &self.copied {
+            return Ok(if frame.completion.is_copied()? {
+                Readiness::Ready
+            } else {
+                Readiness::Busy
+            });
+        }
+        // The end is read first: no frame follows it.
+        let (ended, depth) = (self.has_ended(), self.connection.page.depth());
+        let has_frame = self.has_frames();
+        if ended && !has_frame {
+            let closed = self.connection.page.ring().head().closed && !self.failed;
+            return Ok(if closed { Readiness::Closed } else { Readiness::Died });
+        } else if self.tally.held() >= depth {
+            return Ok(Readiness::Full { depth, has_frame });
+        } else if !has_frame {
+            return Ok(Readiness::Empty);
+        }
+        if self.tally.used() >= depth {
+            self.reap();
+            if self.tally.used() >= depth {
+                return Ok(Readiness::Busy);
+            }
+        }
+        for _ in 0..depth {
+            self.choose(deadline)?;
+            let Some(candidate) = &self.candidate else { break };
+            match candidate.progress() {
+                Progress::Pending if self.options.finishes() => break,
+                Progress::Failed => self.lose(candidate.seq),
+                _ => return Ok(Readiness::Ready),
+            }
+        }
+        Ok(Readiness::Busy)
+    }
+
+    /// Makes the right frame the candidate, if there is one.
+    fn choose(&mut self, deadline: Deadline) -> Result<()> {
+        let (ring, newest) = (self.connection.page.ring(), self.options.mode == Mode::Latest);
+        if let Some(candidate) = &self.candidate {
+            let sent = ring.head().sent;
+            let (oldest, wanted) = (ring.oldest(sent), ring.wanted(sent, newest));
+            if candidate.seq >= wanted {
+                return Ok(());
+            }
+            if self.options.finishes() {
+                // A writer may always be ahead of its GPU, so give way only to a finished frame.
+                if candidate.progress() != Progress::Pending {
+                    let finished = |seq| {
+                        let better = self.hold(ring.entry(seq)?, seq, deadline)?.ok()?;
+                        (better.progress() == Progress::Finished).then_some(better)
+                    };
+                    if let Some(better) =
+                        (oldest.max(candidate.seq + 1)..=wanted).rev().find_map(finished)
+                    {
+                        (self.next, self.candidate) = (better.seq, Some(better));
+                    }
+                }
+                return Ok(());
+            }
+        }
+        let mut next = self.next;
+        let found = ring.find(&mut next, newest, |entry| self.hold(entry, 0, deadline));
+        (self.next, self.candidate) = (next, None);
+        match found {
+            Some(Ok(candidate)) => self.candidate = Some(Candidate { seq: next, ..candidate }),
+            Some(Err(error)) => self.refuse(next, error)?,
+            None => self.pass(next),
+        }
+        Ok(())
+    }
+
+    fn raise(&self, entry: u64) -> Result<Hold> {
+        let (owner, index, generation) = (self.owner.id, (entry >> 32) as u32, entry as u32);
+        Hold::raise(Arc::clone(&self.owner), EntryId { owner, index, generation })
+    }
+
+    /// Whether `look` would say `Empty`. It is all that a spinning reader does between frames.
+    pub fn is_empty(&self) -> bool {
+        let ring = self.connection.page.ring();
+        // So that the next cell comes along with the head, and not after it.
+        std::hint::black_box(ring.entry(self.next));
+        let has_room = self.copied.is_none() && self.tally.held() < ring.cells.len();
+        has_room && !self.has_ended() && !self.has_frames()
+    }
+
+    /// Takes and consumes the next frame, if that is like a plain one that was taken before.
+    /// Anything else, an error too, is left for `look` and `take`.
+    #[inline]
+    pub fn take_known(&mut self, receiver: &dyn Receiver) -> Option<Box<Frame>> {
+        let ring = self.connection.page.ring();
+        let (sent, is_begun) =
+            (ring.head().sent, self.candidate.is_some() || self.copied.is_some());
+        let has_room = self.tally.used() < ring.cells.len();
+        if self.known.is_empty() || is_begun || self.next >= sent || !has_room {
+            return None;
+        }
+        prefetch::to_write(self.connection.seat());
+        let seq = if self.options.mode == Mode::Latest { sent - 1 } else { self.next };
+        let (hold, mut buffer) = (self.raise(ring.entry(seq)?).ok()?, [0; MAX_BODY]);
+        let body = hold.copy_frame(&mut buffer).ok()??;
+        step("copy and check the entry");
+        let (known, (fence, label)) = self.known.iter().find_map(|k| Some((k, k.read(body)?)))?;
+        let Label { timestamp_ns, meta } = Label::decode(label)?;
+        step("match the manifest, and read the label");
+        let data = known.open((hold, fence), self.options.finishes(), &self.tally, receiver)?;
+        let (lease, dropped) = (&data.views[0].lease, seq - self.expected);
+        if known.place.gpu().is_some() {
+            self.streams = lease.streams().into_iter().collect();
+        }
+        self.consume(seq);
+        step("move the cursor");
+        let (source, fences, copies) = (Arc::clone(&self.name), lease.kept.fences.clone(), vec![]);
+        let completion = Completion { source, fences, copies };
+        let epoch = self.epoch;
+        Some(Box::new(Frame { data, meta, seq, timestamp_ns, dropped, epoch, completion }))
+    }
+
+    fn remember(&mut self, known: CachedFrame) {
+        self.known.drain(..self.known.len().saturating_sub(MAX_KNOWN - 1));
+        self.known.push_back(known);
+    }
+
+    /// `None` if the entry has been closed.
+    fn hold(&self, entry: u64, seq: u64, deadline: Deadline) -> Option<Result<Candidate>> {
+        let attempt = || {
+            let hold = self.raise(entry)?;
+            let mut buffer = [0; MAX_BODY];
+            let Some(body) = hold.copy_frame(&mut buffer)? else { return Ok(None) };
+            let is_known = self.known.iter().any(|known| known.read(body).is_some());
+            let Description { manifest, label, segment } =
+                Description::read(Body::decode(body)?, &|id| self.fetch(id, deadline))?;
+            segment.inspect(|segment| self.connection.keep_mapped(segment));
+            let label = label.ok_or_else(bad_answer)?;
+            Ok(Some(Candidate { seq, hold: Arc::new(hold), manifest, label, is_known }))
+        };
+        attempt().transpose()
+    }
+
+    fn fetch(&self, id: SegmentId, deadline: Deadline) -> Result<Vec<Part>> {
+        match (id.owner == self.owner.id).then(|| self.connection.take_part(id.serial)).flatten() {
+            Some(part) => Ok(vec![part]),
+            None => self.owner.fetch_parts(id, deadline),
+        }
+    }
+
+    /// Opens the frame that `look` found, without consuming it. `None` calls for another look.
+    pub fn take(&mut self, receiver: &dyn Receiver, deadline: Deadline) -> Result<Option<Frame>> {
+        if let Some(frame) = &self.copied {
+            for view in &frame.data.views {
+                view.place
+                    .gpu()
+                    .map(|gpu| receiver.stream(gpu))
+                    .transpose()?
+                    .inspect(|&stream| view.lease.use_on(stream));
+            }
+            return Ok(Some(frame.again()));
+        }
+        let Candidate { seq, hold, mut manifest, label, is_known } =
+            self.candidate.take().expect("it is ready");
+        let stays = |known: &CachedFrame| self.options.device.is_none_or(|to| to == known.place);
+        let known = (!is_known).then(|| CachedFrame::new(&manifest, &hold)).flatten().filter(stays);
+        manifest.inherited.retain(|&mut (owner, fence)| !self.connection.has_passed(owner, fence));
+        let opening = match Opening::check(manifest, self.options.device, receiver) {
+            Ok(opening) => opening,
+            Err(error) => return Err(self.skip(seq, error)),
+        };
+        let (fetch, tally) = (|id| self.fetch(id, deadline), Some(self.tally.clone()));
+        let (data, lease) = match opening.finish(&hold, &fetch, deadline, tally, || Ok(())) {
+            Ok(opened) => opened,
+            Err(error) => return self.refuse(seq, error).map(|()| None),
+        };
+        lease.kept.segments.iter().for_each(|segment| self.connection.keep_mapped(segment));
+        known.into_iter().for_each(|known| self.remember(known));
+        self.streams = lease.streams().into_iter().collect();
+        let (fences, copies) = (lease.kept.fences.clone(), lease.copies.clone());
+        let completion = Completion { source: Arc::clone(&self.name), fences, copies };
+        let (Label { timestamp_ns, meta }, dropped) = (label, seq - self.expected);
+        let frame = Frame { data, meta, seq, timestamp_ns, dropped, epoch: self.epoch, completion };
+        if self.options.finishes() && !lease.copies.is_empty() {
+            self.copied = Some(frame);
+            return Ok(None);
+        }
+        Ok(Some(frame))
+    }
+
+    pub fn consume(&mut self, seq: u64) {
+        self.expected = seq + 1;
+        let received = &self.connection.seat().received;
+        received.store(received.load(Relaxed).wrapping_add(1), Relaxed);
+        self.pass(seq + 1);
+    }
+
+    fn pass(&mut self, next: u64) {
+        (self.next, self.copied) = (next, None);
+        self.connection.seat().advance(next);
+        if self.options.mode == Mode::All {
+            self.connection.page.bell().ring(|| ());
+        }
+        self.connection.leave_if_drained();
+    }
+
+    fn lose(&mut self, seq: u64) {
+        (self.candidate, self.failed) = (None, true);
+        self.pass(seq + 1);
+    }
+
+    fn skip(&mut self, seq: u64, error: Error) -> Error {
+        self.pass(seq + 1);
+        error.and(format_args!("Frame {seq} of {} is skipped.", self.name))
+    }
+
+    /// Decides what an error means for a frame. One that another try may open is kept.
+    fn refuse(&mut self, seq: u64, error: Error) -> Result<()> {
+        match error.kind {
+            Kind::NotFound => self.lose(seq),
+            // The death may be that of an earlier writer, whose frame this one passed on.
+            Kind::PeerDied => self.pass(seq + 1),
+            Kind::Protocol => return Err(self.skip(seq, error)),
+            _ => return Err(error),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,87 @@
+//! The blocks that a writer puts frames into. They are made on demand, and given up when spare.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::cuda::Place;
+use crate::memory::{PoolBlock, Segment};
+use crate::os::deadline::now;
+use crate::peer::report::MemoryUse;
+
+/// A slot that no frame has needed for this many nanoseconds is spare.
+const SPARE_AFTER: u64 = 1_000_000_000;
+/// No slot is so small that using part of it counts as waste.
+const SMALL: usize = 1 << 20;
+
+struct Slot {
+    /// It is free while this is the only reference.
+    block: Arc<PoolBlock>,
+    /// The time and the turn at which a frame last filled a good part of it.
+    needed: (u64, u64),
+}
+
+impl Slot {
+    fn is_free(&mut self) -> bool {
+        Arc::strong_count(&self.block) == 1 && Arc::get_mut(&mut self.block).is_some()
+    }
+}
+
+#[derive(Default)]
+pub struct SlotSet {
+    slots: Vec<Slot>,
+    turn: u64,
+    /// It rises when the set changes.
+    pub version: u64,
+}
+
+impl SlotSet {
+    /// The smallest free slot that is large enough, and of equals the one needed last.
+    pub fn take(&mut self, place: Place, size: usize) -> Option<Arc<PoolBlock>> {
+        self.turn += 1;
+        let (now, turn, before) = (now(), self.turn, self.slots.len());
+        let fits =
+            |slot: &&mut Slot| slot.block.segment.place == place && slot.block.size() >= size;
+        let free = self.slots.iter_mut().filter(fits).filter_map(|s| s.is_free().then_some(s));
+        let best = free.min_by_key(|slot| (slot.block.size(), u64::MAX - slot.needed.1));
+        let taken = best.map(|slot| {
+            if slot.block.size() <= SMALL.max(size.saturating_mul(3)) {
+                slot.needed = (now, turn);
+            } else if now - slot.needed.0 > SPARE_AFTER {
+                return None;
+            }
+            Some(Arc::clone(&slot.block))
+        });
+        // Turns count as well, since a slow writer needs each of its slots only now and then.
+        let spare =
+            |(time, then): (u64, u64)| now - time > SPARE_AFTER && turn - then > 2 * before as u64;
+        self.slots.retain_mut(|slot| !(spare(slot.needed) && slot.is_free()));
+        self.version += u64::from(self.slots.len() != before);
+        taken.flatten()
+    }
+
+    /// Gives up a free slot that `take` passed over, and returns the size for a new one. Where
+    /// frames grow, that leaves room for more growth.
+    pub fn make_way(&mut self, place: Place, size: usize) -> usize {
+        let passed_over = |slot: &mut Slot| slot.block.segment.place == place && slot.is_free();
+        let Some(index) = self.slots.iter_mut().position(passed_over) else { return size };
+        let old = self.slots.swap_remove(index).block.size();
+        self.version += 1;
+        if old < size { size.max(old + old / 4) } else { size }
+    }
+
+    pub fn add(&mut self, block: &Arc<PoolBlock>) {
+        self.slots.push(Slot { block: Arc::clone(block), needed: (now(), self.turn) });
+        self.version += 1;
+    }
+
+    pub fn memory(&self) -> MemoryUse {
+        let mut memory = MemoryUse::default();
+        self.slots.iter().for_each(|s| memory.add_at(s.block.segment.place, s.block.size()));
+        memory
+    }
+
+    /// By serial number. Small slots share a segment.
+    pub fn segments(&self) -> BTreeMap<u64, &Segment> {
+        self.slots.iter().map(|slot| (slot.block.segment.id.serial, &*slot.block.segment)).collect()
+    }
+}

@@ -1,0 +1,325 @@
+//! A channel as its writer keeps it: the frames in the ring, the slots and the readers.
+//!
+//! The service thread takes the lock, so it is never held across a CUDA call or a wait for the GIL.
+
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use smallvec::SmallVec;
+
+use super::pace::Pace;
+use super::slots::SlotSet;
+use super::subscriber::{Connection, SentSlots, Subscriber};
+use crate::channel::pages::{ReaderBell, RingPage, SEATS};
+use crate::channel::upstream::Upstream;
+use crate::cuda::{Place, Stream};
+use crate::lease::{PeerFence, reaper};
+use crate::memory::PoolBlock;
+use crate::os::deadline::now;
+use crate::os::socket::Socket;
+use crate::os::trace::step;
+use crate::os::{Fd, Mutex, debug};
+use crate::owner::Owner;
+use crate::peer::report::ChannelReport;
+use crate::peer::{ChannelHandler, JoinRequest, Service};
+use crate::protocol::fence::Progress;
+use crate::share::{Slots, describe};
+use crate::tensor::allocate;
+use crate::wire::message::{self, Mode, Reply};
+use crate::wire::{EntryId, Name, PeerId};
+use crate::{Error, Result};
+
+#[derive(Default)]
+struct Guarded {
+    sent: u64,
+    pace: Pace,
+    /// Frames that have room in the ring and are being filled, and how many of those are loans.
+    reserved: u64,
+    loans: usize,
+    closed: bool,
+    /// The entries that are open, the latest frame's last.
+    frames: VecDeque<EntryId>,
+    /// Frames whose GPU work has not been seen to finish, in order.
+    unfinished: VecDeque<(u64, EntryId)>,
+    /// Closed entries that a reader may still hold.
+    leaving: SmallVec<[EntryId; 8]>,
+    subscribers: Vec<Subscriber>,
+    slots: SlotSet,
+    staging: SlotSet,
+    upstream: Upstream<Arc<Fd>>,
+}
+
+/// Why there is no room for a frame.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Obstacle {
+    Gpu,
+    Reader,
+    Threads,
+}
+
+pub struct WriterState {
+    pub name: Arc<Name>,
+    pub device: Option<Place>,
+    pub page: RingPage,
+    file: Fd,
+    owner: &'static Owner,
+    state: Mutex<Guarded>,
+}
+
+impl WriterState {
+    pub fn new(name: Name, depth: u32, device: Option<Place>) -> Result<Self> {
+        let (owner, (page, file)) = (Owner::get()?, RingPage::create(depth)?);
+        Ok(Self { name: Arc::new(name), device, page, file, owner, state: Mutex::default() })
+    }
+
+    fn closed(&self) -> Error {
+        error!(Closed, "the writer of {} is closed. Make a new Writer to send more.", self.name)
+    }
+
+    pub fn readers(&self) -> Result<usize> {
+        let state = self.state.lock();
+        if state.closed { Err(self.closed()) } else { Ok(state.subscribers.len()) }
+    }
+
+    /// Frees the frames that no one needs, and what finished copies read from. Returns whether
+    /// every frame is finished.
+    pub fn tidy(&self) -> bool {
+        let mut state = self.state.lock();
+        let (mut leaving, mut finished) =
+            (std::mem::take(&mut state.leaving), SmallVec::<[_; 8]>::new());
+        while let Some(&(_, entry)) = state.unfinished.front()
+            && !self.owner.standing(entry).is_ok_and(|now| now.progress == Progress::Pending)
+        {
+            finished.extend(state.unfinished.pop_front());
+        }
+        let all_finished = state.unfinished.is_empty();
+        drop(state);
+        finished.into_iter().for_each(|(_, entry)| _ = self.owner.release(entry));
+        leaving.retain(|entry| !self.owner.release(*entry));
+        if !leaving.is_empty() {
+            self.state.lock().leaving.extend(leaving);
+        }
+        self.owner.sweep_a_little();
+        all_finished
+    }
+
+    /// Takes room for one frame, which `publish` or `cancel` gives back. There is room once the
+    /// frame that it will push out is finished, and every reader of all frames is past that one.
+    pub fn reserve(&self, is_loan: bool) -> Result<Result<(), Obstacle>> {
+        self.tidy();
+        let (mut state, depth) = (self.state.lock(), self.page.depth());
+        if state.closed {
+            return Err(self.closed());
+        }
+        if state.loans == depth {
+            bail!(
+                TooManyHeld,
+                "the writer of {} has {depth} loans open, which is its depth. End one first, or \
+                 give the Writer a higher depth.",
+                self.name
+            );
+        }
+        if let Some(last) = (state.sent + state.reserved).checked_sub(depth as u64) {
+            let behind = |reader: &Subscriber| {
+                reader.mode == Mode::All && self.page.seat(reader.seat).cursor() <= last
+            };
+            if last >= state.sent {
+                return Ok(Err(Obstacle::Threads));
+            } else if state.subscribers.iter().any(behind) {
+                return Ok(Err(Obstacle::Reader));
+            } else if state.unfinished.front().is_some_and(|&(seq, _)| seq <= last) {
+                return Ok(Err(Obstacle::Gpu));
+            }
+        }
+        state.reserved += 1;
+        state.loans += usize::from(is_loan);
+        Ok(Ok(()))
+    }
+
+    pub fn cancel(&self, is_loan: bool) {
+        let mut state = self.state.lock();
+        state.reserved -= 1;
+        state.loans -= usize::from(is_loan);
+        self.page.bell().ring(|| ());
+    }
+
+    /// Puts an entry into the ring, and returns its frame's number.
+    pub fn publish(&self, entry: EntryId, is_loan: bool) -> Result<u64> {
+        let state = &mut *self.state.lock();
+        let others_may_wait = state.reserved == self.page.depth() as u64;
+        state.reserved -= 1;
+        state.loans -= usize::from(is_loan);
+        if state.closed {
+            self.owner.close(entry);
+            return Err(self.closed());
+        }
+        let seq = state.sent;
+        state.subscribers.iter_mut().for_each(|s| s.tell(&state.slots, &self.page, false));
+        step("lock the ring");
+        self.page.ring().publish(seq, u64::from(entry.index) << 32 | u64::from(entry.generation));
+        state.subscribers.iter().for_each(|reader| reader.alarm.ring());
+        state.sent += 1;
+        state.pace.note(now(), seq);
+        state.frames.push_back(entry);
+        state.unfinished.push_back((seq, entry));
+        self.close_frames(state, self.page.depth());
+        if others_may_wait {
+            self.page.bell().ring(|| ());
+        }
+        Ok(seq)
+    }
+
+    fn close_frames(&self, state: &mut Guarded, keep: usize) {
+        for entry in state.frames.drain(..state.frames.len().saturating_sub(keep)) {
+            self.owner.close(entry);
+            state.leaving.push(entry);
+        }
+    }
+
+    /// Tells the readers that no frame will follow.
+    pub fn close(&self) {
+        let state = &mut *self.state.lock();
+        if std::mem::replace(&mut state.closed, true) {
+            return;
+        }
+        state.subscribers.iter_mut().for_each(|s| s.tell(&state.slots, &self.page, true));
+        self.page.ring().close(state.sent);
+        state.subscribers.iter().for_each(|reader| reader.alarm.ring());
+        (state.slots, state.staging) = Default::default();
+        self.wind_down(state);
+        self.page.bell().ring(|| ());
+    }
+
+    /// Once closed, it keeps only the readers that have frames left to read, and only those frames.
+    fn wind_down(&self, state: &mut Guarded) {
+        let left = |reader: &Subscriber| {
+            state.sent.saturating_sub(self.page.seat(reader.seat).cursor()) as usize
+        };
+        state.subscribers.retain(|reader| left(reader) > 0);
+        let keep = state.subscribers.iter().map(left).max();
+        self.close_frames(state, keep.unwrap_or(0));
+    }
+
+    pub fn dismiss(&self, connection: &Arc<Connection>) {
+        let state = &mut *self.state.lock();
+        state.subscribers.retain(|reader| !Arc::ptr_eq(&reader.connection, connection));
+        if state.closed {
+            self.wind_down(state);
+        }
+        self.page.bell().ring(|| ());
+    }
+
+    fn enrol(
+        &self,
+        connection: &Arc<Connection>,
+        visit: (u32, Mode, Option<PeerId>, Vec<Fd>),
+    ) -> Result<Option<Reply>> {
+        let (number, mode, id, files) = visit;
+        let mut files = files.into_iter();
+        let (Some(bell), Some(poke)) = (files.next(), files.next()) else {
+            bail!(Resource, "the writer is out of file descriptors. Raise its `ulimit -n`.");
+        };
+        let alarm = ReaderBell::open(&bell, Socket::from_peer(poke))?;
+        let state = &mut *self.state.lock();
+        if state.closed {
+            return Ok(Some(Reply::Gone));
+        }
+        let taken = |seat: &usize| state.subscribers.iter().any(|reader| reader.seat == *seat);
+        let Some(seat) = (0..SEATS).find(|seat| !taken(seat)) else {
+            bail!(Resource, "the channel has {SEATS} readers, which is the limit.");
+        };
+        // Frames that are being filled have not waited for this reader.
+        let oldest = self.page.ring().oldest(state.sent + state.reserved);
+        let first = if mode == Mode::Latest { state.sent.saturating_sub(1) } else { oldest };
+        self.page.seat(seat).advance(first);
+        self.page.seat(seat).heard.store(0, Relaxed);
+        self.page.seat(seat).received.store(0, Relaxed);
+        Service::get()?.watch(connection)?;
+        let joined = Reply::Joined { depth: self.page.depth() as u32, seat: seat as u32, first };
+        if connection.socket.send(&message::encode(number, &joined), &[self.file.as_fd()]).is_ok() {
+            let (connection, told) = (Arc::clone(connection), SentSlots::default());
+            let mut reader = Subscriber { connection, mode, id, seat, first, alarm, told };
+            reader.tell(&state.slots, &self.page, false);
+            state.upstream.iter().for_each(|(owner, file)| reader.introduce(*owner, file));
+            state.subscribers.push(reader);
+            self.page.bell().ring(|| ());
+        }
+        Ok(None)
+    }
+
+    fn block(
+        &self,
+        set: fn(&mut Guarded) -> &mut SlotSet,
+        (place, size, stream): (Place, usize, Option<Stream>),
+    ) -> Result<Arc<PoolBlock>> {
+        let take = || set(&mut self.state.lock()).take(place, size);
+        let reclaimed = || {
+            reaper::reap_now(stream.as_slice());
+            self.tidy();
+            take()
+        };
+        if let Some(block) = take().or_else(reclaimed) {
+            return Ok(block);
+        }
+        let roomy = set(&mut self.state.lock()).make_way(place, size);
+        let block = allocate(place, roomy).or_else(|error| match roomy > size {
+            true => allocate(place, size),
+            false => Err(error),
+        })?;
+        debug!(
+            "{} gets a slot of {} bytes by {}",
+            self.name,
+            block.size(),
+            describe(&block.segment.route)
+        );
+        let state = &mut *self.state.lock();
+        if !state.closed {
+            set(state).add(&block);
+            state.subscribers.iter_mut().for_each(|s| s.tell(&state.slots, &self.page, false));
+        }
+        Ok(block)
+    }
+}
+
+impl Slots for WriterState {
+    fn slot(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<PoolBlock>> {
+        self.block(|state| &mut state.slots, (place, size, stream))
+    }
+
+    fn staging(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<PoolBlock>> {
+        self.block(|state| &mut state.staging, (place, size, stream))
+    }
+
+    fn inherit(&self, PeerFence { owner, page, .. }: &PeerFence) {
+        let state = &mut *self.state.lock();
+        if state.upstream.add(*owner, Arc::clone(&page.file)) {
+            state.subscribers.iter().for_each(|reader| reader.introduce(*owner, &page.file));
+        }
+    }
+}
+
+impl ChannelHandler for WriterState {
+    fn describe(&self) -> ChannelReport {
+        let state = self.state.lock();
+        ChannelReport {
+            name: self.name.as_str().into(),
+            depth: self.page.depth() as u32,
+            closed: state.closed,
+            sent: state.sent,
+            frames_per_second: state.pace.per_second(now()),
+            slots: state.slots.memory(),
+            readers: state.subscribers.iter().map(|s| s.describe(&self.page, state.sent)).collect(),
+        }
+    }
+
+    fn admit(self: Arc<Self>, JoinRequest { socket, number, mode, reader, files }: JoinRequest) {
+        let connection = Arc::new(Connection { socket, writer: Arc::clone(&self) });
+        let refusal = self.enrol(&connection, (number, mode, reader, files));
+        if let Some(reply) = refusal.unwrap_or_else(|why| Some(Reply::Refused { why: why.message }))
+        {
+            let _ = connection.socket.send(&message::encode(number, &reply), &[]);
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Plain frames: one tensor, alone in a slot. Those of one slot mostly differ in their fences and
+//! labels alone. So each end does the rest ahead, off the way between the two. This is the
+//! writer's half.
+
+use std::sync::Arc;
+
+use crate::Result;
+use crate::cuda::Stream;
+use crate::lease::reaper;
+use crate::os::trace::step;
+use crate::owner::{Export, Owner};
+use crate::protocol::MAX_BODY;
+use crate::tensor::{Claim, View};
+use crate::wire::{
+    Body, EntryId, GpuRef, Label, Layout, Manifest, Name, SegmentRef, StorageRef, Tree,
+};
+
+/// A frame's encoded body up to its label, with no fence.
+pub struct BodyPrefix {
+    pub bytes: Vec<u8>,
+    /// For a GPU, the one byte that says that there is no fence.
+    pub fence_at: Option<usize>,
+}
+
+impl BodyPrefix {
+    /// The manifest has one device at most, and no fence.
+    pub fn of(manifest: &Manifest) -> Self {
+        // The devices come first in a manifest, and the fence last in a device.
+        let head = Body::Frame(&manifest.devices, ());
+        let size = |_| postcard::to_slice(&head, &mut [0; 32]).expect("it has room").len();
+        let fence_at = manifest.devices.first().map(size).map(|size| size - 1);
+        Self { bytes: manifest.frame_before_label(), fence_at }
+    }
+}
+
+/// The writer's entry for a lent slot, all but its fence and its label.
+pub struct FrameTemplate {
+    export: Export,
+    start: BodyPrefix,
+}
+
+impl FrameTemplate {
+    /// `None` unless the frame will be plain.
+    pub fn new(channel: &Arc<Name>, layout: &Layout, view: &View) -> Option<Self> {
+        let Some((segment, Claim::Block(block))) = &view.backing else { return None };
+        let (offset, size) = (block.offset as u64, view.range.len() as u64);
+        layout.check(size).ok().filter(|()| size > 0)?;
+        let (id, route, gpu) = (segment.id, segment.route.clone(), view.place.gpu());
+        let device = gpu.map(|_| 0);
+        let manifest = Manifest {
+            devices: gpu.map(|gpu| GpuRef { uuid: gpu.uuid, fence: None }).into_iter().collect(),
+            segments: [SegmentRef { id, route, readonly: false }].into(),
+            storages: [StorageRef { device, segment: Some(0), origin: None, offset, size }].into(),
+            tree: Tree::of(layout.clone()),
+            ..Manifest::default()
+        };
+        Owner::existing()?.prefetch_for_frame();
+        let mut export = Export::of_frame(channel);
+        export.memory.add_at(view.place, view.range.len());
+        export.kept.blocks.push(Arc::clone(block));
+        export.kept.segments.push(Arc::clone(segment));
+        Some(Self { export, start: BodyPrefix::of(&manifest) })
+    }
+
+    /// Opens the entry behind the work of a GPU slot's stream, unless it is too long for one.
+    pub fn open(&mut self, label: &Label, stream: Option<Stream>) -> Result<Option<EntryId>> {
+        let (owner, body) = (Owner::get()?, &mut self.start.bytes);
+        label.append_to(body);
+        step("make the label");
+        if let Some((stream, at)) = stream.zip(self.start.fence_at)
+            && let fence @ Some(_) = owner.fences.signal_unless_idle(stream)?
+        {
+            self.export.fences.extend(fence);
+            let mut room = [0; 16];
+            let encoded = postcard::to_slice(&fence, &mut room).expect("it has room");
+            body.splice(at..=at, encoded.iter().copied());
+            // The reaper fails the fence if its context faults.
+            reaper::tidy_soon();
+        }
+        let fits = body.len() <= MAX_BODY;
+        let entry = fits.then(|| Ok(owner.insert(&mut self.export, body)?.entry)).transpose();
+        step("store the entry");
+        entry
+    }
+}

@@ -1,0 +1,233 @@
+//! The sending end of a channel.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, MutexGuard};
+use std::time::Duration;
+
+use super::state::{Obstacle, WriterState};
+use super::template::FrameTemplate;
+use crate::Result;
+use crate::channel::names;
+use crate::channel::pages::DEPTHS;
+use crate::channel::waiting::{Step, wait};
+use crate::cuda::Place;
+use crate::lease::reaper;
+use crate::os::deadline::now;
+use crate::os::{Deadline, Mutex, PerProcess, exit};
+use crate::peer::Service;
+use crate::share::{self, Framing, Slots};
+use crate::tensor::{self, LocalValue, Opened, PickStream, Receiver, Storage, ViewHandle};
+use crate::wire::{EntryId, Label, Layout, Meta, Name};
+
+pub const DEFAULT_DEPTH: i64 = 4;
+/// How long a writer looks for room before it sleeps.
+const SPIN: Duration = Duration::from_micros(20);
+
+/// The open writers. The lock also keeps changes to their links from overlapping.
+fn open_writers() -> MutexGuard<'static, BTreeMap<Name, Writer>> {
+    static OPEN: PerProcess<Mutex<BTreeMap<Name, Writer>>> = PerProcess::new();
+    OPEN.get_or(Mutex::default).lock()
+}
+
+/// A process that ends normally has closed its channels, and has not died in the middle of them.
+fn close_all() {
+    let (writers, deadline): (Vec<_>, _) =
+        (open_writers().values().cloned().collect(), exit::deadline());
+    writers.iter().for_each(|writer| _ = writer.close(deadline));
+}
+
+/// It stays open until `close`, or until the process ends.
+#[derive(Clone)]
+pub struct Writer(Arc<WriterState>);
+
+/// Room in the ring for one frame.
+struct Room {
+    writer: Option<Arc<WriterState>>,
+    is_loan: bool,
+}
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        self.writer.take().inspect(|writer| writer.cancel(self.is_loan));
+    }
+}
+
+impl Room {
+    fn fill(self, value: LocalValue, label: Label, streams: PickStream) -> Result<u64> {
+        let writer = self.writer.as_ref().expect("nothing is published yet");
+        let (channel, destination) = (&writer.name, writer.device);
+        let framing = Framing { channel, label, destination, lent: self.is_loan, slots: &**writer };
+        let entry = share::share_frame(value, framing, streams)?;
+        self.publish(entry)
+    }
+
+    fn publish(mut self, entry: EntryId) -> Result<u64> {
+        self.writer.take().expect("only this and `drop` take it").publish(entry, self.is_loan)
+    }
+}
+
+fn label(meta: Meta, timestamp_ns: Option<i64>) -> Result<Label> {
+    Label::new(timestamp_ns.unwrap_or_else(|| now() as i64), meta)
+}
+
+impl Writer {
+    /// `device` is where frames go. With `None` each tensor stays on its own.
+    pub fn open(name: Name, depth: i64, device: Option<Place>) -> Result<Self> {
+        let Some(depth) = u32::try_from(depth).ok().filter(|depth| DEPTHS.contains(depth)) else {
+            bail!(InvalidArgument, "depth must be from 2 to {}, not {depth}", DEPTHS.end());
+        };
+        let writer = Arc::new(WriterState::new(name.clone(), depth, device)?);
+        static HOOKED: PerProcess<()> = PerProcess::new();
+        HOOKED.get_or(|| exit::flush_at_exit(close_all));
+        let door = Service::get()?.open_door(Arc::downgrade(&writer) as _);
+        let mut open = open_writers();
+        names::claim(&name, door)?;
+        open.insert(name, Self(Arc::clone(&writer)));
+        drop(open);
+        // A follower that cannot be reached is a late reader, no worse.
+        let _ = names::knock();
+        Ok(Self(writer))
+    }
+
+    /// This process's open writer of that name.
+    pub fn find(name: &Name) -> Option<Self> {
+        open_writers().get(name).cloned()
+    }
+
+    pub fn name(&self) -> &Name {
+        &self.0.name
+    }
+
+    pub fn depth(&self) -> usize {
+        self.0.page.depth()
+    }
+
+    pub fn device(&self) -> Option<Place> {
+        self.0.device
+    }
+
+    fn room(&self, is_loan: bool, timeout: Option<f64>) -> Result<Room> {
+        let (deadline, mut obstacle) = (Deadline::seconds("timeout", timeout)?, Obstacle::Threads);
+        let attempt = || {
+            Ok(self.0.reserve(is_loan)?.map_or_else(
+                |found| {
+                    obstacle = found;
+                    Step::again(found == Obstacle::Gpu)
+                },
+                Step::Done,
+            ))
+        };
+        if wait(self.0.page.bell(), deadline, SPIN, attempt)?.is_none() {
+            let (name, depth) = (self.name(), self.depth());
+            let why = match obstacle {
+                Obstacle::Reader => format!(
+                    "a reader in mode \"all\" is {depth} frames behind. Give it mode \"queue\" or \
+                     \"latest\" if it may drop frames"
+                ),
+                Obstacle::Gpu => format!("the GPU has yet to finish {depth} earlier frames"),
+                Obstacle::Threads => format!("other threads are filling {depth} frames"),
+            };
+            bail!(Timeout, "{name} had no room in time: {why}. Nothing was sent.");
+        }
+        Ok(Room { writer: Some(Arc::clone(&self.0)), is_loan })
+    }
+
+    /// Copies the value into a slot, and returns the frame's number.
+    pub fn send(
+        &self,
+        value: LocalValue,
+        meta: Meta,
+        timestamp_ns: Option<i64>,
+        timeout: Option<f64>,
+        streams: PickStream,
+    ) -> Result<u64> {
+        let label = label(meta, timestamp_ns)?;
+        self.room(false, timeout)?.fill(value, label, streams)
+    }
+
+    /// A slot to fill, as a row-major tensor. By default it is on the writer's device, or the CPU.
+    pub fn loan(
+        &self,
+        layout: Layout,
+        place: Option<Place>,
+        timeout: Option<f64>,
+        receiver: &dyn Receiver,
+    ) -> Result<(Box<Loan>, Opened)> {
+        let (place, mut room) = (place.or(self.device()).unwrap_or(Place::Host), None);
+        let opened = tensor::empty_in(layout.clone(), place, receiver, |size, stream| {
+            room = Some(self.room(true, timeout)?);
+            match self.device().is_none_or(|device| device == place) {
+                true => self.0.slot(place, size, stream),
+                false => self.0.staging(place, size, stream),
+            }
+        })?;
+        let (room, view) = (room.expect("the block was found"), opened.views[0].clone());
+        let stays = self.device().is_none_or(|device| device == place);
+        let prepared = stays.then(|| FrameTemplate::new(&self.0.name, &layout, &view)).flatten();
+        Ok((Box::new(Loan { room, layout, view, prepared }), opened))
+    }
+
+    /// Waits until there are that many readers, and returns how many there are.
+    pub fn wait_for_readers(&self, count: i64, timeout: Option<f64>) -> Result<usize> {
+        let Ok(count) = usize::try_from(count) else {
+            bail!(InvalidArgument, "the number of readers must be 0 or more, not {count}");
+        };
+        let (deadline, mut seen) = (Deadline::seconds("timeout", timeout)?, 0);
+        let attempt = || {
+            seen = self.0.readers()?;
+            Ok(if seen >= count { Step::Done(seen) } else { Step::again(false) })
+        };
+        wait(self.0.page.bell(), deadline, Duration::ZERO, attempt)?.ok_or_else(|| {
+            error!(
+                Timeout,
+                "{} has {seen} of the {count} readers that it waited for. Check their name and \
+                 their CUDASHARE_DIR, or give a longer timeout.",
+                self.name()
+            )
+        })
+    }
+
+    /// Frees the name, lets the readers drain, and waits until the last frames are finished.
+    pub fn close(&self, deadline: Deadline) -> Result<()> {
+        let mut open = open_writers();
+        if open.get(self.name()).is_some_and(|writer| Arc::ptr_eq(&writer.0, &self.0)) {
+            open.remove(self.name());
+            names::give_up(self.name());
+            self.0.close();
+        }
+        drop(open);
+        reaper::tidy_soon();
+        deadline.until(|| Ok(self.0.tidy().then_some(()))).map(drop)
+    }
+}
+
+/// A slot that is being filled. Dropping it sends nothing. It is large, so it stays in its box.
+pub struct Loan {
+    room: Room,
+    layout: Layout,
+    view: ViewHandle,
+    prepared: Option<FrameTemplate>,
+}
+
+impl Loan {
+    /// Sends the slot, behind the work of its stream and of every stream that it was used on.
+    pub fn commit(
+        mut self: Box<Self>,
+        meta: Meta,
+        timestamp_ns: Option<i64>,
+        streams: PickStream,
+    ) -> Result<u64> {
+        let view = self.view.live().expect("a forked child cannot reach a loan");
+        let label = label(meta, timestamp_ns)?;
+        let stream = view.place.gpu().map(streams).transpose()?;
+        if let Some(stream) = stream {
+            view.lease.streams().into_iter().try_for_each(|other| stream.follow(other))?;
+        }
+        if let Some(entry) = self.prepared.as_mut().map_or(Ok(None), |p| p.open(&label, stream))? {
+            return self.room.publish(entry);
+        }
+        let mut value = LocalValue::default();
+        value.push_tensor(self.layout, Storage::of(Arc::clone(view)));
+        self.room.fill(value, label, streams)
+    }
+}

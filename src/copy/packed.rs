@@ -1,0 +1,230 @@
+//! A value that travels as a copy: through a token, or as bytes that someone else carries.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::SharedKeepAlive;
+use super::finish::spin_while;
+use crate::Result;
+use crate::cuda::{Gpu, Place, Stream};
+use crate::lease::reaper;
+use crate::memory::Scratch;
+use crate::os::Deadline;
+use crate::share::{wait, wait_finished};
+use crate::tensor::{LocalValue, Opened, PickStream, Storage, View, ViewHandle, allocate};
+use crate::wire::{Few, MAX_MANIFEST, Reach, Tree};
+
+/// Each piece starts at a multiple of this in the payload.
+const ALIGNMENT: usize = 64;
+
+/// What the tensors reach of one storage.
+pub struct Piece {
+    /// Where it lies now.
+    pub place: Place,
+    pub range: Range<usize>,
+    /// Whether its sender had it on a GPU.
+    pub from_gpu: bool,
+}
+
+/// A tree whose storages are numbered as its pieces are.
+pub struct PackedValue {
+    pub tree: Tree,
+    pub pieces: Vec<Piece>,
+    keep_alive: SharedKeepAlive,
+}
+
+/// Goes ahead of a payload. Each piece has its size, and whether it was on a GPU.
+#[derive(Serialize, Deserialize)]
+struct PackedHeader<T>(T, Vec<(u64, bool)>);
+
+/// Bytes in CPU memory.
+pub struct Payload {
+    pub range: Range<usize>,
+    pub keep_alive: SharedKeepAlive,
+}
+
+impl Payload {
+    fn new(size: usize, gpu: Option<&'static Gpu>) -> Result<Self> {
+        let scratch = Scratch::take(size, gpu)?;
+        let range = scratch.address()..scratch.address() + size;
+        Ok(Self { range, keep_alive: SharedKeepAlive::new(scratch) })
+    }
+}
+
+/// Where pieces of these sizes start in a payload, and then its size.
+fn offsets(sizes: impl Iterator<Item = usize>) -> (Vec<usize>, usize) {
+    let mut end = 0usize;
+    let next = |size: usize| {
+        let start = end.min(isize::MAX as usize).next_multiple_of(ALIGNMENT);
+        end = start.saturating_add(size);
+        start
+    };
+    (sizes.map(next).collect(), end)
+}
+
+impl PackedValue {
+    /// Cuts each storage of a checked tree down to what its tensors reach.
+    fn trimmed(mut tree: Tree, starts: Vec<(Place, usize)>, keep_alive: SharedKeepAlive) -> Self {
+        let aligned = |Reach { bytes, widest }| bytes.start - bytes.start % widest..bytes.end;
+        let reaches = tree.reaches(starts.len()).into_iter();
+        let used: Vec<_> = reaches.map(|reach| reach.map_or(0..0, aligned)).collect();
+        for tensor in &mut tree.tensors {
+            let cut = (used[tensor.storage as usize].start / tensor.dtype.size()) as i64;
+            tensor.offset = if tensor.shape.contains(&0) { 0 } else { tensor.offset - cut };
+        }
+        let piece = |((place, start), used): ((Place, usize), Range<usize>)| {
+            let range = start + used.start..start + used.end;
+            Piece { place, range, from_gpu: place != Place::Host }
+        };
+        Self { tree, pieces: starts.into_iter().zip(used).map(piece).collect(), keep_alive }
+    }
+
+    /// A value of this process. If it was opened from another, this waits until it is finished.
+    pub fn of(LocalValue { tree, storages, .. }: LocalValue) -> Result<Self> {
+        tree.check(|index| storages.get(index).map(|storage| storage.range.len() as u64))
+            .map_err(|why| error!(NotShareable, "this value cannot be sent: {why}"))?;
+        wait(&storages, None)?;
+        let start = |storage: &Storage| (storage.place, storage.range.start);
+        Ok(Self::trimmed(
+            tree,
+            storages.iter().map(start).collect(),
+            SharedKeepAlive::new(storages),
+        ))
+    }
+
+    /// A value that was just opened, once it is finished.
+    pub fn opened(Opened { tree, views }: Opened) -> Result<Self> {
+        if let Some(View { lease, .. }) = views.first().map(|view| &**view) {
+            let fences = &lease.kept.fences;
+            spin_while(|| fences.iter().any(|fence| matches!(fence.is_finished(), Ok(false))));
+            wait_finished(fences, &lease.copies, Deadline::FOREVER)?;
+        }
+        let start = |view: &ViewHandle| (view.place, view.range.start);
+        Ok(Self::trimmed(tree, views.iter().map(start).collect(), SharedKeepAlive::new(views)))
+    }
+
+    /// The parcel that a description announces, and the room for its payload, which the caller
+    /// fills. `gpu` is where the pieces from a GPU will go, if that can be known.
+    pub fn announced(
+        description: &[u8],
+        gpu: impl FnOnce() -> Option<&'static Gpu>,
+    ) -> Result<(Self, Payload)> {
+        let checked = || {
+            let PackedHeader::<Tree>(tree, pieces) = postcard::from_bytes(description).ok()?;
+            tree.check(|index| pieces.get(index).map(|piece| piece.0)).ok().map(|()| (tree, pieces))
+        };
+        let Some((tree, pieces)) = (description.len() <= MAX_MANIFEST).then(checked).flatten()
+        else {
+            bail!(Protocol, "the description of this value is damaged. Its sender is faulty.");
+        };
+        let (starts, size) = offsets(pieces.iter().map(|piece| piece.0 as usize));
+        let payload = Payload::new(size, pieces.iter().any(|piece| piece.1).then(gpu).flatten())?;
+        let piece = |(start, (size, from_gpu)): (usize, (u64, bool))| {
+            let start = payload.range.start + start;
+            Piece { place: Place::Host, range: start..start + size as usize, from_gpu }
+        };
+        let pieces = starts.into_iter().zip(pieces).map(piece).collect();
+        Ok((Self { tree, pieces, keep_alive: payload.keep_alive.clone() }, payload))
+    }
+
+    pub fn description(&self) -> Result<Vec<u8>> {
+        let pieces = self.pieces.iter().map(|piece| (piece.range.len() as u64, piece.from_gpu));
+        let bytes = postcard::to_stdvec(&PackedHeader(&self.tree, pieces.collect()));
+        bytes.ok().filter(|bytes| bytes.len() <= MAX_MANIFEST).ok_or_else(|| {
+            error!(
+                NotShareable,
+                "describing this value takes more than 64 MiB. Put long strings and bytes into \
+                 uint8 tensors."
+            )
+        })
+    }
+
+    fn offsets(&self) -> (Vec<usize>, usize) {
+        offsets(self.pieces.iter().map(|piece| piece.range.len()))
+    }
+
+    /// The size of its payload.
+    pub fn size(&self) -> usize {
+        self.offsets().1
+    }
+
+    /// The GPU of its first piece that lies on one.
+    pub fn gpu(&self) -> Option<&'static Gpu> {
+        self.pieces.iter().find_map(|piece| piece.place.gpu())
+    }
+
+    /// A finished copy of its pieces.
+    pub fn payload(&self, streams: PickStream) -> Result<Payload> {
+        let (starts, size) = self.offsets();
+        self.streams(&[], streams)?;
+        let payload = Payload::new(size, self.gpu())?;
+        let to: Vec<_> = starts.iter().map(|at| (Place::Host, payload.range.start + at)).collect();
+        // SAFETY: the payload has room for each piece.
+        unsafe { self.copy(&to, payload.keep_alive.clone(), streams) }.map(|()| payload)
+    }
+
+    /// Waits for the work so far on the streams of its GPUs.
+    pub fn finish(&self, streams: PickStream) -> Result<()> {
+        self.keep_alive.copy(&self.streams(&[], streams)?, || Ok(()))
+    }
+
+    /// A finished copy in memory of ours, with a place for each piece.
+    pub fn unload(self, places: &[Place], streams: PickStream) -> Result<Opened> {
+        let _tidy = reaper::tidy_guard()?;
+        let room = |(piece, &place): (&Piece, &Place)| {
+            let view =
+                View::of_block(place, piece.range.len(), allocate(place, piece.range.len())?);
+            place.gpu().map(streams).transpose()?.inspect(|&stream| view.lease.use_on(stream));
+            Ok(view)
+        };
+        let views = self.pieces.iter().zip(places).map(room).collect::<Result<Few<_>>>()?;
+        let to: Vec<_> = views.iter().map(|view| (view.place, view.range.start)).collect();
+        // SAFETY: each view has its piece's size.
+        unsafe { self.copy(&to, SharedKeepAlive::new(views.clone()), streams) }?;
+        Ok(Opened { tree: self.tree, views })
+    }
+
+    /// One for each GPU that a piece lies on or goes to. None of them is capturing a graph.
+    fn streams(&self, to: &[(Place, usize)], pick: PickStream) -> Result<Few<Stream>> {
+        let mut streams = Few::<Stream>::new();
+        let places = self.pieces.iter().map(|piece| piece.place).chain(to.iter().map(|to| to.0));
+        for gpu in places.filter_map(Place::gpu) {
+            if streams.iter().all(|stream| stream.gpu != gpu) {
+                let stream = pick(gpu)?;
+                streams.push(stream.refuse_capture().map(|()| stream)?);
+            }
+        }
+        Ok(streams)
+    }
+
+    /// Copies each piece to its address, after the work so far on the streams, and waits.
+    ///
+    /// # Safety
+    /// Each address has room for its piece for as long as `keep_alive` lives.
+    pub unsafe fn copy(
+        &self,
+        to: &[(Place, usize)],
+        keep_alive: SharedKeepAlive,
+        pick: PickStream,
+    ) -> Result<()> {
+        let streams = self.streams(to, pick)?;
+        let on = |gpu| *streams.iter().find(|stream| stream.gpu == gpu).expect("it is listed");
+        let copy = |(piece, &to): (&Piece, &(Place, usize))| {
+            let (from, size) = ((piece.place, piece.range.start), piece.range.len());
+            // SAFETY: the anchors keep both ends until the copy has run.
+            unsafe {
+                let Some(stream) = to.0.gpu().or(from.0.gpu()).map(on) else {
+                    std::ptr::copy_nonoverlapping(from.1 as *const u8, to.1 as *mut u8, size);
+                    return Ok(());
+                };
+                from.0.gpu().map_or(Ok(()), |gpu| stream.follow(on(gpu)))?;
+                stream.transfer(&stream.gpu.enter()?, to, from, size)
+            }
+        };
+        let mut wanted = self.pieces.iter().zip(to).filter(|(piece, _)| !piece.range.is_empty());
+        SharedKeepAlive::new((self.keep_alive.clone(), keep_alive))
+            .copy(&streams, || wanted.try_for_each(copy))
+    }
+}

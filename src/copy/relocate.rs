@@ -1,0 +1,50 @@
+//! Copies an opened value to the device that its reader wants it on.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use super::plan;
+use crate::Result;
+use crate::cuda::{Place, Stream};
+use crate::lease::Lease;
+use crate::share::Located;
+use crate::tensor::{Claim, allocate};
+use crate::wire::{Few, Tree};
+
+/// Enqueues copies of the storages that lie elsewhere, and describes those in their place. The
+/// lease, which has the originals and is used on `streams`, keeps the copies too.
+pub fn relocate(
+    tree: &mut Tree,
+    located: &mut [Located],
+    lease: &mut Lease,
+    to: Place,
+    streams: &[Stream],
+) -> Result<()> {
+    let stream_from = |from: Place| {
+        let gpu = to.gpu().or(from.gpu());
+        *streams.iter().find(|stream| Some(stream.gpu) == gpu).expect("one end is on a GPU")
+    };
+    let mut starts = Few::new();
+    for storage in located.iter_mut() {
+        let (from, range, backing) = &*storage;
+        starts.push((*from != to).then_some((*from, range.start)));
+        if *from != to {
+            let scope = stream_from(*from).gpu.enter()?;
+            backing.as_ref().map_or(Ok(()), |(segment, _)| segment.pin(&scope))?;
+            *storage = (to, 0..0, None);
+        }
+    }
+    for packing in plan(tree, &starts, true) {
+        let (block, stream) = (allocate(to, packing.size)?, stream_from(packing.from));
+        lease.kept.blocks.push(Arc::clone(&block));
+        // SAFETY: the lease keeps the block and the sources, which are pinned above.
+        unsafe { packing.run(&block, Some(stream)) }?;
+        lease.copies.push(Arc::new(stream.mark(&stream.gpu.enter()?)?));
+        for (index, range) in packing.storages {
+            let backing = (Arc::clone(&block.segment), Claim::Block(Arc::clone(&block)));
+            let range = block.address() + range.start..block.address() + range.end;
+            located[index] = (to, range, Some(backing));
+        }
+    }
+    Ok(())
+}

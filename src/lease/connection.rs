@@ -1,0 +1,121 @@
+//! A reader's connection to an owner. It lasts until one of the two dies.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, MutexGuard};
+
+use super::reaper;
+use crate::Result;
+use crate::memory::{Part, own_id};
+use crate::os::{Deadline, Mutex, PerProcess};
+use crate::peer::{RequestSocket, Service, bad_answer, owner_gone};
+use crate::protocol::fence::FencePage;
+use crate::protocol::{Holds, Table};
+use crate::wire::message::{Reply, Request};
+use crate::wire::{PeerId, SegmentId, WIRE_VERSION};
+
+const MAX_PARTS: u32 = 1 << 16;
+
+fn connections() -> MutexGuard<'static, BTreeMap<PeerId, Arc<OwnerConnection>>> {
+    static CONNECTIONS: PerProcess<Mutex<BTreeMap<PeerId, Arc<OwnerConnection>>>> =
+        PerProcess::new();
+    CONNECTIONS.get_or(Mutex::default).lock()
+}
+
+pub struct OwnerConnection {
+    pub id: PeerId,
+    pub fences: Arc<FencePage>,
+    pub line: RequestSocket,
+    pub table: Table,
+    pub holds: Holds,
+    /// Relaxed throughout: it guards no data.
+    dead: AtomicBool,
+}
+
+impl OwnerConnection {
+    /// The link to a live owner. `NotFound` means that there is no such process.
+    pub fn to(owner: PeerId, deadline: Deadline) -> Result<Arc<Self>> {
+        let known = connections().get(&owner).cloned();
+        let connection = known.map_or_else(|| Self::meet(owner, deadline), Ok)?;
+        if connection.is_dead() { Err(owner_gone()) } else { Ok(connection) }
+    }
+
+    #[cold]
+    fn meet(owner: PeerId, deadline: Deadline) -> Result<Arc<Self>> {
+        let (service, line) = (Service::get()?, RequestSocket::to(owner, deadline)?);
+        // A reader needs a socket only for `ls`, and the directory may be read-only for it.
+        let _ = service.listen();
+        let hello = Request::Hello { version: WIRE_VERSION, reader: Some(own_id()) };
+        let (reply, files) = line.ask(&hello, &[], deadline)?;
+        let mut files = files.into_iter();
+        let mut file = || files.next().ok_or_else(bad_answer);
+        if !matches!(reply, Reply::Welcome { version: WIRE_VERSION, owner: id } if id == owner) {
+            return Err(bad_answer());
+        }
+        let table = Table::open(file()?)?;
+        let fences = Arc::new(FencePage::open(owner, file()?)?);
+        let holds = Holds::open(file()?)?;
+        let connection =
+            Arc::new(Self { id: owner, fences, line, table, holds, dead: false.into() });
+        service.watch_owner(&connection)?;
+        // If another thread came first, ours holds nothing yet and may be closed.
+        Ok(Arc::clone(connections().entry(owner).or_insert_with(|| Arc::clone(&connection))))
+    }
+
+    pub fn is_dead(&self) -> bool {
+        self.dead.load(Ordering::Relaxed)
+    }
+
+    pub fn owner_died(&self) {
+        self.fences.fail_all();
+        // The lock orders the flag before the reaper's next look.
+        let connections = connections();
+        self.dead.store(true, Ordering::Relaxed);
+        drop(connections);
+        reaper::tidy_soon();
+    }
+
+    /// Closes the dead links that nothing uses, which may stall the process. Returns whether a
+    /// dead one is still in use.
+    pub fn trim() -> bool {
+        let mut connections = connections();
+        let unused = |_: &PeerId, connection: &mut Arc<Self>| {
+            connection.is_dead() && Arc::strong_count(connection) == 1
+        };
+        let closed: Vec<_> = connections.extract_if(.., unused).collect();
+        let any_left = connections.values().any(|connection| connection.is_dead());
+        drop(connections);
+        drop(closed);
+        any_left
+    }
+
+    pub fn fetch_parts(&self, segment: SegmentId, deadline: Deadline) -> Result<Vec<Part>> {
+        let mut parts = Vec::new();
+        loop {
+            let request = Request::Parts { segment, first: parts.len() as u32 };
+            let (Reply::Parts { total: total @ ..=MAX_PARTS, sizes }, files) =
+                self.line.ask(&request, &[], deadline)?
+            else {
+                return Err(bad_answer());
+            };
+            if files.is_empty() || files.len() != sizes.len() {
+                return Err(bad_answer());
+            }
+            let part = |(file, size)| Part { file, size: size as usize };
+            parts.extend(files.into_iter().zip(sizes).map(part));
+            if parts.len() >= total as usize {
+                return Ok(parts);
+            }
+        }
+    }
+
+    /// Gets a dead process's fence page from this one, which shares its memory onward.
+    pub fn fetch_fences(&self, owner: PeerId, deadline: Deadline) -> Result<FencePage> {
+        match self.line.ask(&Request::Fences { owner }, &[], deadline)? {
+            (Reply::Fences, mut files) if files.len() == 1 => {
+                FencePage::open(owner, files.remove(0))
+            }
+            _ => Err(bad_answer()),
+        }
+    }
+}

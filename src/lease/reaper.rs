@@ -1,0 +1,152 @@
+//! The thread that ends leases once their streams have passed, and unmaps what has fallen idle.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use super::OwnerConnection;
+use super::lease::{Remains, StreamList};
+use crate::cuda::{Event, Stream};
+use crate::os::deadline::now;
+use crate::os::thread::Ticker;
+use crate::os::{Mutex, PerProcess, exit, singleton};
+use crate::owner::Owner;
+use crate::wire::Few;
+use crate::{Result, memory};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
+const TIDY_INTERVAL: Duration = Duration::from_millis(100);
+/// After so many tidyings with no call, it tidies this seldom, so that an idle process stays idle.
+const QUIET_TIDYINGS: u32 = 15;
+const QUIET_INTERVAL: Duration = Duration::from_millis(500);
+/// A cached mapping pins its owner's memory, so it goes after this long without a use.
+const IDLE: Duration = Duration::from_millis(900);
+
+struct Ending {
+    /// Streams that have no event yet.
+    streams: StreamList,
+    events: Few<Arc<Event>>,
+    _remains: Remains,
+}
+
+static TICKER: PerProcess<Ticker> = PerProcess::new();
+/// Tidyings since the last call or unfinished fence. Relaxed: it only sets a pace.
+static QUIET: AtomicU32 = AtomicU32::new(0);
+
+fn endings() -> &'static Mutex<Vec<Ending>> {
+    static ENDINGS: PerProcess<Mutex<Vec<Ending>>> = PerProcess::new();
+    ENDINGS.get_or(Mutex::default)
+}
+
+/// Has the reaper look at the caches when it is dropped. Every call that adds to them holds one.
+pub struct TidyGuard(());
+
+impl Drop for TidyGuard {
+    fn drop(&mut self) {
+        tidy_soon();
+    }
+}
+
+pub fn tidy_guard() -> Result<TidyGuard> {
+    let start = || {
+        singleton::claim()?;
+        let mut tidied = 0;
+        Ticker::start("cudashare-reap", &exit::PROCESS, move || {
+            let busy = reap(&[]);
+            let due = now() - tidied >= TIDY_INTERVAL.as_nanos() as u64;
+            if due {
+                tidied = now();
+            }
+            let untidy = !due || tidy();
+            let is_quiet = due && QUIET.fetch_add(1, Ordering::Relaxed) >= QUIET_TIDYINGS;
+            let interval = if is_quiet { QUIET_INTERVAL } else { TIDY_INTERVAL };
+            if busy { Some(POLL_INTERVAL) } else { untidy.then_some(interval) }
+        })
+    };
+    TICKER.get_or_try(start).map(|_| TidyGuard(()))
+}
+
+pub fn tidy_soon() {
+    QUIET.store(0, Ordering::Relaxed);
+    TICKER.get().inspect(|ticker| ticker.ring(TIDY_INTERVAL));
+}
+
+pub fn queue(streams: StreamList, events: Few<Arc<Event>>, remains: Remains) {
+    endings().lock().push(Ending { streams, events, _remains: remains });
+    TICKER.get().inspect(|ticker| ticker.ring(POLL_INTERVAL));
+}
+
+/// Returns whether there will be more to do.
+fn tidy() -> bool {
+    let fences = Owner::existing().is_some_and(|owner| owner.fences.fail_faulted());
+    if fences {
+        QUIET.store(0, Ordering::Relaxed);
+    }
+    fences | memory::trim(IDLE.as_nanos() as u64) | OwnerConnection::trim()
+}
+
+/// Where a stream's present work ends.
+enum Mark {
+    Passed,
+    At(Arc<Event>),
+    /// The stream is capturing a graph, or no event could be had.
+    Later,
+}
+
+fn mark(stream: Stream, is_callers: bool) -> Mark {
+    let attempt = || -> Result<Mark> {
+        let scope = stream.gpu.enter()?;
+        if stream.is_capturing(&scope)? {
+            return Ok(Mark::Later);
+        }
+        // A query gives the GPU no work, but would break a capture that another thread begins.
+        if is_callers && stream.is_idle(&scope)? {
+            return Ok(Mark::Passed);
+        }
+        let event = stream.mark(&scope)?;
+        // If a capture began in between, the record is part of the graph and marks nothing.
+        Ok(if stream.is_capturing(&scope)? { Mark::Later } else { Mark::At(Arc::new(event)) })
+    };
+    attempt().unwrap_or_else(|_| match Event::context_has_faulted(stream.gpu) {
+        true => Mark::Passed,
+        false => Mark::Later,
+    })
+}
+
+/// Does the reaper's work on this thread, for a caller who would otherwise allocate or wait.
+/// `callers` are the streams that the call is ordered on.
+pub fn reap_now(callers: &[Stream]) {
+    if reap(callers) {
+        // The reaper may have looked while the leases were with us, and gone to sleep.
+        TICKER.get().inspect(|ticker| ticker.ring(POLL_INTERVAL));
+    }
+}
+
+/// Ends the leases whose streams have passed. Returns whether it found any, ended or not.
+fn reap(callers: &[Stream]) -> bool {
+    let mut batch = std::mem::take(&mut *endings().lock());
+    let found = !batch.is_empty();
+    let mut marks: Vec<(Stream, Mark)> = Vec::new();
+    let mut last_query: Option<(Arc<Event>, bool)> = None;
+    batch.retain_mut(|ending| {
+        ending.streams.retain(|&mut stream| {
+            let known = marks.iter().position(|(marked, _)| *marked == stream);
+            let at = known.unwrap_or_else(|| {
+                marks.push((stream, mark(stream, callers.contains(&stream))));
+                marks.len() - 1
+            });
+            if let Mark::At(event) = &marks[at].1 {
+                ending.events.push(Arc::clone(event));
+            }
+            matches!(marks[at].1, Mark::Later)
+        });
+        ending.events.retain(|event| match &last_query {
+            Some((last, pending)) if Arc::ptr_eq(last, event) => *pending,
+            // A query fails once the context has faulted, and then nothing more runs.
+            _ => last_query.insert((Arc::clone(event), matches!(event.has_passed(), Ok(false)))).1,
+        });
+        !(ending.streams.is_empty() && ending.events.is_empty())
+    });
+    endings().lock().append(&mut batch);
+    found
+}

@@ -1,0 +1,5 @@
+//! `torch.ops.cudashare`.
+
+mod channels;
+mod results;
+pub mod operators;

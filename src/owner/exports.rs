@@ -1,0 +1,251 @@
+//! The owner's private record of its entries. Peers can write the table, so this is what counts.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::Result;
+use crate::lease::Kept;
+use crate::os::deadline::now;
+use crate::os::prefetch;
+use crate::peer::report::{EntryReport, MemoryUse, Subject};
+use crate::protocol::fence::{FencePage, Progress};
+use crate::protocol::{EntryState, Holds, MAX_ENTRIES, StateWord, Status, Table, is_held};
+use crate::wire::{Fence, Few, Name, PeerId};
+
+/// A killed process's kernels can run on for some milliseconds, so its holds outlast it by this.
+pub const GRACE: Duration = Duration::from_millis(200);
+/// Entries in use before one is used again. Each remembers 15 endings, so the last 7,680 tokens
+/// to end can each say how.
+const ROTATION: usize = 512;
+
+/// Keeps a framework's memory allocated. Dropping it may take the GIL, so hold no lock then.
+pub type KeepAlive = Box<dyn Send>;
+
+/// What an entry keeps alive.
+#[derive(Default)]
+pub struct Export {
+    /// `None` for any number.
+    pub opens: Option<u32>,
+    pub deadline: u64,
+    pub is_frame: bool,
+    /// Its channel, or the name that it is published under.
+    pub name: Option<Arc<Name>>,
+    pub memory: MemoryUse,
+    pub fences: Few<Fence>,
+    pub kept: Kept,
+    pub keep_alives: Few<KeepAlive>,
+    /// What a copy reads from, needed only until the fences pass.
+    pub sources: Vec<KeepAlive>,
+}
+
+impl Export {
+    pub fn of_frame(channel: &Arc<Name>) -> Self {
+        let name = Some(Arc::clone(channel));
+        Self { deadline: u64::MAX, is_frame: true, name, ..Self::default() }
+    }
+}
+
+/// How one of our tokens stands.
+pub struct Standing {
+    pub state: StateWord,
+    pub progress: Progress,
+}
+
+struct TableRow {
+    generation: u32,
+    export: Option<Export>,
+}
+
+struct Holder {
+    id: Option<PeerId>,
+    holds: Arc<Holds>,
+    dies_at: u64,
+}
+
+pub struct Exports {
+    pub table: Arc<Table>,
+    slots: Vec<TableRow>,
+    /// Index and generation, in the order of the next visits. Some may have been freed since.
+    rota: VecDeque<(u32, u32)>,
+    vacant: VecDeque<u32>,
+    /// Frames have entries of their own, since they would soon crowd out the tokens' endings.
+    vacant_for_frames: Vec<u32>,
+    for_tokens: usize,
+    readers: BTreeMap<u64, Holder>,
+    live: usize,
+}
+
+fn progress(export: &Export, page: &FencePage) -> Progress {
+    page.progress_of_all(export.fences.iter().copied())
+}
+
+fn state(table: &Table, index: u32) -> &EntryState {
+    &table.get(index).expect("`insert` has mapped it").state
+}
+
+impl Exports {
+    pub fn new(table: Arc<Table>) -> Self {
+        let (slots, rota, vacant, vacant_for_frames, readers) = Default::default();
+        Self { table, slots, rota, vacant, vacant_for_frames, for_tokens: 0, readers, live: 0 }
+    }
+
+    pub fn live(&self) -> usize {
+        self.live
+    }
+
+    /// Takes the next frame's entry back from the caches of the readers of its last.
+    pub fn prefetch_for_frame(&self) {
+        let next = self.vacant_for_frames.last().and_then(|&index| self.table.get(index).ok());
+        next.inspect(|entry| entry.prefetch(prefetch::to_write));
+    }
+
+    /// Opens an entry, taking the export only on success. Returns its index and generation.
+    pub fn insert(&mut self, export: &mut Export, body: &[u8]) -> Result<(u32, u32)> {
+        let reused = match export.is_frame {
+            true => self.vacant_for_frames.pop(),
+            false if self.for_tokens < ROTATION => None,
+            false => self.vacant.pop_front(),
+        };
+        if reused.is_none() && self.slots.len() == MAX_ENTRIES {
+            bail!(
+                Resource,
+                "this process has {MAX_ENTRIES} live tokens, which is the limit. Revoke those \
+                 that no one will open, or give them a shorter ttl."
+            );
+        }
+        let index = reused.unwrap_or(self.slots.len() as u32);
+        let entry = self.table.get(index)?;
+        if reused.is_none() {
+            self.slots.push(TableRow { generation: 0, export: None });
+            self.for_tokens += usize::from(!export.is_frame);
+        }
+        let slot = &mut self.slots[index as usize];
+        entry.write(slot.generation, export.deadline, body);
+        entry.state.open(slot.generation, export.opens);
+        slot.export = Some(std::mem::take(export));
+        self.rota.push_back((index, slot.generation));
+        self.live += 1;
+        Ok((index, slot.generation))
+    }
+
+    fn export(&self, index: u32, generation: u32) -> Option<&Export> {
+        self.slots.get(index as usize).filter(|slot| slot.generation == generation)?.export.as_ref()
+    }
+
+    pub fn is_live(&self, index: u32, generation: u32) -> bool {
+        self.export(index, generation).is_some()
+    }
+
+    pub fn revoke(&self, index: u32, generation: u32) {
+        if self.is_live(index, generation) {
+            state(&self.table, index).close(generation, Status::Revoked);
+        }
+    }
+
+    pub fn standing(&self, index: u32, generation: u32, page: &FencePage) -> Result<Standing> {
+        let export = self.export(index, generation);
+        let progress = export.map_or(Progress::Finished, |export| progress(export, page));
+        Ok(Standing { state: self.table.get(index)?.state.of(generation), progress })
+    }
+
+    pub fn counted(&self) -> Vec<(u32, u32)> {
+        let counted = |&(index, generation): &(u32, u32)| {
+            self.export(index, generation).is_some_and(|export| export.opens.is_some())
+        };
+        self.rota.iter().copied().filter(counted).collect()
+    }
+
+    /// Sums up the live entries, and who holds them.
+    pub fn entries(&self) -> BTreeMap<Subject, EntryReport> {
+        let mut all = BTreeMap::<_, EntryReport>::new();
+        for &(index, generation) in &self.rota {
+            let Some(export) = self.export(index, generation) else { continue };
+            let is_open = state(&self.table, index).of(generation).status() == Status::Open;
+            let subject = match export.name.as_ref().map(|name| name.as_str().into()) {
+                None => Subject::Tokens,
+                Some(name) if export.is_frame => Subject::Frames(name),
+                Some(name) if is_open => Subject::Value(name),
+                Some(name) => Subject::OldValues(name),
+            };
+            let entries = all.entry(subject).or_default();
+            entries.count += 1;
+            entries.memory.add_all(&export.memory);
+            let alive = self.readers.values().filter(|reader| reader.dies_at == u64::MAX);
+            for reader in alive.filter(|reader| reader.holds.get(index).is_ok_and(is_held)) {
+                entries.holders.entry(reader.id).or_default().add_all(&export.memory);
+            }
+        }
+        all
+    }
+
+    /// Expires or frees one entry if it is due. What it lets go of is added to `dropped`.
+    pub fn visit(
+        &mut self,
+        (index, generation): (u32, u32),
+        page: &FencePage,
+        dropped: &mut Few<Export>,
+    ) {
+        let slot = self.slots.get_mut(index as usize).filter(|slot| slot.generation == generation);
+        let Some(slot) = slot else { return };
+        let Some(export) = &mut slot.export else { return };
+        let (state, now) = (state(&self.table, index), now());
+        if now >= export.deadline {
+            state.close(generation, Status::Expired);
+        }
+        if progress(export, page) == Progress::Pending {
+            return;
+        }
+        // A cell that cannot be mapped counts as held.
+        let holds =
+            |reader: &Holder| now < reader.dies_at && reader.holds.get(index).map_or(true, is_held);
+        if state.free(generation, || self.readers.values().any(holds)) {
+            let is_frame = export.is_frame;
+            dropped.extend(slot.export.take());
+            slot.generation += 1;
+            // A generation never wraps, so a token never comes true again.
+            let vacant = (slot.generation < u32::MAX).then_some(index);
+            match is_frame {
+                true => self.vacant_for_frames.extend(vacant),
+                false => self.vacant.extend(vacant),
+            }
+            self.live -= 1;
+        } else if !export.sources.is_empty() {
+            dropped
+                .push(Export { sources: std::mem::take(&mut export.sources), ..Export::default() });
+        }
+    }
+
+    /// The number of visits that a whole sweep takes.
+    pub fn rota(&self) -> usize {
+        self.rota.len()
+    }
+
+    /// Visits the next `count` entries in turn.
+    pub fn sweep(&mut self, count: usize, page: &FencePage, dropped: &mut Few<Export>) {
+        for _ in 0..count.min(self.rota.len()) {
+            let Some(next) = self.rota.pop_front() else { break };
+            self.visit(next, page, dropped);
+            if self.is_live(next.0, next.1) {
+                self.rota.push_back(next);
+            }
+        }
+    }
+
+    pub fn add_reader(&mut self, key: u64, id: Option<PeerId>, holds: Arc<Holds>) {
+        self.readers.insert(key, Holder { id, holds, dies_at: u64::MAX });
+    }
+
+    pub fn reader_died(&mut self, key: u64) {
+        if let Some(reader) = self.readers.get_mut(&key) {
+            reader.dies_at = now() + GRACE.as_nanos() as u64;
+        }
+    }
+
+    /// Forgets the dead readers whose grace is over. Returns whether another is in its grace.
+    pub fn bury_readers(&mut self) -> bool {
+        let now = now();
+        self.readers.retain(|_, reader| now < reader.dies_at);
+        self.readers.values().any(|reader| reader.dies_at != u64::MAX)
+    }
+}

@@ -1,0 +1,7 @@
+//! What others hold of this process.
+
+mod exports;
+mod owner;
+
+pub use exports::{Export, GRACE, KeepAlive, Standing};
+pub use owner::Owner;

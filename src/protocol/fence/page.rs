@@ -1,0 +1,81 @@
+//! A process's page of fence words, as its owner or a reader has it mapped.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, MutexGuard, Weak};
+
+use super::{Progress, word};
+use crate::Result;
+use crate::cuda::memory::Registration;
+use crate::cuda::{DeviceWord, Gpu};
+use crate::os::pages::{self, Mmap};
+use crate::os::{Fd, Mutex, PerProcess};
+use crate::wire::{FENCE_WORDS, Fence, PeerId};
+
+const BYTES: usize = FENCE_WORDS * 8;
+
+fn files() -> MutexGuard<'static, BTreeMap<PeerId, Weak<Fd>>> {
+    static FILES: PerProcess<Mutex<BTreeMap<PeerId, Weak<Fd>>>> = PerProcess::new();
+    FILES.get_or(Mutex::default).lock()
+}
+
+/// The file of that process's page, if we have it mapped.
+pub fn file_of(owner: PeerId) -> Option<Arc<Fd>> {
+    files().get(&owner)?.upgrade()
+}
+
+pub struct FencePage {
+    pub file: Arc<Fd>,
+    map: Arc<Mmap>,
+    /// Made when a stream first needs it. Nothing that releases a wait takes this lock.
+    registration: Mutex<Option<Registration>>,
+}
+
+impl FencePage {
+    pub fn create(owner: PeerId) -> Result<Self> {
+        Self::open(owner, pages::create("cudashare-fences", BYTES)?)
+    }
+
+    pub fn open(owner: PeerId, file: Fd) -> Result<Self> {
+        let map = Arc::new(Mmap::new(&file, 0, BYTES, true)?.not_inherited()?);
+        let file = Arc::new(file);
+        let mut files = files();
+        files.retain(|_, file| file.strong_count() > 0);
+        let shared = files.entry(owner).or_insert_with(|| Arc::downgrade(&file));
+        let file = shared.upgrade().unwrap_or_else(|| {
+            *shared = Arc::downgrade(&file);
+            file
+        });
+        Ok(Self { file, map, registration: Mutex::default() })
+    }
+
+    pub fn word(&self, index: u32) -> &AtomicU64 {
+        &self.map.cells()[index as usize]
+    }
+
+    pub fn progress(&self, fence: Fence) -> Progress {
+        word::progress(self.word(fence.word), fence.value)
+    }
+
+    /// Pending while any is, and else failed if any has.
+    pub fn progress_of_all(&self, fences: impl Iterator<Item = Fence>) -> Progress {
+        fences.map(|fence| self.progress(fence)).fold(Progress::Finished, |all, one| {
+            if all == Progress::Pending || one == Progress::Finished { all } else { one }
+        })
+    }
+
+    /// Releases every stream that waits, or will wait, for a dead owner. It makes no CUDA call.
+    pub fn fail_all(&self) {
+        self.map.cells().iter().for_each(word::fail);
+    }
+
+    /// The fence's word as that GPU addresses it. Only the first call for a GPU calls the driver.
+    pub fn locate(&self, gpu: &'static Gpu, fence: Fence) -> Result<DeviceWord> {
+        let mut slot = self.registration.lock();
+        let registration = match &mut *slot {
+            Some(registration) => registration,
+            none => none.insert(Registration::new(&gpu.enter()?, Arc::clone(&self.map))?),
+        };
+        registration.word(gpu, fence.word as usize)
+    }
+}

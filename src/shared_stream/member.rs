@@ -1,0 +1,356 @@
+//! This process's part in one shared stream.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, MutexGuard, Weak};
+use std::thread::{self, ThreadId};
+use std::time::Duration;
+
+use super::ledger::{Ledger, MAX_UNFINISHED, Unfinished, is_marked, mark_finished};
+use super::turns::{Turns, remove_leftovers};
+use crate::cuda::{Gpu, Stream};
+use crate::lease::{OwnerConnection, PeerFence, reaper};
+use crate::os::thread::Ticker;
+use crate::os::{Deadline, Mutex, PerProcess, exit};
+use crate::owner::{GRACE, Owner};
+use crate::peer::directory::Directory;
+use crate::protocol::fence::Progress;
+use crate::wire::{Fence, Name};
+use crate::{Error, Kind, Result};
+
+const MARK_INTERVAL: Duration = Duration::from_millis(1);
+/// More than the ledger remembers, so that no death is reported twice.
+const DEATHS_REMEMBERED: usize = 256;
+
+#[derive(Default)]
+struct Memberships {
+    members: BTreeMap<Name, Weak<Member>>,
+    /// Those with a block that is not marked as finished. They stay members until it is.
+    unmarked: BTreeMap<Name, (Arc<Member>, u64, Fence)>,
+    /// Leases and allocators remember streams, so those of past members are kept for later ones.
+    spare_streams: Vec<Stream>,
+}
+
+fn process() -> MutexGuard<'static, Memberships> {
+    static PROCESS: PerProcess<Mutex<Memberships>> = PerProcess::new();
+    PROCESS.get_or(Mutex::default).lock()
+}
+
+/// Marks the blocks that have finished. Returns whether others are left.
+fn mark() -> bool {
+    let Some(owner) = Owner::existing() else { return false };
+    let mut process = process();
+    let over = |_: &Name, (member, block, fence): &mut (Arc<Member>, u64, Fence)| {
+        let progress = owner.fences.page.progress(*fence);
+        if progress == Progress::Finished {
+            let _ = mark_finished(&member.turns, *block);
+        }
+        progress != Progress::Pending
+    };
+    let _dropped_outside_the_lock: Vec<_> = process.unmarked.extract_if(.., over).collect();
+    let any_left = !process.unmarked.is_empty();
+    drop(process);
+    any_left
+}
+
+/// Waits for this process's blocks, so that its end is no death in the middle of one.
+fn leave_all() {
+    let _ = exit::deadline().until(|| Ok((!mark()).then_some(())));
+    let members: Vec<_> = process().members.values().filter_map(Weak::upgrade).collect();
+    members.iter().for_each(|member| member.turns.leave());
+}
+
+/// The earlier blocks that are still running.
+type Earlier = Vec<(u64, PeerFence)>;
+
+struct OpenBlock {
+    ledger: Ledger,
+    earlier: Earlier,
+    stream: Option<Stream>,
+    /// How often its thread has entered it.
+    depth: usize,
+}
+
+#[derive(Default)]
+struct MemberState {
+    /// The thread whose turn it is.
+    holder: Option<ThreadId>,
+    block: Option<OpenBlock>,
+    /// Lost blocks that have been reported, or that came before this member.
+    told: VecDeque<u64>,
+    streams: Vec<Stream>,
+}
+
+pub struct Member {
+    name: Name,
+    turns: Turns,
+    state: Mutex<MemberState>,
+}
+
+/// Ends the turn on drop.
+struct Turn<'a>(&'a Member);
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.turns.give(|| self.0.state.lock().holder = None);
+    }
+}
+
+impl Member {
+    pub fn join(name: Name) -> Result<Arc<Self>> {
+        static FIRST: PerProcess<()> = PerProcess::new();
+        let directory = Directory::get()?;
+        FIRST.get_or(|| {
+            exit::flush_at_exit(leave_all);
+            remove_leftovers(directory);
+        });
+        if let Some(member) = process().members.get(&name).and_then(Weak::upgrade) {
+            return Ok(member);
+        }
+        let turns = Turns::join(&name, Deadline::seconds("timeout", Some(5.0))?)?;
+        let member = Arc::new(Self { name: name.clone(), turns, state: Mutex::default() });
+        member.overlook_earlier_deaths()?;
+        let mut process = process();
+        let other = process.members.get(&name).and_then(Weak::upgrade);
+        if other.is_none() {
+            process.members.retain(|_, member| member.strong_count() > 0);
+            process.members.insert(name, Arc::downgrade(&member));
+        }
+        drop(process);
+        Ok(other.unwrap_or(member))
+    }
+
+    fn overlook_earlier_deaths(&self) -> Result<()> {
+        let turn = self.try_take()?.then(|| Turn(self));
+        let ledger = (0..100).find_map(|_| Ledger::read(&self.turns).transpose()).transpose()?;
+        let Ledger { block, inside, unfinished, mut lost } = ledger.unwrap_or_default();
+        lost.extend((inside && turn.is_some()).then_some(block));
+        drop(turn);
+        let directory = Directory::get()?;
+        let orphans = unfinished.iter().filter(|block| directory.is_dead(block.member));
+        self.state.lock().told.extend(lost.into_iter().chain(orphans.map(|block| block.block)));
+        Ok(())
+    }
+
+    fn try_take(&self) -> Result<bool> {
+        let mut state = self.state.lock();
+        let taken = state.holder.is_none() && self.turns.try_take()?;
+        if taken {
+            state.holder = Some(thread::current().id());
+        }
+        Ok(taken)
+    }
+
+    fn take(&self, deadline: Deadline) -> Result<Turn<'_>> {
+        if !self.turns.wait(deadline, || self.try_take())? {
+            bail!(
+                Timeout,
+                "another process or thread did not leave its block of the stream {} in time. It \
+                 may be stopped. Try again, or give a longer timeout.",
+                self.name
+            );
+        }
+        Ok(Turn(self))
+    }
+
+    /// Takes a turn, and gives it up again while a stopped member cannot be met. One that has met
+    /// it can go on meanwhile, and strikes its finished block from the ledger.
+    fn take_and_settle(&self, deadline: Deadline) -> Result<(Turn<'_>, Ledger, Earlier)> {
+        loop {
+            let turn = self.take(deadline)?;
+            match self.settle() {
+                Err(error) if error.kind == Kind::Timeout && !deadline.left().is_zero() => {}
+                other => return other.map(|(ledger, earlier)| (turn, ledger, earlier)),
+            }
+        }
+    }
+
+    /// Reads the ledger during a turn, and brings it up to date with deaths and finished work.
+    fn settle(&self) -> Result<(Ledger, Earlier)> {
+        let Some(mut ledger) = Ledger::read(&self.turns)? else {
+            Ledger::new().write(&self.turns)?;
+            bail!(
+                Protocol,
+                "the record of the stream {} was damaged by a faulty process, so its earlier \
+                 blocks may be unfinished. The stream starts afresh.",
+                self.name
+            );
+        };
+        let (mut earlier, mut lost) = (Earlier::new(), Vec::new());
+        if std::mem::take(&mut ledger.inside) {
+            // Its kernels may outlast its lock.
+            thread::sleep(GRACE);
+            lost.push(ledger.block);
+        }
+        for &Unfinished { block, member, fence } in &ledger.unfinished {
+            if is_marked(&self.turns, block)? {
+                continue;
+            }
+            let connection = OwnerConnection::to(member, Deadline::NOW);
+            let awaited = connection.map(|connection| PeerFence::new(&connection, fence));
+            match awaited.and_then(|awaited| Ok((awaited.is_finished()?, awaited))) {
+                Ok((finished, awaited)) => earlier.extend((!finished).then_some((block, awaited))),
+                Err(error) if !matches!(error.kind, Kind::NotFound | Kind::PeerDied) => {
+                    return Err(error);
+                }
+                Err(_) => lost.extend((!is_marked(&self.turns, block)?).then_some(block)),
+            }
+        }
+        ledger.unfinished.retain(|listed| earlier.iter().any(|(block, _)| *block == listed.block));
+        if !lost.is_empty() {
+            lost.into_iter().for_each(|block| ledger.lose(block));
+            ledger.write(&self.turns)?;
+        }
+        self.report(&ledger.lost)?;
+        Ok((ledger, earlier))
+    }
+
+    /// Raises if one of these lost blocks has not been reported.
+    fn report(&self, lost: &[u64]) -> Result<()> {
+        let told = &mut self.state.lock().told;
+        let new: Vec<u64> = lost.iter().copied().filter(|block| !told.contains(block)).collect();
+        if new.is_empty() {
+            return Ok(());
+        }
+        told.extend(new);
+        told.drain(..told.len().saturating_sub(DEATHS_REMEMBERED));
+        bail!(
+            PeerDied,
+            "a process died, or its GPU work faulted, before its block of the stream {} was \
+             finished, so what it wrote may be incomplete. The stream goes on: use it again.",
+            self.name
+        )
+    }
+
+    fn timeout(&self) -> Error {
+        error!(
+            Timeout,
+            "the GPU did not finish the blocks of the stream {} in time. Wait again, or give a \
+             longer timeout.",
+            self.name
+        )
+    }
+
+    fn finish(&self, earlier: &Earlier, deadline: Deadline) -> Result<()> {
+        let over =
+            || Ok(earlier.iter().all(|(_, a)| !matches!(a.is_finished(), Ok(false))).then_some(()));
+        deadline.until(over)?.ok_or_else(|| self.timeout())?;
+        let lost = earlier.iter().filter(|(_, awaited)| awaited.is_finished().is_err());
+        self.report(&lost.map(|&(block, _)| block).collect::<Vec<_>>())
+    }
+
+    /// This member's stream on that GPU.
+    fn stream(&self, gpu: &'static Gpu) -> Result<Stream> {
+        let on_gpu = |stream: &Stream| stream.gpu == gpu;
+        if let Some(stream) = self.state.lock().streams.iter().copied().find(on_gpu) {
+            return Ok(stream);
+        }
+        let spare = process().spare_streams.extract_if(.., |stream| on_gpu(stream)).next();
+        let stream = spare.map_or_else(|| Stream::create_for_good(&gpu.enter()?), Ok)?;
+        let streams = &mut self.state.lock().streams;
+        streams.push(stream);
+        Ok(streams.iter().copied().find(on_gpu).unwrap_or(stream))
+    }
+
+    /// Changes the block that this thread is in, if it is in one.
+    fn with_own_block<T>(&self, change: impl FnOnce(&mut OpenBlock) -> T) -> Option<T> {
+        let state = &mut *self.state.lock();
+        state.block.as_mut().filter(|_| state.holder == Some(thread::current().id())).map(change)
+    }
+
+    /// Begins a block, and returns its stream. Its work follows every earlier block, and what the
+    /// `outer` streams have so far. With no GPU, this waits until the earlier blocks are finished.
+    pub fn enter(
+        &self,
+        gpu: Option<&'static Gpu>,
+        outer: &[Stream],
+        timeout: Option<f64>,
+    ) -> Result<Option<Stream>> {
+        let (deadline, _tidy) = (Deadline::seconds("timeout", timeout)?, reaper::tidy_guard()?);
+        let follow_outer = |stream: Option<Stream>| {
+            stream.map_or(Ok(()), |stream| outer.iter().try_for_each(|&other| stream.follow(other)))
+        };
+        if let Some(stream) = self.with_own_block(|block| block.stream) {
+            follow_outer(stream)?;
+            self.with_own_block(|block| block.depth += 1);
+            return Ok(stream);
+        }
+        let stream = gpu.map(|gpu| Owner::get().and_then(|_| self.stream(gpu))).transpose()?;
+        let (turn, mut ledger, earlier) = self.take_and_settle(deadline)?;
+        follow_outer(stream)?;
+        match stream {
+            Some(stream) if earlier.len() < MAX_UNFINISHED => {
+                stream.refuse_capture()?;
+                // One that has failed since is reported by the next call.
+                let order = |(_, awaited): &(u64, PeerFence)| match awaited.precede(stream) {
+                    Err(error) if error.kind == Kind::PeerDied => Ok(()),
+                    other => other,
+                };
+                earlier.iter().try_for_each(order)?;
+            }
+            _ => self.finish(&earlier, deadline).map(|()| ledger.unfinished.clear())?,
+        }
+        (ledger.block, ledger.inside) = (ledger.block.wrapping_add(1), true);
+        ledger.write(&self.turns)?;
+        self.state.lock().block = Some(OpenBlock { ledger, earlier, stream, depth: 1 });
+        std::mem::forget(turn);
+        Ok(stream)
+    }
+
+    /// Ends the block, and puts the `outer` streams' later work behind it.
+    pub fn leave(self: &Arc<Self>, outer: &[Stream]) -> Result<()> {
+        let mut state = self.state.lock();
+        let Some(block) = &mut state.block else {
+            bail!(InvalidArgument, "this process is in no block of the stream {}", self.name);
+        };
+        block.depth -= 1;
+        let (stream, last) = (block.stream, state.block.take_if(|block| block.depth == 0));
+        drop(state);
+        let published = last.map_or(Ok(()), |block| self.publish(block, Turn(self)));
+        let lead = |stream| outer.iter().try_for_each(|other: &Stream| other.follow(stream));
+        published.and(stream.map_or(Ok(()), lead))
+    }
+
+    /// If this fails the ledger still says `inside`, and the others take the block as lost.
+    fn publish(
+        self: &Arc<Self>,
+        OpenBlock { mut ledger, stream, .. }: OpenBlock,
+        _: Turn,
+    ) -> Result<()> {
+        static MARKER: PerProcess<Ticker> = PerProcess::new();
+        if let Some(stream) = stream {
+            let (owner, _tidy) = (Owner::get()?, reaper::tidy_guard()?);
+            let chore = || mark().then_some(MARK_INTERVAL);
+            let marker =
+                MARKER.get_or_try(|| Ticker::start("cudashare-mark", &exit::PROCESS, chore))?;
+            let (block, fence) = (ledger.block, owner.fences.signal(&stream.enter()?, stream)?);
+            ledger.unfinished.retain(|earlier| earlier.member != owner.id);
+            ledger.unfinished.push(Unfinished { block, member: owner.id, fence });
+            let unmarked = (Arc::clone(self), block, fence);
+            let _dropped_outside_the_lock = process().unmarked.insert(self.name.clone(), unmarked);
+            marker.ring(MARK_INTERVAL);
+        }
+        ledger.inside = false;
+        ledger.write(&self.turns)
+    }
+
+    /// Waits until every block that has begun, in any process, has finished.
+    pub fn synchronize(&self, timeout: Option<f64>) -> Result<()> {
+        let (deadline, _tidy) = (Deadline::seconds("timeout", timeout)?, reaper::tidy_guard()?);
+        let earlier = match self.with_own_block(|block| (block.stream, block.earlier.clone())) {
+            Some((Some(stream), _)) if !stream.finish(&stream.enter()?, deadline)? => {
+                return Err(self.timeout());
+            }
+            Some((_, earlier)) => earlier,
+            None => self.take_and_settle(deadline)?.2,
+        };
+        let finished = self.finish(&earlier, deadline);
+        mark();
+        finished
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        process().spare_streams.append(&mut self.state.lock().streams);
+    }
+}

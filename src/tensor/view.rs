@@ -1,0 +1,121 @@
+//! The shared bytes behind one storage of a tensor that we made.
+
+use std::collections::BTreeMap;
+use std::ops::{Deref, Range};
+use std::sync::{Arc, MutexGuard, Weak};
+
+use crate::cuda::Place;
+use crate::lease::{Hold, Kept, Lease};
+use crate::memory::{PoolBlock, Segment};
+use crate::os::fork::Epoch;
+use crate::os::{Mutex, PerProcess};
+use crate::wire::Few;
+
+/// What an export keeps, in place of the tensor, so that the bytes are not reused. It leaves out
+/// the lease, so passing a tensor to and fro builds no chain of leases.
+#[derive(Clone)]
+pub enum Claim {
+    Block(Arc<PoolBlock>),
+    /// On the first owner's entry.
+    Hold(Arc<Hold>),
+    /// The first owner is dead, or does not use cudashare.
+    Orphan,
+}
+
+pub struct View {
+    pub place: Place,
+    pub range: Range<usize>,
+    pub lease: Arc<Lease>,
+    /// `None` for a bare pointer, and for a storage of no bytes.
+    pub backing: Option<(Arc<Segment>, Claim)>,
+    epoch: Epoch,
+}
+
+struct Listed {
+    end: usize,
+    segment_end: usize,
+    view: Weak<View>,
+}
+
+/// Views by their first address and their own, for tensors known by an address alone.
+type ViewIndex = BTreeMap<(usize, usize), Listed>;
+
+fn index() -> MutexGuard<'static, ViewIndex> {
+    static INDEX: PerProcess<Mutex<ViewIndex>> = PerProcess::new();
+    INDEX.get_or(Mutex::default).lock()
+}
+
+impl View {
+    pub fn create(
+        place: Place,
+        range: Range<usize>,
+        lease: Arc<Lease>,
+        backing: Option<(Arc<Segment>, Claim)>,
+    ) -> ViewHandle {
+        let view = Arc::new(Self { place, range, lease, backing, epoch: Epoch::now() });
+        if let Some((segment, _)) = &view.backing {
+            let (end, segment_end) = (view.range.end, segment.range.end);
+            index().insert(view.key(), Listed { end, segment_end, view: Arc::downgrade(&view) });
+        }
+        ViewHandle(Some(view))
+    }
+
+    /// The first `size` bytes of a block of ours.
+    pub fn of_block(place: Place, size: usize, block: Arc<PoolBlock>) -> ViewHandle {
+        let lease = Lease::new(Kept { blocks: [Arc::clone(&block)].into(), ..Kept::default() });
+        let (range, segment) =
+            (block.address()..block.address() + size, Arc::clone(&block.segment));
+        Self::create(place, range, Arc::new(lease), Some((segment, Claim::Block(block))))
+    }
+
+    fn key(&self) -> (usize, usize) {
+        (self.range.start, std::ptr::from_ref(self) as usize)
+    }
+
+    pub fn covering(range: &Range<usize>) -> Few<Arc<Self>> {
+        let index = index();
+        let below = index.range(..=(range.start, usize::MAX)).rev();
+        let same_segment = below.take_while(|(_, listed)| range.start < listed.segment_end);
+        let covering = same_segment.filter(|(_, listed)| range.end <= listed.end);
+        covering.filter_map(|(_, listed)| listed.view.upgrade()).collect()
+    }
+
+    pub fn is_readonly(&self) -> bool {
+        self.backing.as_ref().is_some_and(|(segment, _)| segment.readonly)
+    }
+}
+
+impl Drop for View {
+    fn drop(&mut self) {
+        if self.backing.is_some() {
+            index().remove(&self.key());
+        }
+    }
+}
+
+/// A framework's reference to a view. In a forked child it is inert, and dropping it does nothing.
+#[derive(Clone)]
+pub struct ViewHandle(Option<Arc<View>>);
+
+impl ViewHandle {
+    /// The view, unless it was inherited through `fork`.
+    pub fn live(&self) -> Option<&Arc<View>> {
+        self.0.as_ref().filter(|view| view.epoch.is_current())
+    }
+}
+
+impl Deref for ViewHandle {
+    type Target = View;
+
+    fn deref(&self) -> &View {
+        self.0.as_ref().expect("only `drop` takes it")
+    }
+}
+
+impl Drop for ViewHandle {
+    fn drop(&mut self) {
+        if self.live().is_none() {
+            std::mem::forget(self.0.take());
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! Tensors over GPU memory that cudashare did not share: a bare pointer, or a raw IPC handle.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use sha2::{Digest, Sha256};
+
+use super::{Claim, Opened, Receiver, View, ViewHandle, allocate};
+use crate::cuda::memory::{Allocation, Allocator, IpcHandle, extent};
+use crate::cuda::{Gpu, Place, Scope};
+use crate::lease::{Kept, Lease, reaper};
+use crate::memory::{Segment, import};
+use crate::os::Deadline;
+use crate::owner::KeepAlive;
+use crate::wire::{Layout, PeerId, Route, SegmentId, SegmentRef, Tree};
+use crate::{Error, Kind, Result};
+
+/// Fits the layout's storage around the elements, the first of which is at `address`.
+fn span(layout: &mut Layout, address: usize) -> Result<Range<usize>> {
+    if !address.is_multiple_of(layout.dtype.size()) {
+        bail!(
+            InvalidArgument,
+            "the first element, at {address:#x}, is not aligned for {}",
+            layout.dtype
+        );
+    }
+    layout.fit_storage(address).map_err(|why| error!(InvalidArgument, "{why}"))
+}
+
+fn outside(layout: &Layout, size: usize) -> Error {
+    error!(
+        InvalidArgument,
+        "a tensor of {} with shape {:?} and strides {:?} reaches outside its allocation of {size} \
+         bytes. Check the shape, the dtype and where it starts.",
+        layout.dtype,
+        layout.shape,
+        layout.strides
+    )
+}
+
+/// The allocation around `address`, with the adjoining mapped chunks as far as `wanted` needs them.
+fn bounds(scope: &Scope, address: usize, wanted: &Range<usize>) -> Result<Range<usize>> {
+    let mapped = |address| -> Result<bool> {
+        let found = Allocation::at(address)?;
+        Ok(found
+            .is_some_and(|a| a.allocator == Allocator::Mapped && a.ordinal == scope.gpu.ordinal))
+    };
+    let mut bounds = extent(scope, address)?;
+    if mapped(address)? {
+        while bounds.end < wanted.end && mapped(bounds.end)? {
+            bounds.end = extent(scope, bounds.end)?.end;
+        }
+        while bounds.start > wanted.start && mapped(bounds.start - 1)? {
+            bounds.start = extent(scope, bounds.start - 1)?.start;
+        }
+    }
+    Ok(bounds)
+}
+
+/// Finds the GPU and the bytes of a tensor that is known by a pointer, and checks that they exist.
+pub fn locate(address: usize, layout: &mut Layout) -> Result<(&'static Gpu, Range<usize>)> {
+    let range = span(layout, address)?;
+    let gpu = match Allocation::at(address)? {
+        Some(allocation) => Gpu::by_ordinal(allocation.ordinal)?,
+        None if range.is_empty() => return Ok((Gpu::current()?, range)),
+        None => bail!(
+            NotShareable,
+            "this array's pointer, {address:#x}, is not GPU memory of this process. It was freed, \
+             or it is CPU memory, which is shared as a NumPy array."
+        ),
+    };
+    check_bounds(&gpu.enter()?, address, &range, layout).map(|()| (gpu, range))
+}
+
+fn check_bounds(scope: &Scope, address: usize, range: &Range<usize>, of: &Layout) -> Result<()> {
+    let bounds = bounds(scope, address, range)?;
+    if range.start < bounds.start || range.end > bounds.end {
+        return Err(outside(of, bounds.len()));
+    }
+    Ok(())
+}
+
+/// A view of memory that only its lease keeps, so that it cannot be shared onward without a copy.
+pub fn foreign_view(place: Place, range: Range<usize>, lease: Arc<Lease>) -> ViewHandle {
+    View::create(place, range, lease, None)
+}
+
+/// A tensor over GPU memory of any context or, with `copy`, a finished copy of it.
+///
+/// # Safety
+/// The memory stays allocated while `owner` lives or, with no owner, while the tensor does.
+pub unsafe fn from_pointer(
+    address: usize,
+    mut layout: Layout,
+    owner: Option<KeepAlive>,
+    copy: bool,
+    receiver: &dyn Receiver,
+) -> Result<Opened> {
+    let Some(allocation) = Allocation::at(address)? else {
+        bail!(
+            InvalidArgument,
+            "{address:#x} is not GPU memory of this process. It was freed, its context was \
+             destroyed, or it is a CPU address. To outlive a context, wrap it with copy=True first."
+        );
+    };
+    let range = span(&mut layout, address)?;
+    let (gpu, tree) = (Gpu::by_ordinal(allocation.ordinal)?, Tree::of(layout));
+    receiver.accept(&tree, &|_| true)?;
+    let (_tidy, stream) = (reaper::tidy_guard()?, receiver.stream(gpu)?);
+    let scope = if copy { stream.enter() } else { gpu.enter() }?;
+    check_bounds(&scope, address, &range, &tree.tensors[0])?;
+    let view = if copy {
+        let view =
+            View::of_block(Place::Gpu(gpu), range.len(), allocate(Place::Gpu(gpu), range.len())?);
+        view.lease.use_on(stream);
+        if !range.is_empty() {
+            allocation.finish_foreign_work(&scope)?;
+            // SAFETY: both ranges are checked. The lease keeps the block, and the caller the source,
+            // also if a signal ends the wait.
+            unsafe { stream.copy(&scope, view.range.start, range.start, range.len()) }?;
+            stream.finish(&scope, Deadline::FOREVER)?;
+        }
+        view
+    } else {
+        let lease = Lease::new(Kept::default());
+        lease.use_on(stream);
+        owner.map(|owner| lease.keep_owner(0, || owner)).transpose()?;
+        foreign_view(Place::Gpu(gpu), range, Arc::new(lease))
+    };
+    Ok(Opened { tree, views: [view].into() })
+}
+
+/// A tensor over the allocation that a `cudaIpcMemHandle_t` names, from `offset` bytes on.
+pub fn open_ipc_handle(
+    handle: &[u8],
+    offset: i64,
+    mut layout: Layout,
+    ordinal: i32,
+    receiver: &dyn Receiver,
+) -> Result<Opened> {
+    let Ok(handle) = <[u8; 64]>::try_from(handle) else {
+        let size = handle.len();
+        bail!(
+            BadToken,
+            "a cudaIpcMemHandle_t is 64 bytes, and this is {size}. Pass the raw bytes."
+        );
+    };
+    let Ok(offset) = usize::try_from(offset) else {
+        bail!(InvalidArgument, "offset must be 0 or more bytes, not {offset}");
+    };
+    let gpu = Gpu::by_ordinal(ordinal)?;
+    let (_tidy, stream) = (reaper::tidy_guard()?, receiver.stream(gpu)?);
+    let segment = map_ipc_handle(&handle, gpu)?;
+    let range = span(&mut layout, segment.range.start.saturating_add(offset))?;
+    if range.start < segment.range.start || range.end > segment.range.end {
+        return Err(outside(&layout, segment.range.len()));
+    }
+    let tree = Tree::of(layout);
+    receiver.accept(&tree, &|_| true)?;
+    let lease = Lease::new(Kept { segments: [Arc::clone(&segment)].into(), ..Kept::default() });
+    lease.use_on(stream);
+    let view =
+        View::create(Place::Gpu(gpu), range, Arc::new(lease), Some((segment, Claim::Orphan)));
+    Ok(Opened { tree, views: [view].into() })
+}
+
+/// The allocation that another program's handle names.
+pub fn map_ipc_handle(&handle: &IpcHandle, gpu: &'static Gpu) -> Result<Arc<Segment>> {
+    // The driver never gives two allocations one handle, so its hash names the segment.
+    let hash = Sha256::digest(handle);
+    let owner = PeerId(std::array::from_fn(|i| hash[i]));
+    let id = SegmentId { owner, serial: gpu.ordinal as u64 };
+    let route = Route::Ipc { handle, pid: std::process::id() };
+    import(&SegmentRef { id, route, readonly: false }, Place::Gpu(gpu), || Ok(Vec::new()))
+        .map_err(explain)
+}
+
+/// The exporter is some other program, so the remedies for a token do not apply.
+fn explain(error: Error) -> Error {
+    match error.kind {
+        Kind::Protocol => {
+            error!(BadToken, "the driver does not take these 64 bytes for an IPC handle")
+        }
+        Kind::NotFound => {
+            error!(NotFound, "this handle's process has exited, or has freed the memory")
+        }
+        Kind::NotShareable => error!(
+            NotShareable,
+            "CUDA cannot open a handle that was made by this process, or under the same pid in \
+             another container. Use from_pointer() within a process, and --pid=host between \
+             containers."
+        ),
+        _ => error,
+    }
+}

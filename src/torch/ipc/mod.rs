@@ -1,0 +1,10 @@
+//! The handles of torch's own sharing, which an unmodified torch exports with `_share_cuda_()`.
+
+mod counter;
+mod handle;
+mod expandable;
+mod open;
+
+pub use counter::settle;
+pub use handle::StorageHandle;
+pub use open::{TorchExport, open};

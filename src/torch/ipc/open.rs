@@ -1,0 +1,139 @@
+//! Opens a storage that torch exported. Whatever can refuse comes before its counter is taken.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUresult;
+
+use super::counter::{Counter, CounterSlot};
+use super::{StorageHandle, expandable};
+use crate::cuda::{Failure, Gpu, IpcEvent, Place};
+use crate::lease::{Kept, Lease, reaper};
+use crate::tensor::{Opened, Receiver, foreign_view, map_ipc_handle};
+use crate::wire::{Layout, Tree};
+use crate::{Error, Kind, Result};
+
+/// What `_share_cuda_()` returns.
+pub struct TorchExport<'a> {
+    /// As the producer numbers its GPUs.
+    pub ordinal: i32,
+    /// `None` for a storage with no memory.
+    pub handle: Option<&'a [u8]>,
+    pub size: u64,
+    pub offset: u64,
+    /// The file's name, and the slot.
+    pub counter: Option<(&'a [u8], i64)>,
+    /// `None` if the producer has waited for its stream itself.
+    pub event: Option<&'a [u8]>,
+}
+
+pub fn open(export: &TorchExport, layout: Layout, receiver: &dyn Receiver) -> Result<Opened> {
+    let handle = export.handle.map(StorageHandle::parse).transpose()?;
+    let slot = export.counter.map(|(name, number)| CounterSlot::new(name, number)).transpose()?;
+    let event = export.event.map(<[u8; 64]>::try_from).transpose().map_err(|_| {
+        error!(BadToken, "an event_handle is 64 bytes. Pass the one from _share_cuda_() as it is.")
+    })?;
+    let size = handle.as_ref().map_or(0, |_| export.size);
+    layout.check(size).map_err(|why| {
+        error!(InvalidArgument, "{why}. Check tensor_size, tensor_stride, tensor_offset and dtype.")
+    })?;
+    let (element, tree) = (layout.dtype.size() as u64, Tree::of(layout));
+    receiver.accept(&tree, &|_| true)?;
+
+    let (_tidy, mut kept) = (reaper::tidy_guard()?, Kept::default());
+    let (gpu, memory) = match &handle {
+        Some(handle) => find(export.ordinal, |gpu| map(handle, slot.as_ref(), gpu, &mut kept))?,
+        None => find(export.ordinal, |_| Ok(0..0))?,
+    };
+    if export.offset.saturating_add(size) > memory.len() as u64
+        || !export.offset.is_multiple_of(element)
+    {
+        bail!(
+            InvalidArgument,
+            "a storage of {size} bytes at offset {} is misaligned, or reaches outside its \
+             allocation of {} bytes. Check storage_size_bytes and storage_offset_bytes.",
+            export.offset,
+            memory.len()
+        );
+    }
+    let stream = receiver.stream(gpu)?;
+    let scope = stream.enter()?;
+    let event = event.map(|event| IpcEvent::open(&scope, &event)).transpose().map_err(explain)?;
+    if let Some(event) = event.filter(|event| !event.has_passed(&scope)) {
+        event.order(&scope, stream)?;
+        kept.others.push(Box::new(event));
+    }
+    let lease = Arc::new_cyclic(|lease| {
+        kept.others.extend(slot.map(|slot| Box::new(Counter::hold(slot, lease.clone())) as _));
+        Lease::new(kept)
+    });
+    lease.use_on(stream);
+    let start = memory.start + export.offset as usize;
+    let view = foreign_view(Place::Gpu(gpu), start..start + size as usize, lease);
+    Ok(Opened { tree, views: [view].into() })
+}
+
+/// Torch names the GPU by an ordinal, which means another one under another
+/// `CUDA_VISIBLE_DEVICES`. So that one is only the first to be tried.
+fn find(
+    ordinal: i32,
+    mut map: impl FnMut(&'static Gpu) -> Result<Range<usize>>,
+) -> Result<(&'static Gpu, Range<usize>)> {
+    let (mut gpus, mut causes): (Vec<_>, _) = (Gpu::all()?.iter().collect(), Vec::new());
+    gpus.sort_by_key(|gpu| gpu.ordinal != ordinal);
+    for gpu in gpus {
+        match map(gpu) {
+            Ok(range) => return Ok((gpu, range)),
+            Err(error) if error.kind == Kind::Cuda => causes.push(format!("{gpu:?}: {error}")),
+            Err(error) => return Err(error),
+        }
+    }
+    bail!(
+        Cuda,
+        "this tensor is on the producer's cuda:{ordinal}, and none of this process's GPUs can open \
+         it. Add that GPU to CUDA_VISIBLE_DEVICES, or to the container's --gpus. {}",
+        causes.join(" ")
+    )
+}
+
+fn map(
+    handle: &StorageHandle,
+    slot: Option<&CounterSlot>,
+    gpu: &'static Gpu,
+    kept: &mut Kept,
+) -> Result<Range<usize>> {
+    match handle {
+        StorageHandle::Allocation(raw) => {
+            let segment = map_ipc_handle(raw, gpu)?;
+            kept.segments.push(Arc::clone(&segment));
+            Ok(segment.range.clone())
+        }
+        StorageHandle::Expandable(chunks) => {
+            let mapping = expandable::map(chunks, slot.map_or("".as_ref(), |slot| &slot.0), gpu)?;
+            kept.others.push(Box::new(Arc::clone(&mapping)));
+            Ok(mapping.range.clone())
+        }
+    }
+}
+
+fn explain(failure: Failure) -> Error {
+    if failure.is(CUresult::CUDA_ERROR_MAP_FAILED) {
+        error!(
+            NotShareable,
+            "CUDA cannot open this tensor's event: its producer has exited, or has another \
+             /dev/shm. Start both containers with --ipc=host, or use cudashare.share() there."
+        )
+    } else if failure.is(CUresult::CUDA_ERROR_INVALID_CONTEXT) {
+        error!(
+            NotShareable,
+            "CUDA cannot open an event that was made by this process, or under the same pid in \
+             another container. Start both containers with --pid=host."
+        )
+    } else if failure.is(CUresult::CUDA_ERROR_INVALID_HANDLE) {
+        error!(NotFound, "this tensor's producer has exited, or has freed it")
+    } else if failure.is(CUresult::CUDA_ERROR_INVALID_VALUE) {
+        error!(BadToken, "the driver does not take this event_handle for an IPC event")
+    } else {
+        failure.into()
+    }
+}

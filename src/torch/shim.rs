@@ -1,0 +1,146 @@
+//! Picks the shim for the loaded libtorch: a shipped one, else a cached one, else a new one.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_int};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+
+use super::find::file_at;
+use super::{Libtorch, compile, tables};
+use crate::ops::operators;
+use crate::os::{Mutex, PerProcess, debug, singleton};
+use crate::wire::Dtype;
+use crate::{Kind, Result};
+
+/// A forked child keeps its parent's shim, as it keeps its operators.
+static SHIM: OnceLock<Shim> = OnceLock::new();
+
+/// A program that links tch has its shim built in, so it needs no compiler where it runs.
+#[cfg(feature = "tch")]
+const LINKED: Option<tables::ShimStart> = {
+    unsafe extern "C" {
+        fn cudashare_shim_start(core: &'static tables::Core) -> Option<&'static tables::ShimCalls>;
+    }
+    Some(cudashare_shim_start)
+};
+#[cfg(not(feature = "tch"))]
+const LINKED: Option<tables::ShimStart> = None;
+
+pub struct Shim {
+    pub torch: Libtorch,
+    pub path: PathBuf,
+    pub calls: &'static tables::ShimCalls,
+    /// By this libtorch's number for each: its own name, and our dtype if we have one.
+    pub scalar_types: Vec<(String, Option<Dtype>)>,
+}
+
+impl Shim {
+    pub fn loaded() -> Option<&'static Self> {
+        SHIM.get()
+    }
+
+    /// Like `load`, but it takes no lock once the shim is there. An operator can be called in the
+    /// moment between its registration and the end of loading.
+    pub fn get() -> Result<&'static Self> {
+        Self::loaded().map_or_else(Self::load, Ok)
+    }
+
+    /// Loads the shim, which registers the operators, unless that has been done.
+    pub fn load() -> Result<&'static Self> {
+        static LOADING: PerProcess<Mutex<()>> = PerProcess::new();
+        let _loading = LOADING.get_or(Mutex::default).lock();
+        if let Some(shim) = SHIM.get() {
+            return Ok(shim);
+        }
+        singleton::claim()?;
+        let torch = Libtorch::loaded()?;
+        let shim = match LINKED {
+            Some(start) => Self::start(&torch, Path::new("this program"), start),
+            None => Self::find(&torch),
+        }?;
+        Ok(SHIM.get_or_init(|| shim))
+    }
+
+    fn find(torch: &Libtorch) -> Result<Self> {
+        let ours = file_at(Self::load as *const _).filter(|_| torch.is_release());
+        let shipped = ours.map(|ours| ours.with_file_name("shims").join(torch.shim_name()));
+        let shipped = shipped.filter(|path| path.exists());
+        let shim = match shipped.map(|path| Self::open(torch, &path)) {
+            Some(Ok(shim)) => {
+                debug!("takes {:?}, which is shipped for torch {}", shim.path, torch.version);
+                Ok(shim)
+            }
+            other => {
+                let why = match other {
+                    Some(Err(error)) => error.message,
+                    _ if torch.is_release() => "None is shipped for it.".into(),
+                    _ => "It is a nightly or vendor build, so no shipped one is tried.".into(),
+                };
+                debug!("needs a shim of its own for torch {}. {why}", torch.version);
+                let path = compile::cached(torch);
+                let shim = path.and_then(|path| Self::open(torch, &path));
+                shim.inspect(|shim| {
+                    debug!("takes {:?}, which was built on this machine", shim.path)
+                })
+                .inspect_err(|why| debug!("has no shim, and goes through DLPack: {why}"))
+            }
+        };
+        shim.map_err(|cause| match cause.kind {
+            Kind::Interrupted => cause,
+            _ => error!(
+                Unsupported,
+                "the cudashare operators need a shim for torch {}. None that fits is shipped, \
+                 and {cause}",
+                torch.version
+            ),
+        })
+    }
+
+    fn open(torch: &Libtorch, path: &Path) -> Result<Self> {
+        let unusable = |why: &dyn std::fmt::Debug| {
+            error!(Unsupported, "{path:?} does not load ({why:?}). Delete it to have it rebuilt.")
+        };
+        // SAFETY: the file is a shim, which has this entry point and is never unloaded.
+        let start = unsafe {
+            let library =
+                Library::open(Some(path), RTLD_NOW | RTLD_LOCAL).map_err(|e| unusable(&e))?;
+            let start = *library
+                .get::<tables::ShimStart>("cudashare_shim_start")
+                .map_err(|e| unusable(&e))?;
+            library.into_raw();
+            start
+        };
+        Self::start(torch, path, start)
+    }
+
+    fn start(torch: &Libtorch, path: &Path, start: tables::ShimStart) -> Result<Self> {
+        // SAFETY: the table lives for ever, and the shim checks its version first.
+        let Some(calls) = (unsafe { start(&operators::CORE) }) else {
+            bail!(
+                Unsupported,
+                "the shim in {path:?} could not register the operators. It is of another release \
+                 of cudashare, or another library has defined them."
+            );
+        };
+        let scalar_type = |number| {
+            // SAFETY: it gives null or a static string.
+            let name =
+                unsafe { (calls.scalar_type_name)(number).as_ref().map(|n| CStr::from_ptr(n)) }?;
+            let name = name.to_string_lossy();
+            Some((name.to_string(), Dtype::from_libtorch(&name)))
+        };
+        let scalar_types = (0..).map_while(scalar_type).collect();
+        Ok(Self { torch: torch.clone(), path: path.into(), calls, scalar_types })
+    }
+
+    /// Turns a call's status into the shim's message.
+    pub fn outcome(&self, status: c_int) -> Result<(), String> {
+        match status {
+            0 => Ok(()),
+            // SAFETY: the string lasts until this thread's next call into the shim.
+            _ => Err(unsafe { CStr::from_ptr((self.calls.last_error)()) }.to_string_lossy().into()),
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! What crosses the process boundary: layouts, trees and tokens. Pure data, with no I/O.
+//!
+//! The encoding is postcard's. Fields and variants are only ever appended, and a reader ignores
+//! the bytes that follow what it knows.
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use super::bounded::at_most;
+use super::tree::MAX_LEAVES;
+use super::{EntryId, Label, Layout, PeerId, Tree};
+use crate::Result;
+
+/// The version of tokens, messages and shared pages.
+pub const WIRE_VERSION: u32 = 1;
+pub const MAX_MANIFEST: usize = 64 << 20;
+/// Words in a process's fence page.
+pub const FENCE_WORDS: usize = 8192;
+
+/// A list that needs no allocation for a single tensor.
+pub type Few<T> = SmallVec<[T; 1]>;
+
+/// Views into segments, and what a reader must wait for and hold.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    #[serde(deserialize_with = "at_most::<_, _, 256>")]
+    pub devices: Few<GpuRef>,
+    /// The first owners' entries for memory that is shared onward. The reader holds them too.
+    #[serde(deserialize_with = "at_most::<_, _, MAX_LEAVES>")]
+    pub origins: Few<EntryId>,
+    /// Earlier owners' fences that had not passed, so that the reader learns if one never does.
+    #[serde(deserialize_with = "at_most::<_, _, MAX_LEAVES>")]
+    pub inherited: Few<(PeerId, Fence)>,
+    #[serde(deserialize_with = "at_most::<_, _, MAX_LEAVES>")]
+    pub segments: Few<SegmentRef>,
+    #[serde(deserialize_with = "at_most::<_, _, MAX_LEAVES>")]
+    pub storages: Few<StorageRef>,
+    pub tree: Tree,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GpuRef {
+    #[serde(with = "serde_bytes")]
+    pub uuid: [u8; 16],
+    /// `None` where the owner's stream had no work left.
+    pub fence: Option<Fence>,
+}
+
+/// The work is finished once that word of the owner's fence page has reached `value`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fence {
+    pub word: u32,
+    pub value: u64,
+}
+
+/// Names a segment on the whole machine, for good.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct SegmentId {
+    pub owner: PeerId,
+    pub serial: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Route {
+    Host,
+    Vmm,
+    /// The pid only explains a failure: CUDA refuses a handle made under the reader's own pid.
+    Ipc {
+        #[serde(with = "serde_bytes")]
+        handle: [u8; 64],
+        pid: u32,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SegmentRef {
+    pub id: SegmentId,
+    pub route: Route,
+    pub readonly: bool,
+}
+
+/// A range of bytes that tensors are views of. Numbers index the manifest's lists.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StorageRef {
+    /// `None` for CPU memory.
+    pub device: Option<u32>,
+    /// `None` for a storage of no bytes.
+    pub segment: Option<u32>,
+    pub origin: Option<u32>,
+    pub offset: u64,
+    pub size: u64,
+}
+
+/// What a table entry holds: a manifest, or where to find one that is too long for it.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Body<M = Manifest, L = Label> {
+    Inline(M),
+    /// The range of a `host` segment holds an encoded `Inline` or `Frame`.
+    Spilled {
+        segment: SegmentId,
+        offset: u64,
+        size: u64,
+        checksum: u32,
+    },
+    Frame(M, L),
+}
+
+impl Body<&Manifest, &Label> {
+    pub fn encode(&self) -> Vec<u8> {
+        postcard::to_extend(self, Vec::with_capacity(512)).expect("a vector takes any manifest")
+    }
+}
+
+impl Body {
+    /// Turns a peer's bytes into a checked value. What is left to check is that each storage lies
+    /// within its segment's real size.
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        let body = postcard::from_bytes(bytes).map_err(|_| "it is garbled, or past a limit".into());
+        let checked = body.and_then(|body| match &body {
+            Self::Inline(manifest) => manifest.check().map(|()| body),
+            Self::Frame(manifest, label) => manifest.check().and(label.check()).map(|()| body),
+            Self::Spilled { size, .. } if *size > MAX_MANIFEST as u64 => {
+                Err(format!("it takes {size} bytes, and the limit is 64 MiB"))
+            }
+            Self::Spilled { .. } => Ok(body),
+        });
+        checked.map_err(|why: String| {
+            error!(
+                Protocol,
+                "the owner's description of this value is invalid: {why}. That process is faulty, \
+                 or runs a later cudashare than this one."
+            )
+        })
+    }
+}
+
+impl Fence {
+    /// Whether a peer's fence names a word of the page, and a value that one can take.
+    pub fn is_sound(self) -> bool {
+        (self.word as usize) < FENCE_WORDS && self.value >> 62 == 0
+    }
+}
+
+impl Manifest {
+    /// The start of the encoded `Body::Frame`, which the label's encoding completes.
+    pub fn frame_before_label(&self) -> Vec<u8> {
+        let start = Body::Frame(self, ());
+        postcard::to_extend(&start, Vec::with_capacity(256)).expect("a vector takes any manifest")
+    }
+
+    fn check(&self) -> Result<(), String> {
+        let own = self.devices.iter().filter_map(|device| device.fence.as_ref());
+        let mut fences = own.chain(self.inherited.iter().map(|(_, fence)| fence));
+        if !fences.all(|fence| fence.is_sound()) {
+            return Err("a fence is out of range".into());
+        }
+        let within = |index: Option<u32>, count| index.is_none_or(|i| (i as usize) < count);
+        for storage in &self.storages {
+            let sound = within(storage.device, self.devices.len())
+                && within(storage.segment, self.segments.len())
+                && within(storage.origin, self.origins.len())
+                && storage.offset.checked_add(storage.size).is_some()
+                && storage.segment.map_or(storage.size == 0, |segment| {
+                    (self.segments[segment as usize].route == Route::Host)
+                        == storage.device.is_none()
+                });
+            if !sound {
+                return Err("a storage refers to something that is not there".into());
+            }
+        }
+        self.tree.check(|index| self.storages.get(index).map(|storage| storage.size))?;
+        // A misaligned access would end the reader's CUDA context.
+        let misaligned = |layout: &Layout| {
+            let storage = &self.storages[layout.storage as usize];
+            storage.device.is_some() && !storage.offset.is_multiple_of(layout.dtype.size() as u64)
+        };
+        if self.tree.tensors.iter().any(misaligned) {
+            return Err("a GPU tensor is not aligned to its dtype".into());
+        }
+        Ok(())
+    }
+}

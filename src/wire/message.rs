@@ -1,0 +1,97 @@
+//! The messages on a connection. Each is one packet: a request number, then one of these.
+//! Variants and fields are only ever appended.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::{PeerId, SegmentId};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// The reader's wire version. Answered by `Welcome`.
+    Hello {
+        version: u32,
+        #[serde(deserialize_with = "appended")]
+        reader: Option<PeerId>,
+    },
+    /// A segment's descriptors, from number `first` on. Answered by `Parts`.
+    Parts { segment: SegmentId, first: u32 },
+    /// The fence page of an earlier owner, now dead. Answered by `Fences`.
+    Fences { owner: PeerId },
+    /// The first and only request on a connection to one of the owner's channels. It comes with
+    /// the reader's bell: a page and a socket. Answered by `Joined` or `Gone`.
+    Join {
+        channel: u64,
+        mode: Mode,
+        #[serde(deserialize_with = "appended")]
+        reader: Option<PeerId>,
+    },
+    /// What the process shares and holds. Answered by `Report`.
+    Report,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Refused {
+        why: String,
+    },
+    /// Comes with the table, the fence page and this connection's hold cells.
+    Welcome {
+        version: u32,
+        owner: PeerId,
+    },
+    /// Comes with one descriptor for each size.
+    Parts {
+        total: u32,
+        sizes: Vec<u64>,
+    },
+    /// Comes with the page.
+    Fences,
+    /// Comes with the ring. `first` is the number of the reader's first frame.
+    Joined {
+        depth: u32,
+        seat: u32,
+        first: u64,
+    },
+    /// That channel is closed.
+    Gone,
+    /// Sent unasked after `Joined`: the serial numbers of segments that the channel has given up,
+    /// and those of new ones with their sizes. It comes with a descriptor for each new one.
+    Slots {
+        retired: Vec<u64>,
+        added: Vec<(u64, u64)>,
+    },
+    /// Sent unasked after `Joined`, with the fence page of an earlier owner that frames inherit from.
+    Upstream {
+        owner: PeerId,
+    },
+    /// Comes with a sealed memory file that holds the report.
+    Report,
+}
+
+/// Which frames of a channel a reader gets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mode {
+    /// Every one. The writer waits for this reader.
+    All,
+    /// The oldest that the writer still has.
+    Queue,
+    Latest,
+}
+
+/// A last field that an earlier release does not send.
+fn appended<'de, D: Deserializer<'de>>(input: D) -> Result<Option<PeerId>, D::Error> {
+    Ok(Deserialize::deserialize(input).unwrap_or_default())
+}
+
+pub fn encode(number: u32, message: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(&(number, message)).expect("a vector takes any message")
+}
+
+/// The request number, or 0, and the message if it is one that this release knows.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> (u32, Option<T>) {
+    match postcard::take_from_bytes(bytes) {
+        Ok((number, rest)) => (number, postcard::from_bytes(rest).ok()),
+        Err(_) => (0, None),
+    }
+}
