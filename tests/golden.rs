@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 
-use cudashare::peer::report::{
+use cudashare::wire::message::{KnownRequests, Mode, Reply, Request};
+use cudashare::wire::report::{
     ChannelReport, EntryReport, MemoryUse, ReaderReport, Report, Subject,
 };
-use cudashare::wire::message::{Mode, Reply, Request};
 use cudashare::wire::{
     Body, Dtype, EntryId, Fence, GpuRef, Label, Layout, Manifest, PeerId, Route, SegmentId,
     SegmentRef, StorageRef, Token, Tree,
@@ -57,8 +57,14 @@ fn a_token() {
 fn requests() {
     let join = |mode| Request::Join { channel: 9, mode, reader: Some(OWNER) };
     check([
-        ("hello with no id", Request::Hello { version: 1, reader: None }),
-        ("hello", Request::Hello { version: 1, reader: Some(OWNER) }),
+        (
+            "hello with no id",
+            Request::Hello { version: 1, reader: None, knows: KnownRequests::default() },
+        ),
+        (
+            "hello",
+            Request::Hello { version: 1, reader: Some(OWNER), knows: KnownRequests::default() },
+        ),
         ("ask for parts", Request::Parts { segment: SEGMENT, first: 128 }),
         ("ask for fences", Request::Fences { owner: OWNER }),
         ("join all", join(Mode::All)),
@@ -72,7 +78,7 @@ fn requests() {
 fn replies() {
     check([
         ("refused", Reply::Refused { why: "no".into() }),
-        ("welcome", Reply::Welcome { version: 1, owner: OWNER }),
+        ("welcome", Reply::Welcome { version: 1, owner: OWNER, knows: KnownRequests::default() }),
         ("parts", Reply::Parts { total: 3, sizes: vec![1 << 21, 1 << 33] }),
         ("fences", Reply::Fences),
         ("joined", Reply::Joined { depth: 4, seat: 2, first: 1000 }),

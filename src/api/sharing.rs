@@ -76,7 +76,7 @@ impl ShareOptions {
     /// Makes a token, which keeps the memory alive until it is used up or has expired.
     pub fn share(&self, value: &impl Shareable) -> Result<String> {
         Packer::hand_over(value, self.stream.as_ref(), |value, streams| {
-            core::share(value, self.core, streams).map(|token| token.text())
+            core::share(None, value, self.core, streams).map(|token| token.text())
         })
     }
 
@@ -84,7 +84,7 @@ impl ShareOptions {
     pub fn publish(&self, name: &str, value: &impl Shareable) -> Result<u64> {
         let name = Name::parse(name.as_bytes())?;
         Packer::hand_over(value, self.stream.as_ref(), |value, streams| {
-            core::publish(&name, value, self.core.copy, self.core.readonly, streams)
+            core::publish(&name, value, self.core, streams)
         })
     }
 }

@@ -8,9 +8,8 @@ use std::sync::{Arc, OnceLock};
 use crate::cuda::{self, Gpu};
 use crate::lease::{Kept, Lease};
 use crate::tensor::{Opened, Receiver};
-use crate::torch::{self, Shim};
 use crate::wire::{Dtype, Layout, Tree};
-use crate::{Kind, Result};
+use crate::{Kind, Result, ops, torch};
 
 /// A CUDA stream of a primary context. The default is each GPU's legacy default stream.
 ///
@@ -84,7 +83,7 @@ impl Stream {
     pub(super) fn pick(&self, gpu: &'static Gpu) -> Result<cuda::Stream> {
         match &self.0 {
             Choice::Legacy => Ok(cuda::Stream::legacy(gpu)),
-            Choice::Torch => Shim::get()?.current_stream(gpu),
+            Choice::Torch => ops::shim()?.current_stream(gpu),
             Choice::Given(given) => {
                 // The null, legacy and per-thread handles mean something on every GPU.
                 let own = if given.handle > 2 { *given.gpu.get_or_init(|| gpu) } else { gpu };
@@ -145,7 +144,7 @@ pub(super) struct On<'a>(pub &'a Stream);
 impl Receiver for On<'_> {
     fn accept(&self, tree: &Tree, _: &dyn Fn(&Layout) -> bool) -> Result<()> {
         if self.0.is_torch() {
-            let shim = Shim::get()?;
+            let shim = ops::shim()?;
             return torch::accept(tree, &shim.torch.version, |dtype| shim.has(dtype));
         }
         match tree.tensors.iter().find(|tensor| matches!(tensor.dtype, Dtype::Later(_))) {

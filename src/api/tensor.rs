@@ -13,7 +13,7 @@ use super::{Device, Dtype, Element, Stream, seconds};
 use crate::cuda::Place;
 use crate::lease::{Kept, Lease, reaper};
 use crate::tensor::{self, Opened, Storage, View, ViewHandle};
-use crate::{Result, share, wire};
+use crate::{Result, wire};
 
 /// A dtype, a shape and strides. Strides count elements.
 #[derive(Clone, Debug, PartialEq)]
@@ -295,7 +295,7 @@ impl Tensor {
 
     /// Waits until its owner's work on it has finished. Fails if that owner died first.
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
-        share::wait(&[self.storage()?], seconds(timeout))
+        tensor::wait(&[self.storage()?], seconds(timeout))
     }
 
     pub(super) fn extent(&self) -> (Place, &Range<usize>) {

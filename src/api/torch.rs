@@ -7,20 +7,21 @@ use std::ffi::c_void;
 
 use super::tensor::TensorMemory;
 use super::{Dtype, Stream, Tensor};
-use crate::Result;
-use crate::torch::{self, Described, Shim, TorchStorage};
+use crate::tensor::refusal;
+use crate::torch::{self, Described, TorchStorage};
 use crate::wire::{Few, Tree};
+use crate::{Result, ops};
 
 /// Registers the `cudashare::` operators with the libtorch that this process has loaded. Call it
 /// before loading a TorchScript model that uses them.
 pub fn load_ops() -> Result<()> {
-    Shim::get().map(drop)
+    ops::shim().map(drop)
 }
 
 impl Dtype {
     /// From the loaded libtorch's number for it.
     pub(crate) fn from_torch(scalar_type: i32) -> Result<Self> {
-        Shim::get()?.dtype(scalar_type).map(Self)
+        ops::shim()?.dtype(scalar_type).map(Self)
     }
 }
 
@@ -31,9 +32,9 @@ impl Tensor {
     /// `tensor` is a live `c10::TensorImpl`.
     pub(crate) unsafe fn from_torch(tensor: *mut c_void) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let described = unsafe { Shim::get()?.inspect(tensor) }?;
+        let described = unsafe { ops::shim()?.inspect(tensor) }?;
         let Described { layout, place, range, storage, view } = described;
-        layout.check(range.len() as u64).map_err(torch::refusal)?;
+        layout.check(range.len() as u64).map_err(refusal)?;
         let foreign = || TensorMemory::foreign(place, range, storage);
         Ok(Self {
             layout,
@@ -48,7 +49,7 @@ impl Tensor {
         tensors: impl Iterator<Item = &'a Self>,
         mut take: impl FnMut(*mut c_void),
     ) -> Result<()> {
-        let shim = Shim::get()?;
+        let shim = ops::shim()?;
         let (mut made, mut numbers) = (Few::<TorchStorage>::new(), BTreeMap::new());
         let mut tensors = tensors.peekable();
         while let Some(tensor) = tensors.next() {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Tensor, seconds};
 use crate::wire::Few;
-use crate::{Result, share};
+use crate::{Result, tensor};
 
 /// What is shared or sent. Each variant is the Python type of the same name.
 ///
@@ -98,7 +98,7 @@ impl Value {
     /// Waits until its owner's work on it has finished. Fails if that owner died first.
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
         let storages = self.tensors().map(Tensor::storage).collect::<Result<Few<_>>>()?;
-        share::wait(&storages, seconds(timeout))
+        tensor::wait(&storages, seconds(timeout))
     }
 
     pub(crate) fn is_not(&self, wanted: &str) -> crate::Error {

@@ -7,6 +7,7 @@ pub mod names;
 mod pages;
 mod upstream;
 mod waiting;
+mod plain;
 mod writer;
 mod reader;
 

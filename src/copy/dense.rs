@@ -1,13 +1,13 @@
 //! A tensor as row-major bytes, for a library that takes an address and knows nothing of streams.
 #![allow(unsafe_code)]
 
-use super::SharedKeepAlive;
+use super::finish::finish_copies;
 use super::strides::{Squeezed, Strides, Walk, visit};
 use crate::Result;
 use crate::cuda::{MAX_PITCH, Place, Stream};
+use crate::lease::SharedKeepAlive;
 use crate::memory::Scratch;
-use crate::share::wait;
-use crate::tensor::Storage;
+use crate::tensor::{Storage, wait};
 use crate::wire::Layout;
 
 /// What the borrower does with the bytes.
@@ -99,7 +99,7 @@ impl DenseBuffer {
         wait(std::slice::from_ref(&storage), None)?;
         if size == 0 || is_plain(&layout) && (stream.is_none() || access.reaches_gpu) {
             let dense = Self { writable, ..Self::in_place(layout, storage)? };
-            return dense.keep_alive.copy(stream.as_slice(), || Ok(())).map(|()| dense);
+            return finish_copies(&dense.keep_alive, stream.as_slice(), || Ok(())).map(|()| dense);
         }
         sign_bits(&layout)?;
         let (strides, gpu) = (Strides::of(&layout), stream.map(|stream| stream.gpu));
@@ -140,7 +140,9 @@ impl DenseBuffer {
                 Some(Detour::Cpu(ref walk, first)) => walk.copy(self.address, first),
                 Some(Detour::Gpu { stream, ref plan, packed, start }) => {
                     let (to, from) = ((Place::Host, packed), (Place::Gpu(stream.gpu), start));
-                    self.keep_alive.copy(&[stream], || enqueue(stream, &plan.squeeze, to, from))?;
+                    finish_copies(&self.keep_alive, &[stream], || {
+                        enqueue(stream, &plan.squeeze, to, from)
+                    })?;
                     if packed != self.address {
                         plan.arrange.copy(self.address, packed + plan.first);
                     }
@@ -164,7 +166,9 @@ impl DenseBuffer {
                     }
                     let (to, from) = ((Place::Gpu(stream.gpu), start), (Place::Host, packed));
                     let walk = plan.squeeze.reversed();
-                    self.keep_alive.copy(&[stream], || enqueue(stream, &walk, to, from))?;
+                    finish_copies(&self.keep_alive, &[stream], || {
+                        enqueue(stream, &walk, to, from)
+                    })?;
                 }
             }
         }

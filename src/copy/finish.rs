@@ -1,12 +1,11 @@
-//! Keeps memory allocated for a borrower who knows only its address, and for copies in flight.
+//! Waits for copies that are enqueued, and keeps their memory if that wait is cut short.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::Result;
 use crate::cuda::Stream;
-use crate::lease::{Kept, Lease, reaper};
-use crate::os::{Deadline, Local, Mutex};
+use crate::lease::{Kept, Lease, SharedKeepAlive};
+use crate::os::Deadline;
 
 /// A frame's copy ends within this time, and a sleep would overshoot it by a good part.
 const SPIN: Duration = Duration::from_millis(1);
@@ -19,31 +18,19 @@ pub fn spin_while(pending: impl Fn() -> bool) {
     }
 }
 
-/// Dropping the last clone may take the GIL. In a forked child it does nothing.
-#[derive(Clone)]
-pub struct SharedKeepAlive {
-    _owner: Local<Arc<dyn Send + Sync>>,
-}
-
-impl SharedKeepAlive {
-    pub fn new(owner: impl Send + 'static) -> Self {
-        Self { _owner: Local::new(Arc::new(Mutex::new(owner))) }
-    }
-
-    /// Enqueues copies, and waits for their streams. After Ctrl-C or a failure some may still be
-    /// in flight, so the memory then stays until the streams have passed.
-    pub fn copy(&self, streams: &[Stream], work: impl FnOnce() -> Result<()>) -> Result<()> {
-        let finish = |stream: &Stream| {
-            let end = stream.mark(&stream.enter()?)?;
-            spin_while(|| matches!(end.has_passed(), Ok(false)));
-            end.wait(Deadline::FOREVER).map(drop)
-        };
-        let finished = work().and_then(|()| streams.iter().try_for_each(finish));
-        if finished.is_err() {
-            let (_tidy, lease) = (reaper::tidy_guard()?, Lease::new(Kept::default()));
-            lease.keep_owner(0, || Box::new(self.clone()))?;
-            streams.iter().for_each(|&stream| lease.use_on(stream));
-        }
-        finished
-    }
+/// Enqueues copies, and waits for their streams. After Ctrl-C or a failure some may still be in
+/// flight, so the `memory` then stays until the streams have passed.
+pub fn finish_copies(
+    memory: &SharedKeepAlive,
+    streams: &[Stream],
+    enqueue: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let finish = |stream: &Stream| {
+        let end = stream.mark(&stream.enter()?)?;
+        spin_while(|| matches!(end.has_passed(), Ok(false)));
+        end.wait(Deadline::FOREVER).map(drop)
+    };
+    let finished = enqueue().and_then(|()| streams.iter().try_for_each(finish));
+    finished
+        .inspect_err(|_| _ = Lease::drop_after(streams, Kept::default(), Box::new(memory.clone())))
 }

@@ -2,13 +2,14 @@
 
 mod finish;
 mod packed;
-mod plan;
-mod relocate;
 mod strides;
 mod dense;
+mod planner;
+mod block;
+mod relocate;
 
+pub use block::{BlockPlan, plan_blocks};
 pub use dense::{Access, DenseBuffer};
-pub use finish::SharedKeepAlive;
 pub use packed::{PackedValue, Payload, Piece};
-pub use plan::plan;
+pub use planner::Fit;
 pub use relocate::relocate;

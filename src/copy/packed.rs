@@ -5,15 +5,16 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::SharedKeepAlive;
-use super::finish::spin_while;
+use super::finish::{finish_copies, spin_while};
 use crate::Result;
 use crate::cuda::{Gpu, Place, Stream};
-use crate::lease::reaper;
+use crate::lease::{SharedKeepAlive, reaper};
 use crate::memory::Scratch;
 use crate::os::Deadline;
-use crate::share::{wait, wait_finished};
-use crate::tensor::{LocalValue, Opened, PickStream, Storage, View, ViewHandle, allocate};
+use crate::tensor::{
+    BlockRequest, LocalValue, Opened, PickStream, Storage, View, ViewHandle, allocate, wait,
+    wait_finished,
+};
 use crate::wire::{Few, MAX_MANIFEST, Reach, Tree};
 
 /// Each piece starts at a multiple of this in the payload.
@@ -82,9 +83,8 @@ impl PackedValue {
     }
 
     /// A value of this process. If it was opened from another, this waits until it is finished.
-    pub fn of(LocalValue { tree, storages, .. }: LocalValue) -> Result<Self> {
-        tree.check(|index| storages.get(index).map(|storage| storage.range.len() as u64))
-            .map_err(|why| error!(NotShareable, "this value cannot be sent: {why}"))?;
+    pub fn of(value: LocalValue) -> Result<Self> {
+        let (tree, storages) = value.checked()?;
         wait(&storages, None)?;
         let start = |storage: &Storage| (storage.place, storage.range.start);
         Ok(Self::trimmed(
@@ -167,17 +167,15 @@ impl PackedValue {
 
     /// Waits for the work so far on the streams of its GPUs.
     pub fn finish(&self, streams: PickStream) -> Result<()> {
-        self.keep_alive.copy(&self.streams(&[], streams)?, || Ok(()))
+        finish_copies(&self.keep_alive, &self.streams(&[], streams)?, || Ok(()))
     }
 
     /// A finished copy in memory of ours, with a place for each piece.
     pub fn unload(self, places: &[Place], streams: PickStream) -> Result<Opened> {
         let _tidy = reaper::tidy_guard()?;
         let room = |(piece, &place): (&Piece, &Place)| {
-            let view =
-                View::of_block(place, piece.range.len(), allocate(place, piece.range.len())?);
-            place.gpu().map(streams).transpose()?.inspect(|&stream| view.lease.use_on(stream));
-            Ok(view)
+            let (size, stream) = (piece.range.len(), place.gpu().map(streams).transpose()?);
+            Ok(BlockRequest { place, size, stream, is_staging: false }.view(allocate(place, size)?))
         };
         let views = self.pieces.iter().zip(places).map(room).collect::<Result<Few<_>>>()?;
         let to: Vec<_> = views.iter().map(|view| (view.place, view.range.start)).collect();
@@ -224,7 +222,7 @@ impl PackedValue {
             }
         };
         let mut wanted = self.pieces.iter().zip(to).filter(|(piece, _)| !piece.range.is_empty());
-        SharedKeepAlive::new((self.keep_alive.clone(), keep_alive))
-            .copy(&streams, || wanted.try_for_each(copy))
+        let both = SharedKeepAlive::new((self.keep_alive.clone(), keep_alive));
+        finish_copies(&both, &streams, || wanted.try_for_each(copy))
     }
 }

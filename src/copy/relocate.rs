@@ -3,12 +3,11 @@
 
 use std::sync::Arc;
 
-use super::plan;
+use super::{Fit, plan_blocks};
 use crate::Result;
 use crate::cuda::{Place, Stream};
 use crate::lease::Lease;
-use crate::share::Located;
-use crate::tensor::{Claim, allocate};
+use crate::tensor::{Claim, Located, allocate};
 use crate::wire::{Few, Tree};
 
 /// Enqueues copies of the storages that lie elsewhere, and describes those in their place. The
@@ -34,13 +33,13 @@ pub fn relocate(
             *storage = (to, 0..0, None);
         }
     }
-    for packing in plan(tree, &starts, true) {
-        let (block, stream) = (allocate(to, packing.size)?, stream_from(packing.from));
+    for plan in plan_blocks(tree, &starts, Fit::AnyDevice) {
+        let (block, stream) = (allocate(to, plan.size)?, stream_from(plan.from));
         lease.kept.blocks.push(Arc::clone(&block));
         // SAFETY: the lease keeps the block and the sources, which are pinned above.
-        unsafe { packing.run(&block, Some(stream)) }?;
+        unsafe { plan.run(&block, Some(stream)) }?;
         lease.copies.push(Arc::new(stream.mark(&stream.gpu.enter()?)?));
-        for (index, range) in packing.storages {
+        for (index, range) in plan.storages {
             let backing = (Arc::clone(&block.segment), Claim::Block(Arc::clone(&block)));
             let range = block.address() + range.start..block.address() + range.end;
             located[index] = (to, range, Some(backing));

@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, MutexGuard};
 
-use super::reaper;
-use crate::Result;
+use super::tidy_soon;
 use crate::memory::{Part, own_id};
-use crate::os::{Deadline, Mutex, PerProcess};
-use crate::peer::{RequestSocket, Service, bad_answer, owner_gone};
+use crate::os::socket::Socket;
+use crate::os::{Deadline, Fd, Mutex, PerProcess};
+use crate::peer::{RequestSocket, Service, Watched, bad_answer, owner_gone};
 use crate::protocol::fence::FencePage;
 use crate::protocol::{Holds, Table};
-use crate::wire::message::{Reply, Request};
-use crate::wire::{PeerId, SegmentId, WIRE_VERSION};
+use crate::wire::message::{KnownRequests, MEETING_VERSION, Reply, Request};
+use crate::wire::{PeerId, SegmentId};
+use crate::{Kind, Result};
 
 const MAX_PARTS: u32 = 1 << 16;
 
@@ -25,7 +26,8 @@ fn connections() -> MutexGuard<'static, BTreeMap<PeerId, Arc<OwnerConnection>>> 
 pub struct OwnerConnection {
     pub id: PeerId,
     pub fences: Arc<FencePage>,
-    pub line: RequestSocket,
+    knows: KnownRequests,
+    line: RequestSocket,
     pub table: Table,
     pub holds: Holds,
     /// Relaxed throughout: it guards no data.
@@ -40,24 +42,34 @@ impl OwnerConnection {
         if connection.is_dead() { Err(owner_gone()) } else { Ok(connection) }
     }
 
+    /// The connection to an earlier owner of shared memory, or `None` if it is dead.
+    pub fn if_alive(owner: PeerId, deadline: Deadline) -> Result<Option<Arc<Self>>> {
+        match Self::to(owner, deadline) {
+            Err(error) if error.kind == Kind::NotFound => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
     #[cold]
     fn meet(owner: PeerId, deadline: Deadline) -> Result<Arc<Self>> {
         let (service, line) = (Service::get()?, RequestSocket::to(owner, deadline)?);
         // A reader needs a socket only for `ls`, and the directory may be read-only for it.
         let _ = service.listen();
-        let hello = Request::Hello { version: WIRE_VERSION, reader: Some(own_id()) };
+        let (version, knows) = (MEETING_VERSION, KnownRequests::OURS);
+        let hello = Request::Hello { version, reader: Some(own_id()), knows };
         let (reply, files) = line.ask(&hello, &[], deadline)?;
         let mut files = files.into_iter();
         let mut file = || files.next().ok_or_else(bad_answer);
-        if !matches!(reply, Reply::Welcome { version: WIRE_VERSION, owner: id } if id == owner) {
-            return Err(bad_answer());
-        }
+        let knows = match reply {
+            Reply::Welcome { version: MEETING_VERSION, owner: id, knows } if id == owner => knows,
+            _ => return Err(bad_answer()),
+        };
         let table = Table::open(file()?)?;
         let fences = Arc::new(FencePage::open(owner, file()?)?);
         let holds = Holds::open(file()?)?;
         let connection =
-            Arc::new(Self { id: owner, fences, line, table, holds, dead: false.into() });
-        service.watch_owner(&connection)?;
+            Arc::new(Self { id: owner, fences, knows, line, table, holds, dead: false.into() });
+        service.watch(&connection, false)?;
         // If another thread came first, ours holds nothing yet and may be closed.
         Ok(Arc::clone(connections().entry(owner).or_insert_with(|| Arc::clone(&connection))))
     }
@@ -66,13 +78,12 @@ impl OwnerConnection {
         self.dead.load(Ordering::Relaxed)
     }
 
-    pub fn owner_died(&self) {
-        self.fences.fail_all();
-        // The lock orders the flag before the reaper's next look.
-        let connections = connections();
-        self.dead.store(true, Ordering::Relaxed);
-        drop(connections);
-        reaper::tidy_soon();
+    /// A request that the owner has said it does not know is not sent.
+    fn ask(&self, request: &Request, deadline: Deadline) -> Result<(Reply, Vec<Fd>)> {
+        if !self.knows.has(request) {
+            bail!(Unsupported, "the owner does not know {request:?}. Upgrade its cudashare.");
+        }
+        self.line.ask(request, &[], deadline)
     }
 
     /// Closes the dead links that nothing uses, which may stall the process. Returns whether a
@@ -94,7 +105,7 @@ impl OwnerConnection {
         loop {
             let request = Request::Parts { segment, first: parts.len() as u32 };
             let (Reply::Parts { total: total @ ..=MAX_PARTS, sizes }, files) =
-                self.line.ask(&request, &[], deadline)?
+                self.ask(&request, deadline)?
             else {
                 return Err(bad_answer());
             };
@@ -111,11 +122,28 @@ impl OwnerConnection {
 
     /// Gets a dead process's fence page from this one, which shares its memory onward.
     pub fn fetch_fences(&self, owner: PeerId, deadline: Deadline) -> Result<FencePage> {
-        match self.line.ask(&Request::Fences { owner }, &[], deadline)? {
+        match self.ask(&Request::Fences { owner }, deadline)? {
             (Reply::Fences, mut files) if files.len() == 1 => {
                 FencePage::open(owner, files.remove(0))
             }
             _ => Err(bad_answer()),
         }
+    }
+}
+
+impl Watched for OwnerConnection {
+    fn socket(&self) -> &Socket {
+        &self.line.socket
+    }
+
+    /// The owner has died.
+    fn attend(self: Arc<Self>) -> bool {
+        self.fences.fail_all();
+        // The lock orders the flag before the reaper's next look.
+        let connections = connections();
+        self.dead.store(true, Ordering::Relaxed);
+        drop(connections);
+        tidy_soon();
+        false
     }
 }

@@ -3,10 +3,10 @@
 
 use std::time::Duration;
 
+use super::KeepAlive;
 use crate::Result;
 use crate::os::thread::Ticker;
 use crate::os::{Mutex, PerProcess, exit};
-use crate::owner::KeepAlive;
 
 struct Dropper {
     queue: Mutex<Vec<KeepAlive>>,

@@ -1,26 +1,16 @@
-//! What a reader has of an owner: holds on its entries, and fences to wait for.
+//! A reader's hold on one of an owner's entries.
 
 use std::sync::Arc;
 
 use super::OwnerConnection;
-use crate::cuda::{DeviceWord, Stream};
 use crate::os::deadline::now;
 use crate::os::trace::step;
 use crate::os::{Deadline, prefetch};
-use crate::protocol::fence::{FencePage, Progress};
 use crate::protocol::{
     Adoption, Entry, MAX_BODY, StateWord, Status, damaged, lower_hold, raise_hold,
 };
-use crate::wire::{Body, EntryId, Fence, PeerId};
-use crate::{Error, Kind, Result};
-
-/// The link to an earlier owner of shared memory, or `None` if it is dead.
-fn connect_if_alive(owner: PeerId, deadline: Deadline) -> Result<Option<Arc<OwnerConnection>>> {
-    match OwnerConnection::to(owner, deadline) {
-        Err(error) if error.kind == Kind::NotFound => Ok(None),
-        other => other.map(Some),
-    }
-}
+use crate::wire::{Body, EntryId};
+use crate::{Error, Result};
 
 fn ended(status: Status) -> Error {
     match status {
@@ -98,7 +88,9 @@ impl Hold {
     /// Holds the first owner's entry for memory that came through another process, so that that
     /// one may die. `None` if the first owner is dead, and so will never reuse the memory.
     pub fn adopt(id: EntryId, deadline: Deadline) -> Result<Option<Self>> {
-        let Some(connection) = connect_if_alive(id.owner, deadline)? else { return Ok(None) };
+        let Some(connection) = OwnerConnection::if_alive(id.owner, deadline)? else {
+            return Ok(None);
+        };
         let hold = Self::raise(connection, id)?;
         let decided = || match hold.entry()?.state.adopt(id.generation) {
             _ if hold.owner.is_dead() => Ok(Some(())),
@@ -121,85 +113,5 @@ impl Drop for Hold {
     fn drop(&mut self) {
         // `raise` has mapped the cell.
         let _ = self.owner.holds.get(self.id.index).map(lower_hold);
-    }
-}
-
-/// A stream's wait for a fence, past all that could refuse it.
-pub struct StreamWait {
-    stream: Stream,
-    word: DeviceWord,
-    value: u64,
-}
-
-impl StreamWait {
-    pub fn enqueue(self) -> Result<()> {
-        self.stream.wait_word(&self.stream.gpu.enter()?, self.word, self.value)
-    }
-}
-
-/// A fence of another process.
-#[derive(Clone)]
-pub struct PeerFence {
-    pub owner: PeerId,
-    pub fence: Fence,
-    pub page: Arc<FencePage>,
-    /// `None` if that process was dead before we met it. Dropped after the page, so that closing
-    /// the link, in the background, is what unregisters it.
-    connection: Option<Arc<OwnerConnection>>,
-}
-
-impl PeerFence {
-    pub fn new(connection: &Arc<OwnerConnection>, fence: Fence) -> Self {
-        Self {
-            owner: connection.id,
-            fence,
-            page: Arc::clone(&connection.fences),
-            connection: Some(Arc::clone(connection)),
-        }
-    }
-
-    /// A fence of an earlier owner, which reached us through `middle`.
-    pub fn inherit(
-        middle: &OwnerConnection,
-        owner: PeerId,
-        fence: Fence,
-        deadline: Deadline,
-    ) -> Result<Self> {
-        if let Some(connection) = connect_if_alive(owner, deadline)? {
-            return Ok(Self::new(&connection, fence));
-        }
-        Ok(Self {
-            owner,
-            fence,
-            page: Arc::new(middle.fetch_fences(owner, deadline)?),
-            connection: None,
-        })
-    }
-
-    /// What puts the stream's later work behind the fence, unless the work has finished.
-    pub fn wait_on(&self, stream: Stream) -> Result<Option<StreamWait>> {
-        let wait = |word| StreamWait { stream, word, value: self.fence.value };
-        (!self.is_finished()?)
-            .then(|| self.page.locate(stream.gpu, self.fence).map(wait))
-            .transpose()
-    }
-
-    /// Enqueues that wait. The stream is not capturing a graph.
-    pub fn precede(&self, stream: Stream) -> Result<()> {
-        self.wait_on(stream)?.map_or(Ok(()), StreamWait::enqueue)
-    }
-
-    /// Whether the work has finished. `PeerDied` if it never will.
-    pub fn is_finished(&self) -> Result<bool> {
-        let dead = self.connection.as_ref().is_none_or(|connection| connection.is_dead());
-        match self.page.progress(self.fence) {
-            Progress::Finished => Ok(true),
-            Progress::Pending if !dead => Ok(false),
-            _ => bail!(
-                PeerDied,
-                "the process that shared this value died, or its GPU work faulted, before the \
-                 value was finished. Its contents are incomplete: discard it."
-            ),
-        }
     }
 }

@@ -1,29 +1,13 @@
 //! A lease: this process's use of shared memory, by its CPU and by its streams.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-
-use smallvec::SmallVec;
 
 use super::dropper::Deferred;
-use super::{Hold, PeerFence, reaper};
+use super::kept::{Counted, Owners, StreamList};
+use super::{KeepAlive, Kept, reaper};
 use crate::Result;
 use crate::cuda::{Event, Stream};
-use crate::memory::{PoolBlock, Segment};
-use crate::os::{Mutex, PerProcess};
-use crate::owner::KeepAlive;
-use crate::wire::Few;
-
-/// What keeps shared memory mapped and unchanged. Dropping it needs neither the GIL nor the GPU.
-#[derive(Default)]
-pub struct Kept {
-    pub segments: Few<Arc<Segment>>,
-    pub blocks: Few<Arc<PoolBlock>>,
-    pub holds: Few<Arc<Hold>>,
-    pub fences: Few<PeerFence>,
-    /// Only in a lease with a stream, so the reaper drops them, and they may call the driver.
-    pub others: Vec<Box<dyn Send + Sync>>,
-}
+use crate::os::Mutex;
 
 /// Counts some leases: those that have a view, and those that have not ended.
 #[derive(Clone, Default)]
@@ -42,33 +26,6 @@ impl Tally {
     }
 }
 
-/// Counts a lease on an opened value in `stats()`. Relaxed throughout: it guards no data.
-struct Counted;
-
-fn count() -> &'static AtomicUsize {
-    static COUNT: PerProcess<AtomicUsize> = PerProcess::new();
-    COUNT.get_or(AtomicUsize::default)
-}
-
-impl Drop for Counted {
-    fn drop(&mut self) {
-        count().fetch_sub(1, Ordering::Relaxed);
-    }
-}
-
-pub type StreamList = SmallVec<[Stream; 2]>;
-
-/// Objects that own its memory or its streams, each with its identity.
-type Owners = Vec<(usize, Deferred)>;
-
-/// What is left of a lease while its streams finish.
-pub struct Remains {
-    _kept: Kept,
-    _owners: Owners,
-    _counted: Option<Counted>,
-    _used: Option<Arc<()>>,
-}
-
 /// It ends once it is dropped and every stream that it was used on has passed.
 pub struct Lease {
     pub kept: Kept,
@@ -81,16 +38,15 @@ pub struct Lease {
 
 impl Lease {
     pub fn new(kept: Kept) -> Self {
-        let counted = (!kept.holds.is_empty()).then(|| {
-            count().fetch_add(1, Ordering::Relaxed);
-            Counted
-        });
+        let counted = (!kept.holds.is_empty()).then(Counted::begin);
         Self { kept, copies: Vec::new(), tally: None, streams: Mutex::default(), counted }
     }
 
-    /// The leases on opened values that have not ended.
-    pub fn count() -> usize {
-        count().load(Ordering::Relaxed)
+    /// Drops these once the streams have passed what is enqueued on them so far.
+    pub fn drop_after(streams: &[Stream], kept: Kept, others: KeepAlive) -> Result<()> {
+        let (_tidy, lease) = (reaper::tidy_guard(), Self::new(kept));
+        streams.iter().for_each(|&stream| lease.use_on(stream));
+        lease.keep_owner(0, || others)
     }
 
     pub fn use_on(&self, stream: Stream) {
@@ -135,13 +91,9 @@ impl Lease {
 impl Drop for Lease {
     /// It makes no CUDA call: this may be any thread, in the garbage collector or a graph capture.
     fn drop(&mut self) {
-        let (streams, _owners) = std::mem::take(&mut *self.streams.lock());
-        let remains = Remains {
-            _kept: std::mem::take(&mut self.kept),
-            _owners,
-            _counted: self.counted.take(),
-            _used: self.tally.take().map(|tally| tally.used),
-        };
+        let (streams, owners) = std::mem::take(&mut *self.streams.lock());
+        let used = self.tally.take().map(|tally| tally.used);
+        let remains = (std::mem::take(&mut self.kept), owners, self.counted.take(), used);
         if !streams.is_empty() || !self.copies.is_empty() {
             reaper::queue(streams, self.copies.drain(..).collect(), remains);
         }

@@ -1,11 +1,19 @@
 //! What this process holds of others.
 
+mod keep_alive;
 mod dropper;
-pub mod reaper;
+mod schedule;
 mod connection;
 mod hold;
+mod peer_fence;
+mod kept;
+pub mod reaper;
 mod lease;
 
 pub use connection::OwnerConnection;
-pub use hold::{Hold, PeerFence, StreamWait};
-pub use lease::{Kept, Lease, Tally};
+pub use hold::Hold;
+pub use keep_alive::{KeepAlive, SharedKeepAlive};
+pub use kept::{Kept, lease_count};
+pub use lease::{Lease, Tally};
+pub use peer_fence::{PeerFence, StreamWait};
+pub use schedule::tidy_soon;

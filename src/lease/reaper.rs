@@ -1,21 +1,20 @@
 //! The thread that ends leases once their streams have passed, and unmaps what has fallen idle.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::OwnerConnection;
-use super::lease::{Remains, StreamList};
+use super::kept::{Remains, StreamList};
+use super::schedule::{QUIET, REAPER, TIDY_INTERVAL, reap_within};
+use super::{OwnerConnection, tidy_soon};
 use crate::cuda::{Event, Stream};
 use crate::os::deadline::now;
 use crate::os::thread::Ticker;
-use crate::os::{Mutex, PerProcess, exit, singleton};
-use crate::owner::Owner;
+use crate::os::{Hooks, Mutex, PerProcess, exit, singleton};
 use crate::wire::Few;
 use crate::{Result, memory};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
-const TIDY_INTERVAL: Duration = Duration::from_millis(100);
 /// After so many tidyings with no call, it tidies this seldom, so that an idle process stays idle.
 const QUIET_TIDYINGS: u32 = 15;
 const QUIET_INTERVAL: Duration = Duration::from_millis(500);
@@ -29,9 +28,8 @@ struct Ending {
     _remains: Remains,
 }
 
-static TICKER: PerProcess<Ticker> = PerProcess::new();
-/// Tidyings since the last call or unfinished fence. Relaxed: it only sets a pace.
-static QUIET: AtomicU32 = AtomicU32::new(0);
+/// Run at each tidying. One that returns true has unfinished work, and keeps the pace up.
+pub static CHORES: Hooks<fn() -> bool> = Hooks::none();
 
 fn endings() -> &'static Mutex<Vec<Ending>> {
     static ENDINGS: PerProcess<Mutex<Vec<Ending>>> = PerProcess::new();
@@ -63,26 +61,21 @@ pub fn tidy_guard() -> Result<TidyGuard> {
             if busy { Some(POLL_INTERVAL) } else { untidy.then_some(interval) }
         })
     };
-    TICKER.get_or_try(start).map(|_| TidyGuard(()))
-}
-
-pub fn tidy_soon() {
-    QUIET.store(0, Ordering::Relaxed);
-    TICKER.get().inspect(|ticker| ticker.ring(TIDY_INTERVAL));
+    REAPER.get_or_try(start).map(|_| TidyGuard(()))
 }
 
 pub fn queue(streams: StreamList, events: Few<Arc<Event>>, remains: Remains) {
     endings().lock().push(Ending { streams, events, _remains: remains });
-    TICKER.get().inspect(|ticker| ticker.ring(POLL_INTERVAL));
+    reap_within(POLL_INTERVAL);
 }
 
 /// Returns whether there will be more to do.
 fn tidy() -> bool {
-    let fences = Owner::existing().is_some_and(|owner| owner.fences.fail_faulted());
-    if fences {
+    let unfinished = CHORES.all().filter(|chore| chore()).count() > 0;
+    if unfinished {
         QUIET.store(0, Ordering::Relaxed);
     }
-    fences | memory::trim(IDLE.as_nanos() as u64) | OwnerConnection::trim()
+    unfinished | memory::trim(IDLE.as_nanos() as u64) | OwnerConnection::trim()
 }
 
 /// Where a stream's present work ends.
@@ -118,7 +111,7 @@ fn mark(stream: Stream, is_callers: bool) -> Mark {
 pub fn reap_now(callers: &[Stream]) {
     if reap(callers) {
         // The reaper may have looked while the leases were with us, and gone to sleep.
-        TICKER.get().inspect(|ticker| ticker.ring(POLL_INTERVAL));
+        reap_within(POLL_INTERVAL);
     }
 }
 

@@ -2,4 +2,6 @@
 
 mod channels;
 mod results;
-pub mod operators;
+mod operators;
+
+pub use operators::shim;

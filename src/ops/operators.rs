@@ -16,7 +16,13 @@ use crate::torch::{Shim, slice, stream};
 use crate::wire::{Layout, Name, Node, Pattern, TokenOrName};
 use crate::{Result, channel};
 
-pub static CORE: Core = Core {
+/// Loads the shim, which registers the operators, unless that has been done.
+#[inline]
+pub fn shim() -> Result<&'static Shim> {
+    Shim::load(&CORE)
+}
+
+static CORE: Core = Core {
     version: VERSION,
     last_error,
     release,
@@ -45,7 +51,7 @@ pub static CORE: Core = Core {
 unsafe fn layout(raw: &Dense) -> Result<Layout> {
     // SAFETY: the operator's argument outlives the call.
     Ok(Layout::new(
-        Shim::get()?.dtype(raw.scalar_type)?,
+        shim()?.dtype(raw.scalar_type)?,
         unsafe { slice(raw.shape, raw.dimensions) },
         None,
     ))
@@ -53,14 +59,14 @@ unsafe fn layout(raw: &Dense) -> Result<Layout> {
 
 unsafe fn value(tensor: Opaque) -> Result<LocalValue> {
     // SAFETY: the operator's argument outlives the call.
-    let (layout, storage) = unsafe { Shim::get()?.describe(tensor) }?;
+    let (layout, storage) = unsafe { shim()?.describe(tensor) }?;
     let mut value = LocalValue::default();
     value.push_tensor(layout, storage);
     Ok(value)
 }
 
 unsafe fn dict(entries: &Entries) -> Result<LocalValue> {
-    let (shim, mut value) = (Shim::get()?, LocalValue::default());
+    let (shim, mut value) = (shim()?, LocalValue::default());
     value.tree.nodes.push(Node::Dict(entries.count.try_into().unwrap_or(u32::MAX)));
     // SAFETY: as above.
     unsafe {
@@ -88,14 +94,14 @@ unsafe fn pattern(text: Text) -> Result<Pattern> {
 }
 
 unsafe fn give(Opened { tree, mut views }: Opened, result: *mut Opaque) -> Result<()> {
-    let (shim, layout) = (Shim::get()?, &tree.tensors[0]);
+    let (shim, layout) = (shim()?, &tree.tensors[0]);
     let storage = shim.storage(views.swap_remove(layout.storage as usize))?;
     // SAFETY: the shim passes a place for the result.
     shim.tensor(&storage, layout).map(|tensor| unsafe { result.write(tensor) })
 }
 
 unsafe fn give_dict(Opened { tree, views }: Opened, sink: &Sink) -> Result<()> {
-    let shim = Shim::get()?;
+    let shim = shim()?;
     let storages = views.into_iter().map(|view| shim.storage(view)).collect::<Result<Vec<_>>>()?;
     let keys = tree.nodes.iter().filter_map(|node| match node {
         Node::Str(key) => Some(Text { data: key.as_ptr(), size: key.len() }),
@@ -116,7 +122,7 @@ unsafe fn share_value(
 ) -> Result<()> {
     let (readers, ttl, copy) = (readers.copied(), ttl.copied(), copy.copied());
     let options = ShareOptions { readers, ttl, copy, readonly: false };
-    let text = share::share(value, options, &stream::current)?.text();
+    let text = share::share(None, value, options, &stream::current)?.text();
     // SAFETY: the shim passes a buffer, which every token fits.
     unsafe { write_text(&text, token.cast()) };
     Ok(())
@@ -124,7 +130,7 @@ unsafe fn share_value(
 
 unsafe fn send_value(channel: Text, value: LocalValue) -> Result<u64> {
     // SAFETY: the operator's argument outlives the call.
-    let (shim, writer) = (Shim::get()?, channels::writer(unsafe { name(channel) }?, None)?);
+    let (shim, writer) = (shim()?, channels::writer(unsafe { name(channel) }?, None)?);
     writer.send(value, None, None, None, &|gpu| shim.current_stream(gpu))
 }
 
@@ -180,8 +186,13 @@ unsafe extern "C" fn publish(
 ) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        share::publish(&name(text)?, value(tensor)?, copy.copied(), false, &stream::current)
-            .map(|published| version.write(published as i64))
+        share::publish(
+            &name(text)?,
+            value(tensor)?,
+            ShareOptions { copy: copy.copied(), ..ShareOptions::DEFAULT },
+            &stream::current,
+        )
+        .map(|published| version.write(published as i64))
     })
 }
 
@@ -193,8 +204,7 @@ unsafe extern "C" fn unpublish(text: Text) -> c_int {
 unsafe extern "C" fn empty(dense: &Dense, device: Text, result: *mut Opaque) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        let (shim, device) =
-            (Shim::get()?, String::from_utf8_lossy(slice(device.data, device.size)));
+        let (shim, device) = (shim()?, String::from_utf8_lossy(slice(device.data, device.size)));
         let place = Place::parse(&device, || shim.prepare(None))?;
         give(tensor::empty(layout(dense)?, place, &Wanted::Tensor)?, result)
     })

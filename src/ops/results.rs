@@ -1,9 +1,10 @@
 //! What an operator is able to return. Anything else is refused before a token is spent.
 
+use super::shim;
 use crate::Result;
 use crate::cuda::{Gpu, Stream};
 use crate::tensor::Receiver;
-use crate::torch::{Shim, accept};
+use crate::torch::accept;
 use crate::wire::{Layout, Node, Tree};
 
 pub enum Wanted {
@@ -47,11 +48,11 @@ impl Receiver for Wanted {
                  tensors with open_dict or recv_dict, and any other tree without the operators."
             ),
         }
-        let shim = Shim::get()?;
+        let shim = shim()?;
         accept(tree, &shim.torch.version, |dtype| shim.has(dtype))
     }
 
     fn stream(&self, gpu: &'static Gpu) -> Result<Stream> {
-        Shim::get()?.current_stream(gpu)
+        shim()?.current_stream(gpu)
     }
 }

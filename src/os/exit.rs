@@ -5,7 +5,7 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use super::{Deadline, Mutex, PerProcess};
+use super::{Deadline, Hooks, PerProcess};
 
 const CLOSED: u32 = 1 << 31;
 /// A chore can be stuck behind a kernel that never ends; that must not hang the exit.
@@ -45,8 +45,7 @@ impl Gate {
     }
 }
 
-type Flush = fn();
-static FLUSHES: PerProcess<Mutex<Vec<Flush>>> = PerProcess::new();
+static FLUSHES: Hooks<fn()> = Hooks::none();
 
 /// How long a process that ends, or an object that is dropped, waits for its GPU work.
 pub fn deadline() -> Deadline {
@@ -54,14 +53,13 @@ pub fn deadline() -> Deadline {
 }
 
 /// Has [`flush`] run this, which must bear being run again.
-pub fn flush_at_exit(work: Flush) {
-    FLUSHES.get_or(Mutex::default).lock().push(work);
+pub fn flush_at_exit(work: fn()) {
+    FLUSHES.add(work);
     register(close_gates);
 }
 
 pub fn flush() {
-    let all = FLUSHES.get().map(|all| all.lock().clone());
-    all.into_iter().flatten().for_each(|work| work());
+    FLUSHES.all().for_each(|work| work());
 }
 
 pub extern "C" fn close_gates() {

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::Result;
-use crate::lease::Kept;
+use crate::lease::{KeepAlive, Kept};
 use crate::os::deadline::now;
 use crate::os::prefetch;
-use crate::peer::report::{EntryReport, MemoryUse, Subject};
 use crate::protocol::fence::{FencePage, Progress};
 use crate::protocol::{EntryState, Holds, MAX_ENTRIES, StateWord, Status, Table, is_held};
+use crate::wire::message::{KnownRequests, Request};
+use crate::wire::report::{EntryReport, MemoryUse, Subject};
 use crate::wire::{Fence, Few, Name, PeerId};
 
 /// A killed process's kernels can run on for some milliseconds, so its holds outlast it by this.
@@ -18,9 +19,6 @@ pub const GRACE: Duration = Duration::from_millis(200);
 /// Entries in use before one is used again. Each remembers 15 endings, so the last 7,680 tokens
 /// to end can each say how.
 const ROTATION: usize = 512;
-
-/// Keeps a framework's memory allocated. Dropping it may take the GIL, so hold no lock then.
-pub type KeepAlive = Box<dyn Send>;
 
 /// What an entry keeps alive.
 #[derive(Default)]
@@ -59,6 +57,7 @@ struct TableRow {
 
 struct Holder {
     id: Option<PeerId>,
+    knows: KnownRequests,
     holds: Arc<Holds>,
     dies_at: u64,
 }
@@ -232,8 +231,19 @@ impl Exports {
         }
     }
 
-    pub fn add_reader(&mut self, key: u64, id: Option<PeerId>, holds: Arc<Holds>) {
-        self.readers.insert(key, Holder { id, holds, dies_at: u64::MAX });
+    pub fn add_reader(
+        &mut self,
+        key: u64,
+        id: Option<PeerId>,
+        knows: KnownRequests,
+        holds: Arc<Holds>,
+    ) {
+        self.readers.insert(key, Holder { id, knows, holds, dies_at: u64::MAX });
+    }
+
+    pub fn readers_that_know(&self, request: &Request) -> impl Iterator<Item = PeerId> {
+        let knows = |reader: &&Holder| reader.dies_at == u64::MAX && reader.knows.has(request);
+        self.readers.values().filter(knows).filter_map(|reader| reader.id)
     }
 
     pub fn reader_died(&mut self, key: u64) {

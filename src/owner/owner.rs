@@ -1,20 +1,20 @@
 //! This process as an owner: its table, its fences, its socket and its sweeper.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::exports::Exports;
 use super::{Export, Standing};
 use crate::Result;
+use crate::lease::reaper;
 use crate::memory::own_id;
 use crate::os::thread::Ticker;
-use crate::os::{Mutex, PerProcess, exit};
-use crate::peer::Service;
+use crate::os::{Fd, Mutex, PerProcess, exit};
 use crate::peer::directory::Directory;
-use crate::peer::report::{EntryReport, Subject};
+use crate::peer::{ReaderHandler, Service, report};
 use crate::protocol::fence::OwnFences;
 use crate::protocol::{Holds, Table};
+use crate::wire::message::{KnownRequests, Request};
 use crate::wire::{EntryId, Few, PeerId, Token};
 
 /// Each share adds one entry, so visiting several keeps the dead ones a fraction of the live.
@@ -28,12 +28,12 @@ const TICKS_PER_ROUND: usize = 16;
 /// The sweeper ticks on this often with nothing to do, so that the next share need not wake it.
 const QUIET_TICKS: u32 = 40;
 
-static OWNER: PerProcess<Owner> = PerProcess::new();
+static OWNER: PerProcess<Arc<Owner>> = PerProcess::new();
 
 pub struct Owner {
     pub id: PeerId,
     pub fences: OwnFences,
-    pub table: Arc<Table>,
+    table: Arc<Table>,
     directory: u32,
     exports: Mutex<Exports>,
     sweeper: Ticker,
@@ -42,11 +42,11 @@ pub struct Owner {
 impl Owner {
     /// The owner, if this process has ever shared anything.
     pub fn existing() -> Option<&'static Self> {
-        OWNER.get()
+        OWNER.get().map(Arc::as_ref)
     }
 
     pub fn get() -> Result<&'static Self> {
-        OWNER.get_or_try(|| {
+        let start = || {
             let (id, service, directory) = (own_id(), Service::get()?, Directory::get()?);
             let table = Arc::new(Table::create("cudashare-table")?);
             let fences = OwnFences::create(id)?;
@@ -60,8 +60,18 @@ impl Owner {
                 (quiet_ticks < QUIET_TICKS).then_some(SWEEP_INTERVAL)
             })?;
             let exports = Mutex::new(Exports::new(Arc::clone(&table)));
-            Ok(Self { id, fences, table, directory: directory.identity(), exports, sweeper })
-        })
+            let directory = directory.identity();
+            let owner = Arc::new(Self { id, fences, table, directory, exports, sweeper });
+            service.readers.get_or_init(|| Arc::clone(&owner) as _);
+            reaper::CHORES.add(|| Self::existing().is_some_and(|own| own.fences.fail_faulted()));
+            report::PARTS.add(|report| {
+                report
+                    .entries
+                    .extend(Self::existing().iter().flat_map(|own| own.exports.lock().entries()))
+            });
+            Ok(owner)
+        };
+        OWNER.get_or_try(start).map(Arc::as_ref)
     }
 
     /// Returns whether there was anything to look after.
@@ -150,18 +160,24 @@ impl Owner {
         self.exports.lock().live()
     }
 
-    pub fn entries(&self) -> BTreeMap<Subject, EntryReport> {
-        self.exports.lock().entries()
+    /// The live readers that know a request, as far as they have said who they are.
+    pub fn readers_that_know(&self, request: &Request) -> Vec<PeerId> {
+        self.exports.lock().readers_that_know(request).collect()
+    }
+}
+
+impl ReaderHandler for Owner {
+    fn pages(&self) -> [&Fd; 2] {
+        [self.table.file(), &self.fences.page.file]
     }
 
-    /// Makes the hold cells of a new connection.
-    pub fn admit(&self, key: u64, reader: Option<PeerId>) -> Result<Arc<Holds>> {
+    fn admit(&self, key: u64, reader: Option<PeerId>, knows: KnownRequests) -> Result<Arc<Holds>> {
         let holds = Arc::new(Holds::create("cudashare-holds")?);
-        self.exports.lock().add_reader(key, reader, Arc::clone(&holds));
+        self.exports.lock().add_reader(key, reader, knows, Arc::clone(&holds));
         Ok(holds)
     }
 
-    pub fn reader_died(&self, key: u64) {
+    fn dismiss(&self, key: u64) {
         self.exports.lock().reader_died(key);
         self.sweeper.ring(SWEEP_INTERVAL);
     }

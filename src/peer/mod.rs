@@ -10,4 +10,4 @@ mod service;
 mod request_socket;
 
 pub use request_socket::{RequestSocket, bad_answer, owner_gone};
-pub use service::{ChannelHandler, JoinRequest, Service, Watched};
+pub use service::{ChannelHandler, JoinRequest, ReaderHandler, Service, Watched};

@@ -4,22 +4,21 @@ use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 
 use super::directory::{Directory, PEER};
-use super::report::{ChannelReport, Report};
-use crate::lease::OwnerConnection;
+use super::report;
 use crate::memory::{cache, own_id};
 use crate::os::socket::{MAX_FILES, Socket};
 use crate::os::{Fd, Mutex, PerProcess, singleton, thread};
-use crate::owner::Owner;
-use crate::protocol::fence;
-use crate::wire::message::{self, Mode, Reply, Request};
-use crate::wire::{PeerId, WIRE_VERSION};
+use crate::protocol::{Holds, fence};
+use crate::wire::PeerId;
+use crate::wire::message::{self, KnownRequests, MEETING_VERSION, Mode, Reply, Request};
+use crate::wire::report::ChannelReport;
 use crate::{Doing, Result};
 
 /// Something that has a socket of its own. Its methods and its drop run on the service thread,
@@ -45,6 +44,15 @@ pub trait ChannelHandler: Send + Sync {
     fn describe(&self) -> ChannelReport;
 }
 
+/// Gives readers an owner's pages, under the same rules as [`Watched`]. `key` names a connection.
+pub trait ReaderHandler: Send + Sync {
+    /// The table and the fence page.
+    fn pages(&self) -> [&Fd; 2];
+    /// Makes the connection's hold cells.
+    fn admit(&self, key: u64, reader: Option<PeerId>, knows: KnownRequests) -> Result<Arc<Holds>>;
+    fn dismiss(&self, key: u64);
+}
+
 enum Party {
     Listener(Socket),
     /// It is never hung up on, whatever it sends, since end-of-file would tell it that we died.
@@ -52,8 +60,6 @@ enum Party {
         socket: Socket,
         welcomed: bool,
     },
-    /// Watched for its death alone: whoever asks it something reads the answer.
-    Owner(Weak<OwnerConnection>),
     Other(Weak<dyn Watched>),
 }
 
@@ -61,6 +67,7 @@ pub struct Service {
     epoll: Fd,
     parties: Mutex<BTreeMap<u64, Party>>,
     doors: Mutex<BTreeMap<u64, Weak<dyn ChannelHandler>>>,
+    pub readers: OnceLock<Arc<dyn ReaderHandler>>,
     next_key: AtomicU64,
 }
 
@@ -70,8 +77,8 @@ impl Service {
         let start = || {
             singleton::claim()?;
             let epoll = Fd::open(|| epoll::create(CreateFlags::CLOEXEC)).doing("make an epoll")?;
-            let (parties, doors, next_key) = Default::default();
-            let service = Arc::new(Self { epoll, parties, doors, next_key });
+            let (parties, doors, readers, next_key) = Default::default();
+            let service = Arc::new(Self { epoll, parties, doors, readers, next_key });
             let running = Arc::clone(&service);
             thread::spawn("cudashare-serve", move || running.run()).map(|_| service)
         };
@@ -102,31 +109,20 @@ impl Service {
         LISTENING.get_or_try(start).copied()
     }
 
-    fn report(&self) -> Report {
+    fn report(&self) -> Result<Fd> {
         let doors: Vec<_> = self.doors.lock().values().filter_map(Weak::upgrade).collect();
-        Report::of_this_process(doors.iter().map(|door| door.describe()).collect())
+        report::to_file(doors.iter().map(|door| door.describe()).collect())
     }
 
-    fn add(&self, socket: &Socket, events: EventFlags, party: Party) -> Result<()> {
-        let mut parties = self.parties.lock();
-        parties.retain(|_, party| match party {
-            Party::Owner(connection) => connection.strong_count() > 0,
-            Party::Other(watched) => watched.strong_count() > 0,
-            _ => true,
-        });
-        parties.insert(self.enrol(socket, events)?, party);
+    /// Watches for end-of-file, for as long as something else keeps it alive, and for `messages`
+    /// too. Without those, whoever asks the peer something reads the answer.
+    pub fn watch(&self, watched: &Arc<impl Watched + 'static>, messages: bool) -> Result<()> {
+        let events = if messages { EventFlags::IN } else { EventFlags::ONESHOT | EventFlags::HUP };
+        let (mut parties, party) =
+            (self.parties.lock(), Party::Other(Arc::downgrade(watched) as _));
+        parties.retain(|_, party| !matches!(party, Party::Other(gone) if gone.strong_count() == 0));
+        parties.insert(self.enrol(watched.socket(), events)?, party);
         Ok(())
-    }
-
-    pub fn watch_owner(&self, connection: &Arc<OwnerConnection>) -> Result<()> {
-        // epoll reports a hang-up unasked.
-        let events = EventFlags::ONESHOT | EventFlags::HUP;
-        self.add(&connection.line.socket, events, Party::Owner(Arc::downgrade(connection)))
-    }
-
-    /// Watches for messages and for end-of-file, for as long as something else keeps it alive.
-    pub fn watch(&self, watched: &Arc<impl Watched + 'static>) -> Result<()> {
-        self.add(watched.socket(), EventFlags::IN, Party::Other(Arc::downgrade(watched) as _))
     }
 
     /// Returns the number by which readers ask for the door, for as long as it lives.
@@ -160,7 +156,7 @@ impl Service {
             Party::Listener(listener) => self.accept(listener),
             Party::Reader { socket, .. } if events.contains(EventFlags::HUP) => {
                 let _ = epoll::delete(&self.epoll, socket);
-                Owner::existing()?.reader_died(key);
+                self.readers.get()?.dismiss(key);
                 return None;
             }
             Party::Reader { socket, .. } if events.contains(EventFlags::RDHUP) => {
@@ -198,10 +194,6 @@ impl Service {
                     return None;
                 }
             }
-            Party::Owner(connection) => {
-                connection.upgrade()?.owner_died();
-                return None;
-            }
         }
         Some(party)
     }
@@ -233,14 +225,17 @@ fn answer(
         let _ = socket.send(&message::encode(number, &reply), files);
     };
     let refuse = |why: &str| send(Reply::Refused { why: why.into() }, &[]);
-    match (request, Owner::existing()) {
-        (Some(Request::Hello { version: WIRE_VERSION.., reader }), Some(owner)) if !*welcomed => {
-            match owner.admit(key, reader) {
+    match (request, service.readers.get()) {
+        (Some(Request::Hello { version: MEETING_VERSION.., reader, knows }), Some(owner))
+            if !*welcomed =>
+        {
+            match owner.admit(key, reader, knows) {
                 Ok(holds) => {
                     *welcomed = true;
-                    let files = [owner.table.file(), &owner.fences.page.file, holds.file()];
-                    let welcome = Reply::Welcome { version: WIRE_VERSION, owner: owner.id };
-                    send(welcome, &files.map(Fd::as_fd));
+                    let (version, knows, [table, fences]) =
+                        (MEETING_VERSION, KnownRequests::OURS, owner.pages());
+                    let files = [table, fences, holds.file()].map(Fd::as_fd);
+                    send(Reply::Welcome { version, owner: own_id(), knows }, &files);
                 }
                 Err(error) => refuse(&error.message),
             }
@@ -260,7 +255,7 @@ fn answer(
             Some(file) => send(Reply::Fences, &[file.as_fd()]),
             None => refuse("it has no such fence page"),
         },
-        (Some(Request::Report), _) => match service.report().to_file() {
+        (Some(Request::Report), _) => match service.report() {
             Ok(file) => send(Reply::Report, &[file.as_fd()]),
             Err(error) => refuse(&error.message),
         },

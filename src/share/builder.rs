@@ -4,58 +4,36 @@
 use std::sync::Arc;
 
 use super::explain::explain;
-use super::{Framing, ShareOptions};
 use crate::Result;
-use crate::copy::plan;
+use crate::copy::{BlockPlan, Fit, plan_blocks};
 use crate::cuda::{Place, Stream};
-use crate::lease::{Lease, reaper};
+use crate::lease::reaper::{self, TidyGuard};
+use crate::lease::{Lease, PeerFence};
 use crate::memory::{PoolBlock, Role, Segment, export_foreign};
 use crate::os::trace::step;
 use crate::os::{Deadline, debug};
 use crate::owner::{Export, Owner};
 use crate::protocol::MAX_BODY;
-use crate::tensor::{Claim, LocalValue, Numbering, PickStream, Storage, View, allocate};
+use crate::tensor::{BlockRequest, Claim, LocalValue, Numbering, PickStream, Storage, View};
 use crate::wire::{
-    Body, EntryId, Few, GpuRef, MAX_MANIFEST, Manifest, PeerId, Route, SegmentId, SegmentRef,
-    StorageRef, Token,
+    Body, EntryId, Few, GpuRef, Label, MAX_MANIFEST, Manifest, PeerId, Route, SegmentId,
+    SegmentRef, StorageRef, Token,
 };
 
-pub fn draft(
-    LocalValue { tree, storages, .. }: LocalValue,
-    options: ShareOptions,
-    export: Export,
-    framing: Option<Framing>,
-    streams: PickStream,
-) -> Result<Token> {
-    tree.check(|index| storages.get(index).map(|storage| storage.range.len() as u64))
-        .map_err(|why| error!(NotShareable, "this value cannot be shared: {why}"))?;
-
-    let _tidy = reaper::tidy_guard()?;
-    let mut draft = ManifestBuilder {
-        owner: Owner::get()?,
-        options,
-        framing,
-        manifest: Manifest { tree, ..Manifest::default() },
-        export,
-        streams: Few::new(),
-        segments: Numbering::default(),
-        origins: Numbering::default(),
-        inherited: Numbering::default(),
-    };
-    let token = draft.finish(storages, streams);
-    if token.is_err() && !draft.export.sources.is_empty() {
-        // Copies from the sources into the blocks may be in flight.
-        let lease = Lease::new(std::mem::take(&mut draft.export.kept));
-        let _ = lease.keep_owner(0, || Box::new(std::mem::take(&mut draft.export.sources)));
-        draft.streams.iter().for_each(|&stream| lease.use_on(stream));
-    }
-    token
+/// Where a value's storages go.
+#[derive(Clone, Copy)]
+pub struct Placement {
+    pub copy: Option<bool>,
+    pub readonly: bool,
+    /// `None` leaves each on its device.
+    pub destination: Option<Place>,
+    /// It lies in a block of ours that its writer has finished with, and needs no staging.
+    pub lent: bool,
 }
 
-struct ManifestBuilder<'a> {
+pub struct ManifestBuilder {
     owner: &'static Owner,
-    options: ShareOptions,
-    framing: Option<Framing<'a>>,
+    placement: Placement,
     manifest: Manifest,
     export: Export,
     /// One for each of the manifest's devices, unless everything goes to the CPU.
@@ -63,28 +41,90 @@ struct ManifestBuilder<'a> {
     segments: Numbering<(SegmentId, bool)>,
     origins: Numbering<EntryId>,
     inherited: Numbering<(PeerId, u32, u64)>,
+    plans: Few<BlockPlan>,
+    body: Vec<u8>,
+    _tidy: TidyGuard,
 }
 
-impl ManifestBuilder<'_> {
-    fn finish(&mut self, storages: Few<Storage>, streams: PickStream) -> Result<Token> {
-        for storage in &storages {
-            let device = self.device(storage.place, streams)?;
-            let blank = StorageRef { device, segment: None, origin: None, offset: 0, size: 0 };
-            self.manifest.storages.push(blank);
+impl Drop for ManifestBuilder {
+    /// An entry takes the export. After a failure, copies from its sources may be in flight.
+    fn drop(&mut self) {
+        if !self.export.sources.is_empty() {
+            let Export { kept, sources, .. } = std::mem::take(&mut self.export);
+            let _ = Lease::drop_after(&self.streams, kept, Box::new(sources));
         }
-        if self.framing.is_none() {
-            self.owner.sweep_a_little();
+    }
+}
+
+impl ManifestBuilder {
+    /// Describes the storages that stay where they lie, and plans copies of the others.
+    #[inline]
+    pub fn new(
+        value: LocalValue,
+        placement: Placement,
+        export: Export,
+        streams: PickStream,
+    ) -> Result<Self> {
+        let (tree, storages) = value.checked()?;
+        let mut this = Self {
+            _tidy: reaper::tidy_guard()?,
+            owner: Owner::get()?,
+            placement,
+            manifest: Manifest { tree, ..Manifest::default() },
+            export,
+            streams: Few::new(),
+            segments: Numbering::default(),
+            origins: Numbering::default(),
+            inherited: Numbering::default(),
+            plans: Few::new(),
+            body: Vec::new(),
+        };
+        for storage in &storages {
+            let device = this.device(storage.place, streams)?;
+            let blank = StorageRef { device, segment: None, origin: None, offset: 0, size: 0 };
+            this.manifest.storages.push(blank);
+        }
+        if !this.export.is_frame {
+            this.owner.sweep_a_little();
         }
         let mut to_copy = Few::new();
         for (index, storage) in storages.into_iter().enumerate() {
-            to_copy.extend(self.place(index, storage)?.map(|storage| (index, storage)));
+            to_copy.extend(this.place(index, storage)?.map(|storage| (index, storage)));
         }
-        let copied = to_copy.len();
+        if !to_copy.is_empty() {
+            this.plan(to_copy)?;
+        }
+        Ok(this)
+    }
+
+    /// The unfinished fences of earlier owners, whose values this one is made of.
+    pub fn inherited(&self) -> &[PeerFence] {
+        &self.export.kept.fences
+    }
+
+    /// The blocks that `fill` needs, in order.
+    pub fn requests(&self) -> impl Iterator<Item = BlockRequest> {
+        self.plans.iter().flat_map(|&BlockPlan { from, size, .. }| {
+            let (place, stream) = (self.destination(from), self.stream(from));
+            let staging = BlockRequest { place: from, size, stream: None, is_staging: true };
+            let block = BlockRequest { place, size, stream, is_staging: false };
+            [block].into_iter().chain(self.is_staged(from).then_some(staging))
+        })
+    }
+
+    /// Enqueues the copies and the fences, and encodes the manifest, with a frame's label. If an
+    /// entry cannot hold that, it asks for a block to spill it into.
+    pub fn fill(
+        &mut self,
+        blocks: Few<Arc<PoolBlock>>,
+        label: Option<&Label>,
+    ) -> Result<Option<BlockRequest>> {
+        let copied = self.export.sources.len();
         if copied > 0 {
-            self.copy(to_copy)?;
+            self.copy(blocks)?;
         }
-        if self.framing.is_none() {
-            debug!("{}", explain(&self.manifest, copied, self.options.copy));
+        if !self.export.is_frame {
+            debug!("{}", explain(&self.manifest, copied, self.placement.copy));
         }
         for (device, stream) in self.manifest.devices.iter_mut().zip(&self.streams) {
             device.fence = self.owner.fences.signal_unless_idle(*stream)?;
@@ -94,14 +134,47 @@ impl ManifestBuilder<'_> {
             self.export.memory.add(device.map(|at| self.manifest.devices[at as usize].uuid), *size);
         }
         step("the core");
-        let body = self.body()?;
-        let token = self.owner.insert(&mut self.export, &body);
+        self.body =
+            label.map_or(Body::Inline(&self.manifest), |l| Body::Frame(&self.manifest, l)).encode();
+        let (place, size) = (Place::Host, self.body.len());
+        if size > MAX_MANIFEST {
+            bail!(
+                NotShareable,
+                "describing this value takes {size} bytes, and the limit is 64 MiB. Put long \
+                 strings and bytes into uint8 tensors."
+            );
+        }
+        Ok((size > MAX_BODY).then_some(BlockRequest {
+            place,
+            size,
+            stream: None,
+            is_staging: false,
+        }))
+    }
+
+    /// Opens the entry. `spill` is the block that `fill` asked for.
+    pub fn open(&mut self, spill: Option<Arc<PoolBlock>>) -> Result<Token> {
+        if let Some(block) = spill {
+            let (size, checksum) = (self.body.len(), crc32fast::hash(&self.body));
+            assert!(size <= block.size());
+            // SAFETY: the block has that many bytes, and no one else uses it.
+            unsafe { (block.address() as *mut u8).copy_from(self.body.as_ptr(), size) };
+            let (segment, offset, size) = (block.segment.id, block.offset as u64, size as u64);
+            self.body = Body::<&Manifest, _>::Spilled { segment, offset, size, checksum }.encode();
+            self.export.kept.blocks.push(block);
+        }
+        let token = self.owner.insert(&mut self.export, &self.body);
         step("store the entry");
         token
     }
 
     fn destination(&self, from: Place) -> Place {
-        self.framing.as_ref().and_then(|framing| framing.destination).unwrap_or(from)
+        self.placement.destination.unwrap_or(from)
+    }
+
+    /// An upload from ordinary CPU memory would wait for the GPU, so it goes through a pinned block.
+    fn is_staged(&self, from: Place) -> bool {
+        from == Place::Host && self.destination(from) != from && !self.placement.lent
     }
 
     /// The stream that orders what comes from there, once `device` has picked it. A copy between
@@ -122,13 +195,6 @@ impl ManifestBuilder<'_> {
         Ok(to.map(|_| self.streams.len() as u32 - 1))
     }
 
-    fn block(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<PoolBlock>> {
-        match &self.framing {
-            Some(framing) => framing.slots.slot(place, size, stream),
-            None => allocate(place, size),
-        }
-    }
-
     /// Describes a storage where it lies, or gives it back to be copied.
     fn place(&mut self, index: usize, mut storage: Storage) -> Result<Option<Storage>> {
         if storage.range.is_empty() {
@@ -147,7 +213,7 @@ impl ManifestBuilder<'_> {
             self.inherit_fences(view)?;
         }
         let backing = storage.view.as_ref().and_then(|view| view.backing.as_ref());
-        let segment = match (self.options.copy, backing, storage.place) {
+        let segment = match (self.placement.copy, backing, storage.place) {
             (Some(true), _, _) | (None, None, Place::Host) => return Ok(Some(storage)),
             (_, Some((segment, claim)), _) => {
                 self.manifest.storages[index].origin = self.claim(segment, claim)?;
@@ -176,7 +242,6 @@ impl ManifestBuilder<'_> {
                 self.inherited.number((owner, fence.word, fence.value), || {
                     self.manifest.inherited.push((owner, fence));
                     self.export.kept.fences.push(awaited.clone());
-                    self.framing.iter().for_each(|framing| framing.slots.inherit(awaited));
                 });
             }
         }
@@ -212,7 +277,7 @@ impl ManifestBuilder<'_> {
         offset: usize,
         size: usize,
     ) -> Result<()> {
-        let readonly = self.options.readonly || segment.readonly;
+        let readonly = self.placement.readonly || segment.readonly;
         if readonly && matches!(segment.route, Route::Ipc { .. }) {
             bail!(
                 NotShareable,
@@ -232,18 +297,16 @@ impl ManifestBuilder<'_> {
         Ok(())
     }
 
-    /// Copies what the tensors reach of these storages into one block for each place.
+    /// Plans copies of what the tensors reach of these storages: one block for each place.
     #[inline(never)]
-    fn copy(&mut self, storages: Few<(usize, Storage)>) -> Result<()> {
+    fn plan(&mut self, storages: Few<(usize, Storage)>) -> Result<()> {
         self.streams.iter().try_for_each(|stream| stream.refuse_capture())?;
         let mut starts: Few<_> = self.manifest.storages.iter().map(|_| None).collect();
         for (index, storage) in storages {
             starts[index] = Some((storage.place, storage.range.start));
-            let lent = self.framing.as_ref().is_some_and(|framing| framing.lent);
             let backing = storage.view.as_ref().and_then(|view| view.backing.as_ref());
-            if let (true, Some((segment, _)), Some(stream)) =
-                (lent, backing, self.stream(storage.place))
-            {
+            let stream = self.stream(storage.place).filter(|_| self.placement.lent);
+            if let Some(((segment, _), stream)) = backing.zip(stream) {
                 segment.pin(&stream.gpu.enter()?)?;
             }
             // A frame that is copied on keeps its memory, and no longer counts as held.
@@ -253,22 +316,31 @@ impl ManifestBuilder<'_> {
                 None => Box::new(storage),
             });
         }
-        for packing in plan(&mut self.manifest.tree, &starts, self.framing.is_some()) {
-            let (from, size, stream) = (packing.from, packing.size, self.stream(packing.from));
-            let block = self.block(self.destination(from), size, stream)?;
+        let fit = if self.export.is_frame { Fit::AnyDevice } else { Fit::SameDevice };
+        self.plans = plan_blocks(&mut self.manifest.tree, &starts, fit);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn copy(&mut self, blocks: Few<Arc<PoolBlock>>) -> Result<()> {
+        let mut blocks = blocks.into_iter();
+        for plan in std::mem::take(&mut self.plans) {
+            let mut next =
+                || blocks.next().filter(|b| b.size() >= plan.size).expect("it was requested");
+            let (block, stream) = (next(), self.stream(plan.from));
             self.export.kept.blocks.push(Arc::clone(&block));
             // SAFETY: the export keeps the blocks and the sources until the stream's fence passes.
             unsafe {
-                match (&self.framing, from, stream) {
-                    (Some(Framing { lent: false, slots, .. }), Place::Host, Some(stream)) => {
-                        let staging = slots.staging(from, size, None)?;
+                match stream.filter(|_| self.is_staged(plan.from)) {
+                    Some(stream) => {
+                        let staging = next();
                         self.export.sources.push(Box::new(Arc::clone(&staging)));
-                        packing.upload(&staging, &block, stream)
+                        plan.upload(&staging, &block, stream)
                     }
-                    _ => packing.run(&block, stream),
+                    None => plan.run(&block, stream),
                 }
             }?;
-            for (index, range) in packing.storages {
+            for (index, range) in plan.storages {
                 let segment = Arc::clone(&block.segment);
                 self.locate(index, segment, block.offset + range.start, range.len())?;
             }
@@ -281,31 +353,5 @@ impl ManifestBuilder<'_> {
             self.export.sources.clear();
         }
         Ok(())
-    }
-
-    /// The encoded manifest or, if an entry cannot hold it, a pointer to it.
-    fn body(&mut self) -> Result<Vec<u8>> {
-        let bytes = match &self.framing {
-            Some(framing) => Body::Frame(&self.manifest, &framing.label).encode(),
-            None => Body::Inline(&self.manifest).encode(),
-        };
-        let size = bytes.len();
-        if size <= MAX_BODY {
-            return Ok(bytes);
-        }
-        if size > MAX_MANIFEST {
-            bail!(
-                NotShareable,
-                "describing this value takes {size} bytes, and the limit is 64 MiB. Put long \
-                 strings and bytes into uint8 tensors."
-            );
-        }
-        let block = self.block(Place::Host, size, None)?;
-        // SAFETY: the block has at least `size` bytes, and no one else uses it.
-        unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), block.address() as *mut u8, size) };
-        let (segment, offset) = (block.segment.id, block.offset as u64);
-        self.export.kept.blocks.push(block);
-        let checksum = crc32fast::hash(&bytes);
-        Ok(Body::<&Manifest, _>::Spilled { segment, offset, size: size as u64, checksum }.encode())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::open::{Fetch, map, slice};
+use super::mapping::{Fetch, map, slice};
 use crate::cuda::Place;
 use crate::memory::Segment;
 use crate::wire::{Body, Label, Manifest, Route, SegmentRef};

@@ -1,27 +1,22 @@
 //! Opens a token, a name or a frame. Whatever can refuse comes before the open is spent.
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Description, describe, publish};
+use super::mapping::{Fetch, map, slice};
+use super::{Description, publish};
 use crate::copy::relocate;
 use crate::cuda::{Gpu, Place, Stream};
 use crate::lease::{Hold, Kept, Lease, OwnerConnection, PeerFence, StreamWait, Tally, reaper};
-use crate::memory::{Part, Segment, cache, import};
-use crate::os::{Deadline, debug, log};
+use crate::memory::Segment;
+use crate::os::Deadline;
 use crate::peer::directory::Directory;
-use crate::tensor::{Claim, Opened, Receiver, View};
-use crate::wire::{Few, Layout, Manifest, SegmentId, SegmentRef, StorageRef, Token, TokenOrName};
+use crate::protocol::StateWord;
+use crate::tensor::{Claim, Located, Opened, Receiver, View};
+use crate::wire::{Few, Layout, Manifest, StorageRef, Token, TokenOrName};
 use crate::{Error, Kind, Result};
 
 /// The seconds that every interface waits, by default, for a name or a writer to appear.
 pub const TIME_TO_APPEAR: f64 = 10.0;
-
-/// Gets the descriptors of a segment that is not mapped yet.
-pub type Fetch<'a> = &'a dyn Fn(SegmentId) -> Result<Vec<Part>>;
-
-/// A storage's place and addresses, and what keeps them.
-pub type Located = (Place, Range<usize>, Option<(Arc<Segment>, Claim)>);
 
 pub fn open(source: &TokenOrName, timeout: Option<f64>, receiver: &dyn Receiver) -> Result<Opened> {
     let deadline = Deadline::seconds("timeout", timeout)?;
@@ -57,7 +52,7 @@ fn open_token(token: Token, deadline: Deadline, receiver: &dyn Receiver) -> Resu
         Kind::Unsupported => error.and("The token is not spent."),
         _ => error,
     })?;
-    Ok(opening.finish(&hold, &fetch, deadline, None, || hold.take(seen))?.0)
+    Ok(opening.finish(&hold, &fetch, deadline, None, Some(seen))?.0)
 }
 
 /// A value that its receiver is able to take.
@@ -85,14 +80,15 @@ impl<'a> Opening<'a> {
         Ok(Self { gpus: gpus.collect::<Result<_>>()?, manifest, destination, receiver })
     }
 
-    /// Maps the value, calls `spend`, and orders the receiver's streams behind its fences.
+    /// Maps the value, spends an open of an entry that was `seen` so, and orders the receiver's
+    /// streams behind its fences.
     pub fn finish(
         self,
         hold: &Arc<Hold>,
         fetch: Fetch,
         deadline: Deadline,
         tally: Option<Tally>,
-        spend: impl FnOnce() -> Result<()>,
+        seen: Option<StateWord>,
     ) -> Result<(Opened, Arc<Lease>)> {
         let (connection, manifest) = (&hold.owner, &self.manifest);
         let target = self.destination.and_then(Place::gpu);
@@ -117,7 +113,7 @@ impl<'a> Opening<'a> {
         }
         let mut located = self.locate(hold, fetch, deadline, &mut kept)?;
 
-        spend()?;
+        seen.map_or(Ok(()), |seen| hold.take(seen))?;
         let (mut lease, mut tree) = (Lease::new(kept), self.manifest.tree);
         lease.tally = tally;
         streams.iter().for_each(|&stream| lease.use_on(stream));
@@ -169,23 +165,4 @@ impl<'a> Opening<'a> {
         kept.segments.extend(segments.into_iter().flatten());
         Ok(located)
     }
-}
-
-pub fn map(wanted: &SegmentRef, place: Place, fetch: Fetch) -> Result<Arc<Segment>> {
-    if log::is_on() && cache::get(wanted.id, wanted.readonly).is_none() {
-        debug!("maps a segment of process {} by {}", wanted.id.owner, describe(&wanted.route));
-    }
-    import(wanted, place, || fetch(wanted.id))
-}
-
-/// Checks what the owner claims against the segment as it really is.
-pub fn slice(segment: &Segment, place: Place, offset: u64, size: u64) -> Result<Range<usize>> {
-    segment.slice(offset, size).filter(|_| segment.place == place).ok_or_else(|| {
-        error!(
-            Protocol,
-            "the owner describes {size} bytes at offset {offset} of a segment that has {}, or \
-             that is on another device. That process is faulty.",
-            segment.range.len()
-        )
-    })
 }

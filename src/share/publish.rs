@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::export::share_as;
 use super::versions::highest;
-use super::{Listing, ShareOptions};
+use super::{Listing, ShareOptions, share};
 use crate::os::{Deadline, Mutex, PerProcess, exit};
 use crate::owner::Owner;
 use crate::peer::directory::{Directory, VALUE};
@@ -31,11 +30,11 @@ extern "C" fn remove_own_links() {
     }
 }
 
+/// Any number of opens are allowed, until it is replaced or withdrawn.
 pub fn publish(
     name: &Name,
     value: LocalValue,
-    copy: Option<bool>,
-    readonly: bool,
+    options: ShareOptions,
     streams: PickStream,
 ) -> Result<u64> {
     let link = name.file(VALUE);
@@ -45,8 +44,8 @@ pub fn publish(
         Some(_) => 0,
         None => highest(Directory::get()?, name)?,
     };
-    let options = ShareOptions { readers: None, ttl: None, copy, readonly };
-    let token = share_as(Some(Arc::new(name.clone())), value, options, streams)?;
+    let options = ShareOptions { readers: None, ttl: None, ..options };
+    let token = share(Some(Arc::new(name.clone())), value, options, streams)?;
     let owner = Owner::get()?;
     match install(name, &link, token, inherited) {
         Ok((version, replaced)) => {

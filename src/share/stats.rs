@@ -1,6 +1,6 @@
 //! What this process shares and holds.
 
-use crate::lease::Lease;
+use crate::lease::lease_count;
 use crate::memory::{Role, cache};
 use crate::owner::Owner;
 use crate::wire::Route;
@@ -21,7 +21,7 @@ pub fn stats() -> [(&'static str, usize); 9] {
     });
     [
         ("exports", Owner::existing().map_or(0, Owner::live)),
-        ("leases", Lease::count()),
+        ("leases", lease_count()),
         ("mappings", ipc + vmm + host),
         ("mapped_bytes", mapped),
         ("ipc_mappings", ipc),

@@ -5,8 +5,9 @@ use serde::{Deserialize, Serialize};
 use super::turns::{SIZE, Turns};
 use crate::Result;
 use crate::os::deadline::now;
-use crate::wire::{Fence, PeerId, WIRE_VERSION};
+use crate::wire::{Fence, PeerId};
 
+pub const LEDGER_VERSION: u32 = 1;
 /// A member writes its block's number at `MARKS_AT + 8 * (number % MARKS)` once the GPU has
 /// finished it. Its fence page ends with it, and this tells a later member that nothing was lost.
 const MARKS_AT: usize = 2048;
@@ -58,13 +59,13 @@ impl Ledger {
                 && ledger.lost.len() <= MAX_LOST
                 && ledger.unfinished.iter().all(|block| block.fence.is_sound())
         };
-        let ledger = bytes.filter(|_| version == WIRE_VERSION).map(postcard::from_bytes);
+        let ledger = bytes.filter(|_| version == LEDGER_VERSION).map(postcard::from_bytes);
         Ok(ledger.and_then(Result::ok).filter(sound))
     }
 
     pub fn write(&self, turns: &Turns) -> Result<()> {
         let bytes = postcard::to_stdvec(self).expect("a vector takes any ledger");
-        let header = [WIRE_VERSION, bytes.len() as u32, crc32fast::hash(&bytes)];
+        let header = [LEDGER_VERSION, bytes.len() as u32, crc32fast::hash(&bytes)];
         turns.write(LEDGER_AT, &[header.map(u32::to_le_bytes).as_flattened(), &bytes].concat())
     }
 

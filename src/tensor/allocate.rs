@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Opened, Receiver, View};
+use super::{Opened, Receiver, View, ViewHandle};
 use crate::cuda::{Place, Stream};
 use crate::lease::reaper;
 use crate::memory::{self, PoolBlock};
@@ -27,25 +27,38 @@ pub fn allocate(place: Place, size: usize) -> Result<Arc<PoolBlock>> {
     PoolBlock::reuse(place, size).or_else(reclaimed).map_or_else(create, Ok).map(Arc::new)
 }
 
-/// An uninitialised tensor with that row-major layout.
-pub fn empty(layout: Layout, place: Place, receiver: &dyn Receiver) -> Result<Opened> {
-    empty_in(layout, place, receiver, |size, _| allocate(place, size))
+/// Memory that a step of a call needs. Its caller finds it: in the pool, or in a channel's slots.
+#[derive(Clone, Copy)]
+pub struct BlockRequest {
+    pub place: Place,
+    pub size: usize,
+    /// The stream that the call is ordered on.
+    pub stream: Option<Stream>,
+    /// The bytes only pass through it, so no reader will map it.
+    pub is_staging: bool,
 }
 
-/// Like `empty`, in the block that `block` finds for a size and the tensor's stream.
-pub fn empty_in(
-    layout: Layout,
-    place: Place,
-    receiver: &dyn Receiver,
-    block: impl FnOnce(usize, Option<Stream>) -> Result<Arc<PoolBlock>>,
-) -> Result<Opened> {
-    let size = layout.reach().map_err(|why| error!(InvalidArgument, "{why}"))?.end as usize;
-    let tree = Tree::of(layout);
-    receiver.accept(&tree, &|_| place.gpu().is_some())?;
-    let _tidy = reaper::tidy_guard()?;
-    let stream = place.gpu().map(|gpu| receiver.stream(gpu)).transpose()?;
-    stream.map_or(Ok(()), Stream::refuse_capture)?;
-    let view = View::of_block(place, size, block(size, stream)?);
-    stream.inspect(|&stream| view.lease.use_on(stream));
-    Ok(Opened { tree, views: [view].into() })
+impl BlockRequest {
+    /// For a new tensor with the tree's one layout, unless the receiver refuses it.
+    pub fn for_tensor(tree: &Tree, place: Place, receiver: &dyn Receiver) -> Result<Self> {
+        let reach = tree.tensors[0].reach().map_err(|why| error!(InvalidArgument, "{why}"))?;
+        receiver.accept(tree, &|_| place.gpu().is_some())?;
+        let stream = place.gpu().map(|gpu| receiver.stream(gpu)).transpose()?;
+        stream.map_or(Ok(()), Stream::refuse_capture)?;
+        Ok(Self { place, size: reach.end as usize, stream, is_staging: false })
+    }
+
+    /// The block that was found for it, in use on its stream.
+    pub fn view(self, block: Arc<PoolBlock>) -> ViewHandle {
+        let view = View::of_block(self.size, block);
+        self.stream.inspect(|&stream| view.lease.use_on(stream));
+        view
+    }
+}
+
+/// An uninitialised tensor with that row-major layout.
+pub fn empty(layout: Layout, place: Place, receiver: &dyn Receiver) -> Result<Opened> {
+    let (tree, _tidy) = (Tree::of(layout), reaper::tidy_guard()?);
+    let request = BlockRequest::for_tensor(&tree, place, receiver)?;
+    Ok(Opened { tree, views: [request.view(allocate(place, request.size)?)].into() })
 }

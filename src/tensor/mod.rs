@@ -5,9 +5,11 @@ mod view;
 mod value;
 mod allocate;
 mod wrap;
+mod wait;
 
-pub use allocate::{allocate, empty, empty_in};
+pub use allocate::{BlockRequest, allocate, empty};
 pub use numbering::Numbering;
-pub use value::{LocalValue, Opened, PickStream, Receiver, Storage, Untyped};
-pub use view::{Claim, View, ViewHandle};
+pub use value::{LocalValue, Opened, PickStream, Receiver, Storage, Untyped, refusal};
+pub use view::{Claim, Located, View, ViewHandle};
+pub use wait::{wait, wait_finished};
 pub use wrap::{foreign_view, from_pointer, locate, map_ipc_handle, open_ipc_handle};

@@ -1,13 +1,14 @@
 //! Values on their way between a framework and the core.
 
+use std::fmt::Display;
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Numbering, View, ViewHandle};
-use crate::Result;
 use crate::cuda::{Gpu, Place, Stream};
-use crate::owner::KeepAlive;
+use crate::lease::KeepAlive;
 use crate::wire::{Few, Layout, Node, Tree};
+use crate::{Error, Result};
 
 /// Picks the stream on which a call is ordered, for each GPU that it touches.
 pub type PickStream<'a> = &'a (dyn Fn(&'static Gpu) -> Result<Stream> + Sync);
@@ -97,6 +98,21 @@ pub struct LocalValue {
 }
 
 impl LocalValue {
+    pub fn single(layout: Layout, storage: Storage) -> Self {
+        let mut value = Self::default();
+        value.push_tensor(layout, storage);
+        value
+    }
+
+    /// Its parts, once the tree is known to be whole, within its limits and within its storages.
+    pub fn checked(self) -> Result<(Tree, Few<Storage>)> {
+        let size = |index| self.storages.get(index).map(|s: &Storage| s.range.len() as u64);
+        self.tree
+            .check(size)
+            .map_err(|why| error!(NotShareable, "this value cannot be shared: {why}"))?;
+        Ok((self.tree, self.storages))
+    }
+
     /// Appends a tensor to the tree. Tensors of one storage get one number for it.
     pub fn push_tensor(&mut self, mut layout: Layout, storage: Storage) {
         let key = (storage.place.ordinal(), storage.range.start, storage.range.end);
@@ -124,4 +140,13 @@ impl LocalValue {
 pub struct Opened {
     pub tree: Tree,
     pub views: Few<ViewHandle>,
+}
+
+/// `what` is a phrase such as "a sparse tensor".
+pub fn refusal(what: impl Display) -> Error {
+    error!(
+        NotShareable,
+        "{what} cannot be shared. Share dense CPU or CUDA tensors of an ordinary dtype, alone or \
+         in dicts, lists and tuples with None, bool, int, float, str and bytes."
+    )
 }

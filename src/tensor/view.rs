@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::{Deref, Range};
 use std::sync::{Arc, MutexGuard, Weak};
 
+use crate::Result;
 use crate::cuda::Place;
 use crate::lease::{Hold, Kept, Lease};
 use crate::memory::{PoolBlock, Segment};
@@ -61,11 +62,11 @@ impl View {
     }
 
     /// The first `size` bytes of a block of ours.
-    pub fn of_block(place: Place, size: usize, block: Arc<PoolBlock>) -> ViewHandle {
+    pub fn of_block(size: usize, block: Arc<PoolBlock>) -> ViewHandle {
         let lease = Lease::new(Kept { blocks: [Arc::clone(&block)].into(), ..Kept::default() });
         let (range, segment) =
             (block.address()..block.address() + size, Arc::clone(&block.segment));
-        Self::create(place, range, Arc::new(lease), Some((segment, Claim::Block(block))))
+        Self::create(segment.place, range, Arc::new(lease), Some((segment, Claim::Block(block))))
     }
 
     fn key(&self) -> (usize, usize) {
@@ -102,6 +103,12 @@ impl ViewHandle {
     pub fn live(&self) -> Option<&Arc<View>> {
         self.0.as_ref().filter(|view| view.epoch.is_current())
     }
+
+    pub fn get(&self) -> Result<&Arc<View>> {
+        self.live().ok_or_else(|| {
+            error!(Unsupported, "this tensor was inherited through fork. Open it in this process.")
+        })
+    }
 }
 
 impl Deref for ViewHandle {
@@ -119,3 +126,6 @@ impl Drop for ViewHandle {
         }
     }
 }
+
+/// A storage's place and addresses, and what keeps them.
+pub type Located = (Place, Range<usize>, Option<(Arc<Segment>, Claim)>);

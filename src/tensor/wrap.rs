@@ -9,10 +9,9 @@ use sha2::{Digest, Sha256};
 use super::{Claim, Opened, Receiver, View, ViewHandle, allocate};
 use crate::cuda::memory::{Allocation, Allocator, IpcHandle, extent};
 use crate::cuda::{Gpu, Place, Scope};
-use crate::lease::{Kept, Lease, reaper};
+use crate::lease::{KeepAlive, Kept, Lease, reaper};
 use crate::memory::{Segment, import};
 use crate::os::Deadline;
-use crate::owner::KeepAlive;
 use crate::wire::{Layout, PeerId, Route, SegmentId, SegmentRef, Tree};
 use crate::{Error, Kind, Result};
 
@@ -111,8 +110,7 @@ pub unsafe fn from_pointer(
     let scope = if copy { stream.enter() } else { gpu.enter() }?;
     check_bounds(&scope, address, &range, &tree.tensors[0])?;
     let view = if copy {
-        let view =
-            View::of_block(Place::Gpu(gpu), range.len(), allocate(Place::Gpu(gpu), range.len())?);
+        let view = View::of_block(range.len(), allocate(Place::Gpu(gpu), range.len())?);
         view.lease.use_on(stream);
         if !range.is_empty() {
             allocation.finish_foreign_work(&scope)?;

@@ -8,8 +8,8 @@ use std::sync::OnceLock;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use super::find::file_at;
-use super::{Libtorch, compile, tables};
-use crate::ops::operators;
+use super::tables::{self, Core, ShimStart};
+use super::{Libtorch, compile};
 use crate::os::{Mutex, PerProcess, debug, singleton};
 use crate::wire::Dtype;
 use crate::{Kind, Result};
@@ -37,18 +37,15 @@ pub struct Shim {
 }
 
 impl Shim {
-    pub fn loaded() -> Option<&'static Self> {
-        SHIM.get()
+    /// Loads the shim, which registers the operators, unless that has been done. An operator can
+    /// be called between its registration and the end of loading, and then waits here.
+    #[inline]
+    pub fn load(core: &'static Core) -> Result<&'static Self> {
+        SHIM.get().map_or_else(|| Self::load_anew(core), Ok)
     }
 
-    /// Like `load`, but it takes no lock once the shim is there. An operator can be called in the
-    /// moment between its registration and the end of loading.
-    pub fn get() -> Result<&'static Self> {
-        Self::loaded().map_or_else(Self::load, Ok)
-    }
-
-    /// Loads the shim, which registers the operators, unless that has been done.
-    pub fn load() -> Result<&'static Self> {
+    #[cold]
+    fn load_anew(core: &'static Core) -> Result<&'static Self> {
         static LOADING: PerProcess<Mutex<()>> = PerProcess::new();
         let _loading = LOADING.get_or(Mutex::default).lock();
         if let Some(shim) = SHIM.get() {
@@ -57,17 +54,17 @@ impl Shim {
         singleton::claim()?;
         let torch = Libtorch::loaded()?;
         let shim = match LINKED {
-            Some(start) => Self::start(&torch, Path::new("this program"), start),
-            None => Self::find(&torch),
+            Some(start) => Self::start(&torch, Path::new("this program"), start, core),
+            None => Self::find(&torch, core),
         }?;
         Ok(SHIM.get_or_init(|| shim))
     }
 
-    fn find(torch: &Libtorch) -> Result<Self> {
-        let ours = file_at(Self::load as *const _).filter(|_| torch.is_release());
+    fn find(torch: &Libtorch, core: &'static Core) -> Result<Self> {
+        let ours = file_at(Self::load_anew as *const _).filter(|_| torch.is_release());
         let shipped = ours.map(|ours| ours.with_file_name("shims").join(torch.shim_name()));
         let shipped = shipped.filter(|path| path.exists());
-        let shim = match shipped.map(|path| Self::open(torch, &path)) {
+        let shim = match shipped.map(|path| Self::open(torch, &path, core)) {
             Some(Ok(shim)) => {
                 debug!("takes {:?}, which is shipped for torch {}", shim.path, torch.version);
                 Ok(shim)
@@ -80,7 +77,7 @@ impl Shim {
                 };
                 debug!("needs a shim of its own for torch {}. {why}", torch.version);
                 let path = compile::cached(torch);
-                let shim = path.and_then(|path| Self::open(torch, &path));
+                let shim = path.and_then(|path| Self::open(torch, &path, core));
                 shim.inspect(|shim| {
                     debug!("takes {:?}, which was built on this machine", shim.path)
                 })
@@ -98,7 +95,7 @@ impl Shim {
         })
     }
 
-    fn open(torch: &Libtorch, path: &Path) -> Result<Self> {
+    fn open(torch: &Libtorch, path: &Path, core: &'static Core) -> Result<Self> {
         let unusable = |why: &dyn std::fmt::Debug| {
             error!(Unsupported, "{path:?} does not load ({why:?}). Delete it to have it rebuilt.")
         };
@@ -112,12 +109,12 @@ impl Shim {
             library.into_raw();
             start
         };
-        Self::start(torch, path, start)
+        Self::start(torch, path, start, core)
     }
 
-    fn start(torch: &Libtorch, path: &Path, start: tables::ShimStart) -> Result<Self> {
+    fn start(torch: &Libtorch, path: &Path, start: ShimStart, core: &'static Core) -> Result<Self> {
         // SAFETY: the table lives for ever, and the shim checks its version first.
-        let Some(calls) = (unsafe { start(&operators::CORE) }) else {
+        let Some(calls) = (unsafe { start(core) }) else {
             bail!(
                 Unsupported,
                 "the shim in {path:?} could not register the operators. It is of another release \

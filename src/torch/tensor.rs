@@ -1,7 +1,6 @@
 //! Torch's tensors as values, and back, through the shim.
 #![allow(unsafe_code)]
 
-use std::fmt::Display;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr::null_mut;
@@ -11,18 +10,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::tables::{self, Opaque};
 use super::{Shim, loaded_symbol, stream};
 use crate::cuda::{Gpu, Place, Stream};
-use crate::tensor::{Storage, ViewHandle};
+use crate::tensor::{Storage, ViewHandle, refusal};
 use crate::wire::{Dims, Dtype, Layout, Tree};
 use crate::{Error, Result};
-
-/// `what` is a phrase such as "a sparse tensor".
-pub fn refusal(what: impl Display) -> Error {
-    error!(
-        NotShareable,
-        "{what} cannot be shared. Share dense CPU or CUDA tensors of an ordinary dtype, alone or \
-         in dicts, lists and tuples with None, bool, int, float, str and bytes."
-    )
-}
 
 /// Refuses what that version of torch cannot represent.
 pub fn accept(tree: &Tree, version: &str, has: impl Fn(&Dtype) -> bool) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Decodes a list only up to a limit, so that a short message cannot claim much memory.
+//! Lists. A long one is decoded only up to a limit, so a short message cannot claim much memory.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -43,3 +43,6 @@ pub fn at_most<'de, D: Deserializer<'de>, A: Array<Item: Deserialize<'de>>, cons
 ) -> Result<SmallVec<A>, D::Error> {
     bounded(input, N, |_| true)
 }
+
+/// A list that needs no allocation for a single tensor.
+pub type Few<T> = SmallVec<[T; 1]>;

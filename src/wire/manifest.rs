@@ -4,21 +4,15 @@
 //! the bytes that follow what it knows.
 
 use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
 
 use super::bounded::at_most;
 use super::tree::MAX_LEAVES;
-use super::{EntryId, Label, Layout, PeerId, Tree};
+use super::{EntryId, Few, Label, Layout, PeerId, Tree};
 use crate::Result;
 
-/// The version of tokens, messages and shared pages.
-pub const WIRE_VERSION: u32 = 1;
 pub const MAX_MANIFEST: usize = 64 << 20;
 /// Words in a process's fence page.
 pub const FENCE_WORDS: usize = 8192;
-
-/// A list that needs no allocation for a single tensor.
-pub type Few<T> = SmallVec<[T; 1]>;
 
 /// Views into segments, and what a reader must wait for and hold.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

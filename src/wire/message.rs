@@ -6,13 +6,19 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{PeerId, SegmentId};
 
+/// The version of `Hello`, `Welcome` and the pages that come with it. A new request needs no new
+/// version: it takes the next bit of [`KnownRequests`].
+pub const MEETING_VERSION: u32 = 1;
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// The reader's wire version. Answered by `Welcome`.
+    /// Answered by `Welcome`.
     Hello {
         version: u32,
         #[serde(deserialize_with = "appended")]
         reader: Option<PeerId>,
+        #[serde(deserialize_with = "appended")]
+        knows: KnownRequests,
     },
     /// A segment's descriptors, from number `first` on. Answered by `Parts`.
     Parts { segment: SegmentId, first: u32 },
@@ -39,6 +45,8 @@ pub enum Reply {
     Welcome {
         version: u32,
         owner: PeerId,
+        #[serde(deserialize_with = "appended")]
+        knows: KnownRequests,
     },
     /// Comes with one descriptor for each size.
     Parts {
@@ -79,9 +87,31 @@ pub enum Mode {
     Latest,
 }
 
+/// The requests that a process answers: bit n stands for variant n of [`Request`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KnownRequests(pub u64);
+
+impl KnownRequests {
+    pub const OURS: Self = Self(0b11111);
+
+    pub fn has(self, request: &Request) -> bool {
+        // A variant is encoded as its number, which here follows one byte.
+        self.0 >> encode(0, request)[1] & 1 == 1
+    }
+}
+
+/// Those of a peer that does not say.
+impl Default for KnownRequests {
+    fn default() -> Self {
+        Self(0b11111)
+    }
+}
+
 /// A last field that an earlier release does not send.
-fn appended<'de, D: Deserializer<'de>>(input: D) -> Result<Option<PeerId>, D::Error> {
-    Ok(Deserialize::deserialize(input).unwrap_or_default())
+fn appended<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    input: D,
+) -> Result<T, D::Error> {
+    Ok(T::deserialize(input).unwrap_or_default())
 }
 
 pub fn encode(number: u32, message: &impl Serialize) -> Vec<u8> {

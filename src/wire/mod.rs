@@ -3,22 +3,24 @@
 mod bounded;
 mod dtype;
 mod layout;
-pub mod message;
+mod token;
+mod name;
+mod tree;
 mod label;
 mod manifest;
-mod name;
-mod token;
-mod tree;
+pub mod message;
+pub mod report;
 
 #[cfg(test)]
 mod tests;
 
+pub use bounded::Few;
 pub use dtype::{DlType, Dtype};
 pub use label::{Label, Meta};
 pub use layout::{Dims, Layout, MAX_DIMENSIONS};
 pub use manifest::{
-    Body, FENCE_WORDS, Fence, Few, GpuRef, MAX_MANIFEST, Manifest, Route, SegmentId, SegmentRef,
-    StorageRef, WIRE_VERSION,
+    Body, FENCE_WORDS, Fence, GpuRef, MAX_MANIFEST, Manifest, Route, SegmentId, SegmentRef,
+    StorageRef,
 };
 pub use name::{Name, Pattern, TokenOrName, decode_text};
 pub use token::{EntryId, PeerId, Token};

@@ -6,9 +6,9 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
 use serde::{Deserialize, Serialize};
 
-use super::WIRE_VERSION;
 use crate::Result;
 
+const TOKEN_VERSION: u32 = 1;
 pub const PREFIX: &str = "cudashare:";
 const BYTES: usize = 33;
 const CHARACTERS: usize = BYTES / 3 * 4;
@@ -53,11 +53,11 @@ impl Token {
         };
         let (version, payload) = rest.split_once(':').unwrap_or((rest, ""));
         match version.parse() {
-            Ok(WIRE_VERSION) if version.len() == 1 => {}
-            Ok(later) if later > WIRE_VERSION && rest.contains(':') => bail!(
+            Ok(TOKEN_VERSION) if version.len() == 1 => {}
+            Ok(later) if later > TOKEN_VERSION && rest.contains(':') => bail!(
                 Protocol,
                 "this token is of wire version {later}, and this cudashare speaks version \
-                 {WIRE_VERSION}. Upgrade cudashare in this process."
+                 {TOKEN_VERSION}. Upgrade cudashare in this process."
             ),
             _ if rest.is_empty() => {}
             _ => bail!(BadToken, "this token is damaged: it has no version number. {REMEDY}"),
@@ -100,7 +100,7 @@ impl Token {
         let checksum = crc32fast::hash(&bytes[..29]);
         bytes[29..].copy_from_slice(&checksum.to_le_bytes());
         let mut text = String::with_capacity(64);
-        text.extend([PREFIX, const { ["0:", "1:"][WIRE_VERSION as usize] }]);
+        text.extend([PREFIX, const { ["0:", "1:"][TOKEN_VERSION as usize] }]);
         BASE64.encode_string(bytes, &mut text);
         text
     }

@@ -2,10 +2,10 @@
 #![no_main]
 
 use cudashare::os::pages;
-use cudashare::peer::report::{
+use cudashare::wire::report::{
     ChannelReport, EntryReport, MemoryUse, ReaderReport, Report, Subject,
 };
-use cudashare::wire::message::{Mode, Reply, Request, decode, encode};
+use cudashare::wire::message::{KnownRequests, Mode, Reply, Request, decode, encode};
 use cudashare::wire::{PeerId, SegmentId};
 use cudashare_fuzz::sow;
 use serde::Serialize;
@@ -22,7 +22,7 @@ libfuzzer_sys::fuzz_target!(init: sow("wire", seeds()), |bytes: &[u8]| {
 fn seeds() -> Vec<Vec<u8>> {
     let owner = PeerId([7; 16]);
     let requests = [
-        Request::Hello { version: 1, reader: Some(owner) },
+        Request::Hello { version: 1, reader: Some(owner), knows: KnownRequests::default() },
         Request::Parts { segment: SegmentId { owner, serial: 3 }, first: 1 },
         Request::Fences { owner },
         Request::Join { channel: 2, mode: Mode::Latest, reader: None },
@@ -30,7 +30,7 @@ fn seeds() -> Vec<Vec<u8>> {
     ];
     let replies = [
         Reply::Refused { why: "no".into() },
-        Reply::Welcome { version: 1, owner },
+        Reply::Welcome { version: 1, owner, knows: KnownRequests::default() },
         Reply::Parts { total: 2, sizes: vec![4096, 1 << 21] },
         Reply::Fences,
         Reply::Joined { depth: 4, seat: 1, first: 9 },
@@ -77,7 +77,7 @@ fn check_message<T: Serialize + DeserializeOwned>(bytes: &[u8]) {
 fn read_report(bytes: &[u8]) -> Option<Report> {
     let file = pages::create("fuzz", bytes.len()).unwrap();
     rustix::io::pwrite(&file, bytes, 0).unwrap();
-    Report::from_file(&file)
+    cudashare::peer::report::from_file(&file)
 }
 
 fn check_report(report: &Report) {

@@ -1,9 +1,9 @@
-//! The reader's half of [plain frames](super::plain).
+//! The reader's half of [plain frames](crate::channel::plain).
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::channel::writer::BodyPrefix;
+use crate::channel::plain::BodyPrefix;
 use crate::cuda::{Gpu, Place};
 use crate::lease::{Hold, Kept, Lease, PeerFence, Tally};
 use crate::memory::cache;

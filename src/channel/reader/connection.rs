@@ -69,7 +69,7 @@ impl WriterConnection {
         let (alarm, (slots, upstream, hung_up)) = (Arc::clone(alarm), Default::default());
         let socket = line.socket;
         let connection = Arc::new(Self { socket, page, seat, alarm, slots, upstream, hung_up });
-        Service::get()?.watch(&connection)?;
+        Service::get()?.watch(&connection, true)?;
         Ok(Some((connection, first)))
     }
 

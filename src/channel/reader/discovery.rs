@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::reader::ReaderState;
+use super::state::ReaderState;
 use super::subscription::Subscription;
 use crate::channel::names::{self, Follower, WriterId};
 use crate::os::deadline::{SIGNAL_INTERVAL, check_signals, now};

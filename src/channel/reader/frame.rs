@@ -6,8 +6,7 @@ use crate::Result;
 use crate::cuda::Event;
 use crate::lease::PeerFence;
 use crate::os::Deadline;
-use crate::share::wait_finished;
-use crate::tensor::Opened;
+use crate::tensor::{Opened, wait_finished};
 use crate::wire::{Few, Meta, Name};
 
 pub struct Frame {

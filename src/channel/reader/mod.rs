@@ -3,10 +3,13 @@
 mod cached;
 mod connection;
 mod frame;
+mod options;
+mod subscription;
+mod sources;
+mod state;
 mod discovery;
 mod reader;
-mod sources;
-mod subscription;
 
 pub use frame::{Completion, Frame};
-pub use reader::{Reader, ReaderOptions};
+pub use options::ReaderOptions;
+pub use reader::Reader;

@@ -315,7 +315,7 @@ impl Subscription {
             Err(error) => return Err(self.skip(seq, error)),
         };
         let (fetch, tally) = (|id| self.fetch(id, deadline), Some(self.tally.clone()));
-        let (data, lease) = match opening.finish(&hold, &fetch, deadline, tally, || Ok(())) {
+        let (data, lease) = match opening.finish(&hold, &fetch, deadline, tally, None) {
             Ok(opened) => opened,
             Err(error) => return self.refuse(seq, error).map(|()| None),
         };

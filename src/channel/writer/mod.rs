@@ -3,9 +3,8 @@
 mod pace;
 mod slots;
 mod template;
-mod state;
 mod subscriber;
+mod state;
 mod writer;
 
-pub use template::BodyPrefix;
 pub use writer::{DEFAULT_DEPTH, Loan, Writer};

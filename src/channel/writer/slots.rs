@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::cuda::Place;
 use crate::memory::{PoolBlock, Segment};
 use crate::os::deadline::now;
-use crate::peer::report::MemoryUse;
+use crate::wire::report::MemoryUse;
 
 /// A slot that no frame has needed for this many nanoseconds is spare.
 const SPARE_AFTER: u64 = 1_000_000_000;

@@ -11,10 +11,10 @@ use smallvec::SmallVec;
 
 use super::pace::Pace;
 use super::slots::SlotSet;
-use super::subscriber::{Connection, SentSlots, Subscriber};
+use super::subscriber::{SentSlots, Subscriber};
 use crate::channel::pages::{ReaderBell, RingPage, SEATS};
 use crate::channel::upstream::Upstream;
-use crate::cuda::{Place, Stream};
+use crate::cuda::Place;
 use crate::lease::{PeerFence, reaper};
 use crate::memory::PoolBlock;
 use crate::os::deadline::now;
@@ -22,12 +22,12 @@ use crate::os::socket::Socket;
 use crate::os::trace::step;
 use crate::os::{Fd, Mutex, debug};
 use crate::owner::Owner;
-use crate::peer::report::ChannelReport;
-use crate::peer::{ChannelHandler, JoinRequest, Service};
+use crate::peer::{ChannelHandler, JoinRequest, Service, Watched};
 use crate::protocol::fence::Progress;
-use crate::share::{Slots, describe};
-use crate::tensor::allocate;
+use crate::share::describe;
+use crate::tensor::{BlockRequest, allocate};
 use crate::wire::message::{self, Mode, Reply};
+use crate::wire::report::ChannelReport;
 use crate::wire::{EntryId, Name, PeerId};
 use crate::{Error, Result};
 
@@ -202,9 +202,9 @@ impl WriterState {
         self.close_frames(state, keep.unwrap_or(0));
     }
 
-    pub fn dismiss(&self, connection: &Arc<Connection>) {
+    fn dismiss(&self, connection: &ReaderConnection) {
         let state = &mut *self.state.lock();
-        state.subscribers.retain(|reader| !Arc::ptr_eq(&reader.connection, connection));
+        state.subscribers.retain(|reader| !std::ptr::addr_eq(&*reader.connection, connection));
         if state.closed {
             self.wind_down(state);
         }
@@ -213,7 +213,7 @@ impl WriterState {
 
     fn enrol(
         &self,
-        connection: &Arc<Connection>,
+        connection: &Arc<ReaderConnection>,
         visit: (u32, Mode, Option<PeerId>, Vec<Fd>),
     ) -> Result<Option<Reply>> {
         let (number, mode, id, files) = visit;
@@ -236,10 +236,10 @@ impl WriterState {
         self.page.seat(seat).advance(first);
         self.page.seat(seat).heard.store(0, Relaxed);
         self.page.seat(seat).received.store(0, Relaxed);
-        Service::get()?.watch(connection)?;
+        Service::get()?.watch(connection, true)?;
         let joined = Reply::Joined { depth: self.page.depth() as u32, seat: seat as u32, first };
         if connection.socket.send(&message::encode(number, &joined), &[self.file.as_fd()]).is_ok() {
-            let (connection, told) = (Arc::clone(connection), SentSlots::default());
+            let (connection, told) = (Arc::clone(connection) as _, SentSlots::default());
             let mut reader = Subscriber { connection, mode, id, seat, first, alarm, told };
             reader.tell(&state.slots, &self.page, false);
             state.upstream.iter().for_each(|(owner, file)| reader.introduce(*owner, file));
@@ -249,11 +249,19 @@ impl WriterState {
         Ok(None)
     }
 
-    fn block(
-        &self,
-        set: fn(&mut Guarded) -> &mut SlotSet,
-        (place, size, stream): (Place, usize, Option<Stream>),
-    ) -> Result<Arc<PoolBlock>> {
+    /// Tells the readers of the owners whose unfinished values a frame is made of.
+    pub fn inherit(&self, PeerFence { owner, page, .. }: &PeerFence) {
+        let state = &mut *self.state.lock();
+        if state.upstream.add(*owner, Arc::clone(&page.file)) {
+            state.subscribers.iter().for_each(|reader| reader.introduce(*owner, &page.file));
+        }
+    }
+
+    /// A free slot, or else a new one, of which the readers are told.
+    pub fn block(&self, request: BlockRequest) -> Result<Arc<PoolBlock>> {
+        let BlockRequest { place, size, stream, is_staging } = request;
+        let set: fn(&mut Guarded) -> &mut SlotSet =
+            if is_staging { |state| &mut state.staging } else { |state| &mut state.slots };
         let take = || set(&mut self.state.lock()).take(place, size);
         let reclaimed = || {
             reaper::reap_now(stream.as_slice());
@@ -283,23 +291,6 @@ impl WriterState {
     }
 }
 
-impl Slots for WriterState {
-    fn slot(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<PoolBlock>> {
-        self.block(|state| &mut state.slots, (place, size, stream))
-    }
-
-    fn staging(&self, place: Place, size: usize, stream: Option<Stream>) -> Result<Arc<PoolBlock>> {
-        self.block(|state| &mut state.staging, (place, size, stream))
-    }
-
-    fn inherit(&self, PeerFence { owner, page, .. }: &PeerFence) {
-        let state = &mut *self.state.lock();
-        if state.upstream.add(*owner, Arc::clone(&page.file)) {
-            state.subscribers.iter().for_each(|reader| reader.introduce(*owner, &page.file));
-        }
-    }
-}
-
 impl ChannelHandler for WriterState {
     fn describe(&self) -> ChannelReport {
         let state = self.state.lock();
@@ -315,11 +306,28 @@ impl ChannelHandler for WriterState {
     }
 
     fn admit(self: Arc<Self>, JoinRequest { socket, number, mode, reader, files }: JoinRequest) {
-        let connection = Arc::new(Connection { socket, writer: Arc::clone(&self) });
+        let connection = Arc::new(ReaderConnection { socket, writer: Arc::clone(&self) });
         let refusal = self.enrol(&connection, (number, mode, reader, files));
         if let Some(reply) = refusal.unwrap_or_else(|why| Some(Reply::Refused { why: why.message }))
         {
             let _ = connection.socket.send(&message::encode(number, &reply), &[]);
         }
+    }
+}
+
+struct ReaderConnection {
+    socket: Socket,
+    writer: Arc<WriterState>,
+}
+
+impl Watched for ReaderConnection {
+    fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    /// A reader sends nothing after its request, so this is its end, or it is faulty.
+    fn attend(self: Arc<Self>) -> bool {
+        self.writer.dismiss(&self);
+        false
     }
 }

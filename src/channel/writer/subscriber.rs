@@ -6,35 +6,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::slots::SlotSet;
-use super::state::WriterState;
 use crate::channel::pages::{ReaderBell, RingPage};
 use crate::os::Fd;
-use crate::os::socket::{MAX_FILES, Socket};
+use crate::os::socket::MAX_FILES;
 use crate::peer::Watched;
-use crate::peer::report::ReaderReport;
 use crate::wire::PeerId;
 use crate::wire::message::{self, Mode, Reply};
-
-/// The reader's connection. It keeps a closed channel's last frames there to be drained.
-pub struct Connection {
-    pub socket: Socket,
-    pub writer: Arc<WriterState>,
-}
-
-impl Watched for Connection {
-    fn socket(&self) -> &Socket {
-        &self.socket
-    }
-
-    /// A reader sends nothing after its request, so this is its end, or it is faulty.
-    fn attend(self: Arc<Self>) -> bool {
-        self.writer.dismiss(&self);
-        false
-    }
-}
+use crate::wire::report::ReaderReport;
 
 pub struct Subscriber {
-    pub connection: Arc<Connection>,
+    /// It keeps a closed channel's last frames there to be drained.
+    pub connection: Arc<dyn Watched>,
     pub mode: Mode,
     pub id: Option<PeerId>,
     pub seat: usize,
@@ -67,14 +49,14 @@ impl Subscriber {
 
     pub fn introduce(&self, owner: PeerId, fences: &Fd) {
         let notice = message::encode(0, &Reply::Upstream { owner });
-        let _ = self.connection.socket.send(&notice, &[fences.as_fd()]);
+        let _ = self.connection.socket().send(&notice, &[fences.as_fd()]);
     }
 
     /// Sends the descriptors of new slots ahead of their frames, so that the reader can drain
     /// them after this process is gone. A descriptor pins its memory, so a reader that does not
     /// listen gets no more of them, except at the `last` time. It can ask for what it lacks.
     pub fn tell(&mut self, slots: &SlotSet, page: &RingPage, last: bool) {
-        let (told, socket) = (&mut self.told, &self.connection.socket);
+        let (told, socket) = (&mut self.told, self.connection.socket());
         if told.version == slots.version {
             return;
         }

@@ -1,37 +1,16 @@
-//! Plain frames: one tensor, alone in a slot. Those of one slot mostly differ in their fences and
-//! labels alone. So each end does the rest ahead, off the way between the two. This is the
-//! writer's half.
+//! The writer's half of [plain frames](crate::channel::plain).
 
 use std::sync::Arc;
 
 use crate::Result;
+use crate::channel::plain::BodyPrefix;
 use crate::cuda::Stream;
-use crate::lease::reaper;
+use crate::lease::tidy_soon;
 use crate::os::trace::step;
 use crate::owner::{Export, Owner};
 use crate::protocol::MAX_BODY;
 use crate::tensor::{Claim, View};
-use crate::wire::{
-    Body, EntryId, GpuRef, Label, Layout, Manifest, Name, SegmentRef, StorageRef, Tree,
-};
-
-/// A frame's encoded body up to its label, with no fence.
-pub struct BodyPrefix {
-    pub bytes: Vec<u8>,
-    /// For a GPU, the one byte that says that there is no fence.
-    pub fence_at: Option<usize>,
-}
-
-impl BodyPrefix {
-    /// The manifest has one device at most, and no fence.
-    pub fn of(manifest: &Manifest) -> Self {
-        // The devices come first in a manifest, and the fence last in a device.
-        let head = Body::Frame(&manifest.devices, ());
-        let size = |_| postcard::to_slice(&head, &mut [0; 32]).expect("it has room").len();
-        let fence_at = manifest.devices.first().map(size).map(|size| size - 1);
-        Self { bytes: manifest.frame_before_label(), fence_at }
-    }
-}
+use crate::wire::{EntryId, GpuRef, Label, Layout, Manifest, Name, SegmentRef, StorageRef, Tree};
 
 /// The writer's entry for a lent slot, all but its fence and its label.
 pub struct FrameTemplate {
@@ -75,7 +54,7 @@ impl FrameTemplate {
             let encoded = postcard::to_slice(&fence, &mut room).expect("it has room");
             body.splice(at..=at, encoded.iter().copied());
             // The reaper fails the fence if its context faults.
-            reaper::tidy_soon();
+            tidy_soon();
         }
         let fits = body.len() <= MAX_BODY;
         let entry = fits.then(|| Ok(owner.insert(&mut self.export, body)?.entry)).transpose();

@@ -11,13 +11,14 @@ use crate::channel::names;
 use crate::channel::pages::DEPTHS;
 use crate::channel::waiting::{Step, wait};
 use crate::cuda::Place;
-use crate::lease::reaper;
+use crate::lease::{reaper, tidy_soon};
 use crate::os::deadline::now;
 use crate::os::{Deadline, Mutex, PerProcess, exit};
+use crate::owner::Export;
 use crate::peer::Service;
-use crate::share::{self, Framing, Slots};
-use crate::tensor::{self, LocalValue, Opened, PickStream, Receiver, Storage, ViewHandle};
-use crate::wire::{EntryId, Label, Layout, Meta, Name};
+use crate::share::{ManifestBuilder, Placement};
+use crate::tensor::{BlockRequest, LocalValue, Opened, PickStream, Receiver, Storage, ViewHandle};
+use crate::wire::{EntryId, Label, Layout, Meta, Name, Tree};
 
 pub const DEFAULT_DEPTH: i64 = 4;
 /// How long a writer looks for room before it sleeps.
@@ -55,10 +56,17 @@ impl Drop for Room {
 impl Room {
     fn fill(self, value: LocalValue, label: Label, streams: PickStream) -> Result<u64> {
         let writer = self.writer.as_ref().expect("nothing is published yet");
-        let (channel, destination) = (&writer.name, writer.device);
-        let framing = Framing { channel, label, destination, lent: self.is_loan, slots: &**writer };
-        let entry = share::share_frame(value, framing, streams)?;
-        self.publish(entry)
+        let (destination, lent) = (writer.device, self.is_loan);
+        let arrived = |storage: &Storage| destination.is_none_or(|to| to == storage.place);
+        let copy = Some(!(lent && value.storages.iter().all(arrived)));
+        let placement = Placement { copy, readonly: false, destination, lent };
+        let export = Export::of_frame(&writer.name);
+        let mut builder = ManifestBuilder::new(value, placement, export, streams)?;
+        builder.inherited().iter().for_each(|fence| writer.inherit(fence));
+        let find = |request| writer.block(request);
+        let blocks = builder.requests().map(find).collect::<Result<_>>()?;
+        let spill = builder.fill(blocks, Some(&label))?.map(find).transpose()?;
+        self.publish(builder.open(spill)?.entry)
     }
 
     fn publish(mut self, entry: EntryId) -> Result<u64> {
@@ -153,18 +161,17 @@ impl Writer {
         timeout: Option<f64>,
         receiver: &dyn Receiver,
     ) -> Result<(Box<Loan>, Opened)> {
-        let (place, mut room) = (place.or(self.device()).unwrap_or(Place::Host), None);
-        let opened = tensor::empty_in(layout.clone(), place, receiver, |size, stream| {
-            room = Some(self.room(true, timeout)?);
-            match self.device().is_none_or(|device| device == place) {
-                true => self.0.slot(place, size, stream),
-                false => self.0.staging(place, size, stream),
-            }
-        })?;
-        let (room, view) = (room.expect("the block was found"), opened.views[0].clone());
-        let stays = self.device().is_none_or(|device| device == place);
-        let prepared = stays.then(|| FrameTemplate::new(&self.0.name, &layout, &view)).flatten();
-        Ok((Box::new(Loan { room, layout, view, prepared }), opened))
+        let (tree, _tidy) = (Tree::of(layout.clone()), reaper::tidy_guard()?);
+        let place = place.or(self.device()).unwrap_or(Place::Host);
+        let is_staging = self.device().is_some_and(|device| device != place);
+        let request =
+            BlockRequest { is_staging, ..BlockRequest::for_tensor(&tree, place, receiver)? };
+        let room = self.room(true, timeout)?;
+        let view = request.view(self.0.block(request)?);
+        let template =
+            (!is_staging).then(|| FrameTemplate::new(&self.0.name, &layout, &view)).flatten();
+        let opened = Opened { tree, views: [view.clone()].into() };
+        Ok((Box::new(Loan { room, layout, view, template }), opened))
     }
 
     /// Waits until there are that many readers, and returns how many there are.
@@ -196,7 +203,7 @@ impl Writer {
             self.0.close();
         }
         drop(open);
-        reaper::tidy_soon();
+        tidy_soon();
         deadline.until(|| Ok(self.0.tidy().then_some(()))).map(drop)
     }
 }
@@ -206,7 +213,7 @@ pub struct Loan {
     room: Room,
     layout: Layout,
     view: ViewHandle,
-    prepared: Option<FrameTemplate>,
+    template: Option<FrameTemplate>,
 }
 
 impl Loan {
@@ -223,11 +230,10 @@ impl Loan {
         if let Some(stream) = stream {
             view.lease.streams().into_iter().try_for_each(|other| stream.follow(other))?;
         }
-        if let Some(entry) = self.prepared.as_mut().map_or(Ok(None), |p| p.open(&label, stream))? {
+        if let Some(entry) = self.template.as_mut().map_or(Ok(None), |p| p.open(&label, stream))? {
             return self.room.publish(entry);
         }
-        let mut value = LocalValue::default();
-        value.push_tensor(self.layout, Storage::of(Arc::clone(view)));
+        let value = LocalValue::single(self.layout, Storage::of(Arc::clone(view)));
         self.room.fill(value, label, streams)
     }
 }

@@ -4,13 +4,13 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use super::report::{Check, Diagnosis};
-use crate::Result;
 use crate::cuda::{self, Gpu, Stream};
 use crate::os::Deadline;
 use crate::owner::Owner;
 use crate::peer::directory::Directory;
 use crate::protocol::fence::Progress;
-use crate::torch::{Libtorch, Shim};
+use crate::torch::Libtorch;
+use crate::{Result, ops};
 
 /// Returns the GPU to test on, if there is one.
 pub fn examine(report: &mut Diagnosis) -> Option<&'static Gpu> {
@@ -58,7 +58,7 @@ fn gpus(report: &mut Diagnosis) -> Option<&'static Gpu> {
 }
 
 pub fn shim(required: bool) -> Check {
-    match Shim::load() {
+    match ops::shim() {
         Ok(shim) => Check::ok("shim", format_args!("{:?}", shim.path)),
         Err(error) if required => Check::failed("shim", error),
         Err(error) => {

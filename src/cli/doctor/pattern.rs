@@ -50,12 +50,10 @@ impl TestMemory {
             None => Self::of(tensor::empty(layout.clone(), place, &BYTES)?.views.remove(0))?,
         };
         buffer.write(TestPattern::Question)?;
-        let mut value = LocalValue::default();
         // SAFETY: the allocation is never freed, or else the export finds its view and keeps it.
         let storage =
             unsafe { Storage::new(place, buffer.address..buffer.address + SIZE, Box::new(())) };
-        value.push_tensor(layout, storage);
-        Ok((buffer, token(value)?))
+        Ok((buffer, token(LocalValue::single(layout, storage))?))
     }
 
     pub fn open(token: &str, timeout: f64) -> Result<Self> {
@@ -101,5 +99,5 @@ impl TestMemory {
 /// A token for one open.
 pub fn token(value: LocalValue) -> Result<String> {
     let options = ShareOptions { readers: Some(1), ttl: None, copy: Some(false), readonly: false };
-    Ok(share::share(value, options, BYTES.0)?.text())
+    Ok(share::share(None, value, options, BYTES.0)?.text())
 }

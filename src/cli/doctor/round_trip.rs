@@ -6,9 +6,10 @@ use super::pattern::{BYTES, TestMemory, TestPattern, token};
 use super::report::{Check, Diagnosis};
 use crate::cuda::{Gpu, Place};
 use crate::peer::directory::Directory;
+use crate::share::{self, ShareOptions};
 use crate::tensor::LocalValue;
 use crate::wire::{Name, Node, TokenOrName};
-use crate::{Kind, Result, share};
+use crate::{Kind, Result};
 
 const ROUTES: [&str; 3] = ["host", "vmm", "ipc"];
 
@@ -25,8 +26,9 @@ fn strings(strings: &[&str]) -> LocalValue {
 
 /// Publishes our list on whichever side is free, and returns the other side's.
 fn meet(name: &str, ours: &[&str], timeout: f64) -> Result<[String; 4]> {
-    let publish =
-        |side| share::publish(&meeting_point(name, side)?, strings(ours), None, false, BYTES.0);
+    let publish = |side| {
+        share::publish(&meeting_point(name, side)?, strings(ours), ShareOptions::DEFAULT, BYTES.0)
+    };
     let other_side = match publish(0) {
         Err(error) if error.kind == Kind::NameTaken => publish(1).map(|_| 0),
         other => other.map(|_| 1),

@@ -10,9 +10,10 @@ use crate::Result;
 use crate::os::Deadline;
 use crate::os::socket::Socket;
 use crate::peer::directory::{Directory, PEER};
-use crate::peer::report::Report;
+use crate::peer::report;
 use crate::wire::PeerId;
 use crate::wire::message::{self, Reply, Request};
+use crate::wire::report::Report;
 
 const TIME_TO_ANSWER: Duration = Duration::from_millis(500);
 /// Each takes a descriptor.
@@ -41,7 +42,7 @@ fn collect(socket: Socket, deadline: Deadline) -> Option<Answer> {
         Err(Errno::AGAIN | Errno::INTR) => Err(Presence::NoAnswer),
         Ok(message) if !message.bytes.is_empty() => {
             match (message::decode(&message.bytes).1, &message.files[..]) {
-                (Some(Reply::Report), [file]) => Report::from_file(file).ok_or(Presence::NoReport),
+                (Some(Reply::Report), [file]) => report::from_file(file).ok_or(Presence::NoReport),
                 _ => Err(Presence::NoReport),
             }
         }

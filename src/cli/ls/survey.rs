@@ -7,8 +7,9 @@ use serde::Serialize;
 use super::ask::{self, Answer, Presence};
 use crate::cuda::spell_uuid;
 use crate::peer::directory::{Directory, VALUE};
-use crate::peer::report::{self, MemoryUse, Report, Subject, command_of};
+use crate::peer::report::command_of;
 use crate::share::Listing;
+use crate::wire::report::{ChannelReport, MemoryUse, ReaderReport, Report, Subject};
 use crate::wire::{Name, PeerId};
 use crate::{Result, channel};
 
@@ -150,19 +151,14 @@ impl Answers {
         })
     }
 
-    fn channel(
-        &self,
-        writer: PeerId,
-        name: &str,
-        told: Option<&report::ChannelReport>,
-    ) -> ChannelRow {
-        let reader = |reader: &report::ReaderReport| ReaderRow {
+    fn channel(&self, writer: PeerId, name: &str, told: Option<&ChannelReport>) -> ChannelRow {
+        let reader = |reader: &ReaderReport| ReaderRow {
             process: reader.id.map(|id| self.who(id)),
             mode: format!("{:?}", reader.mode).to_lowercase(),
             behind: reader.behind,
             dropped: reader.dropped,
         };
-        let add = |sum: u64, reader: &report::ReaderReport| sum.saturating_add(reader.dropped);
+        let add = |sum: u64, reader: &ReaderReport| sum.saturating_add(reader.dropped);
         ChannelRow {
             name: name.into(),
             writer: self.who(writer),

@@ -150,7 +150,7 @@ pub fn load(
     })?;
     fill(&block, &plan)?;
     let (address, mut value) = (block.address(), LocalValue::default());
-    let memory = View::of_block(place, plan.size, block);
+    let memory = View::of_block(plan.size, block);
     value.tree.nodes.push(Node::Dict(tensors.len() as u32));
     for (key, layout, range) in plan.tensors {
         let range = address + range.start..address + range.end;

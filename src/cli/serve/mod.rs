@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 
 use indicatif::DecimalBytes;
 
+use crate::Result;
 use crate::cli::output::{fail, say};
 use crate::cuda::{self, Gpu, Place, Stream};
 use crate::os::stop;
+use crate::share::{self, ShareOptions};
 use crate::wire::Name;
-use crate::{Result, share};
 use convert::Float;
 
 #[derive(clap::Args)]
@@ -57,7 +58,9 @@ fn serve(options: &ServeOptions) -> Result<()> {
 
     let start = Instant::now();
     let (value, _memory, bytes) = load::load(&tensors, options.dtype, place)?;
-    share::publish(&name, value, Some(false), options.readonly, &|gpu| Ok(Stream::legacy(gpu)))?;
+    let sharing =
+        ShareOptions { copy: Some(false), readonly: options.readonly, ..ShareOptions::DEFAULT };
+    share::publish(&name, value, sharing, &|gpu| Ok(Stream::legacy(gpu)))?;
     say(format_args!(
         "Serving {name} on {place}: {} tensors, {}, loaded in {:.3} s. Ctrl-C ends it.",
         tensors.len(),

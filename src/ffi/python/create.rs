@@ -8,7 +8,7 @@ use super::pack::Reference;
 use super::unpack::unpack;
 use super::{Object, adapters};
 use crate::cuda::Place;
-use crate::owner::KeepAlive;
+use crate::lease::KeepAlive;
 use crate::tensor;
 use crate::wire::{Dtype, Layout};
 

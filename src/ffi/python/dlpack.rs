@@ -11,8 +11,8 @@ use pyo3::prelude::*;
 use super::pack::Reference;
 use super::{Object, adapters};
 use crate::cuda::{Place, Stream};
-use crate::tensor::{Storage, ViewHandle};
-use crate::torch::{refusal, stream};
+use crate::tensor::{Storage, ViewHandle, refusal};
+use crate::torch::stream;
 use crate::wire::{DlType, Dtype, Layout, MAX_DIMENSIONS};
 
 const LEGACY: &CStr = c"dltensor";

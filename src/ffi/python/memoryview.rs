@@ -15,7 +15,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyMemoryView, PyTuple};
 
 use super::Object;
-use crate::copy::{DenseBuffer, Payload, SharedKeepAlive};
+use crate::copy::{DenseBuffer, Payload};
+use crate::lease::SharedKeepAlive;
 use crate::wire::{Dtype, Layout};
 
 const GET_BUFFER_SLOT: c_int = 1;

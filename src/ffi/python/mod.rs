@@ -74,7 +74,7 @@ fn share(
     let (value, choice) = Packer::pack(x, Choice::new(stream)?)?;
     step("torch describes the tensor");
     let options = ShareOptions { readers, ttl, copy, readonly };
-    Ok(x.py().detach(|| core::share(value, options, &|gpu| choice.pick(gpu)))?.text())
+    Ok(x.py().detach(|| core::share(None, value, options, &|gpu| choice.pick(gpu)))?.text())
 }
 
 /// Returns the value behind a token or a published name, in the same memory.
@@ -133,7 +133,7 @@ fn wait_released(token: &Object, timeout: Option<f64>) -> PyResult<bool> {
 #[pyo3(signature = (x, *, timeout=None))]
 fn wait(x: &Object, timeout: Option<f64>) -> PyResult<()> {
     let storages: Vec<_> = Packer::leaves(x)?.into_iter().map(|(_, storage)| storage).collect();
-    Ok(x.py().detach(move || core::wait(&storages, timeout))?)
+    Ok(x.py().detach(move || crate::tensor::wait(&storages, timeout))?)
 }
 
 /// Lets any number of processes open `x` by name, and returns its version.
@@ -150,7 +150,14 @@ fn publish(
 ) -> PyResult<u64> {
     let name = parse(name, Name::parse)?;
     let (value, choice) = Packer::pack(x, Choice::new(stream)?)?;
-    Ok(x.py().detach(|| core::publish(&name, value, copy, readonly, &|gpu| choice.pick(gpu)))?)
+    Ok(x.py().detach(|| {
+        core::publish(
+            &name,
+            value,
+            ShareOptions { copy, readonly, ..ShareOptions::DEFAULT },
+            &|gpu| choice.pick(gpu),
+        )
+    })?)
 }
 
 /// Withdraws a name that this process published. Holders keep what they opened.

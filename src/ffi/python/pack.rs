@@ -12,8 +12,7 @@ use super::streams::Choice;
 use super::torch::Torch;
 use super::{Object, adapters, dlpack};
 use crate::cuda::{Place, Stream};
-use crate::tensor::{LocalValue, Storage};
-use crate::torch::refusal;
+use crate::tensor::{LocalValue, Storage, refusal};
 use crate::wire::{Dtype, Layout, MAX_DEPTH, MAX_MANIFEST, MAX_NODES, Node};
 
 /// A Python object that is released at once, on whichever thread drops it.

@@ -9,7 +9,7 @@ use crate::cuda::Gpu;
 use crate::os::PerProcess;
 use crate::torch::{Shim, loaded_symbol};
 use crate::wire::Dtype;
-use crate::{Kind, Result};
+use crate::{Kind, Result, ops};
 
 /// `THPVariable_Wrap`, by reference and, in older releases, by value.
 const WRAP: [&str; 2] =
@@ -73,7 +73,7 @@ pub fn _use_torch(
     version: String,
     dtypes: Vec<String>,
 ) -> PyResult<Option<String>> {
-    let shim = match tensor.py().detach(Shim::load) {
+    let shim = match tensor.py().detach(ops::shim) {
         Err(error) if error.kind == Kind::Interrupted => return Err(error.into()),
         other => other,
     };

@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 
 use crate::Result;
-use crate::ledger::{Ledger, MAX_UNFINISHED, Unfinished, is_marked, mark_finished};
-use crate::wire::{FENCE_WORDS, Fence, PeerId, WIRE_VERSION};
+use crate::ledger::{LEDGER_VERSION, Ledger, MAX_UNFINISHED, Unfinished, is_marked, mark_finished};
+use crate::wire::{FENCE_WORDS, Fence, PeerId};
 
 pub const SIZE: usize = 8192;
 const LEDGER_AT: usize = SIZE / 2;
@@ -50,7 +50,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
 pub fn check(bytes: &[u8]) {
     let Some((&flag, body)) = bytes.split_first() else { return };
     // A fuzzer cannot guess a checksum, so with the flag it is given the right header.
-    let header = [WIRE_VERSION, body.len() as u32, crc32fast::hash(body)].map(u32::to_le_bytes);
+    let header = [LEDGER_VERSION, body.len() as u32, crc32fast::hash(body)].map(u32::to_le_bytes);
     let page = [if flag == 0 { &[] } else { header.as_flattened() }, body].concat();
     let file = Turns::new();
     file.write(LEDGER_AT, &page[..page.len().min(SIZE - LEDGER_AT)]).unwrap();

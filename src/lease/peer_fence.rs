@@ -1,0 +1,90 @@
+//! Another process's fence: asking whether it has passed, and putting a stream behind it.
+
+use std::sync::Arc;
+
+use super::OwnerConnection;
+use crate::Result;
+use crate::cuda::{DeviceWord, Stream};
+use crate::os::Deadline;
+use crate::protocol::fence::{FencePage, Progress};
+use crate::wire::{Fence, PeerId};
+
+/// A stream's wait for a fence, past all that could refuse it.
+pub struct StreamWait {
+    stream: Stream,
+    word: DeviceWord,
+    value: u64,
+}
+
+impl StreamWait {
+    pub fn enqueue(self) -> Result<()> {
+        self.stream.wait_word(&self.stream.gpu.enter()?, self.word, self.value)
+    }
+}
+
+/// A fence of another process.
+#[derive(Clone)]
+pub struct PeerFence {
+    pub owner: PeerId,
+    pub fence: Fence,
+    pub page: Arc<FencePage>,
+    /// `None` if that process was dead before we met it. Dropped after the page, so that closing
+    /// the link, in the background, is what unregisters it.
+    connection: Option<Arc<OwnerConnection>>,
+}
+
+impl PeerFence {
+    pub fn new(connection: &Arc<OwnerConnection>, fence: Fence) -> Self {
+        Self {
+            owner: connection.id,
+            fence,
+            page: Arc::clone(&connection.fences),
+            connection: Some(Arc::clone(connection)),
+        }
+    }
+
+    /// A fence of an earlier owner, which reached us through `middle`.
+    pub fn inherit(
+        middle: &OwnerConnection,
+        owner: PeerId,
+        fence: Fence,
+        deadline: Deadline,
+    ) -> Result<Self> {
+        if let Some(connection) = OwnerConnection::if_alive(owner, deadline)? {
+            return Ok(Self::new(&connection, fence));
+        }
+        Ok(Self {
+            owner,
+            fence,
+            page: Arc::new(middle.fetch_fences(owner, deadline)?),
+            connection: None,
+        })
+    }
+
+    /// What puts the stream's later work behind the fence, unless the work has finished.
+    pub fn wait_on(&self, stream: Stream) -> Result<Option<StreamWait>> {
+        let wait = |word| StreamWait { stream, word, value: self.fence.value };
+        (!self.is_finished()?)
+            .then(|| self.page.locate(stream.gpu, self.fence).map(wait))
+            .transpose()
+    }
+
+    /// Enqueues that wait. The stream is not capturing a graph.
+    pub fn precede(&self, stream: Stream) -> Result<()> {
+        self.wait_on(stream)?.map_or(Ok(()), StreamWait::enqueue)
+    }
+
+    /// Whether the work has finished. `PeerDied` if it never will.
+    pub fn is_finished(&self) -> Result<bool> {
+        let dead = self.connection.as_ref().is_none_or(|connection| connection.is_dead());
+        match self.page.progress(self.fence) {
+            Progress::Finished => Ok(true),
+            Progress::Pending if !dead => Ok(false),
+            _ => bail!(
+                PeerDied,
+                "the process that shared this value died, or its GPU work faulted, before the \
+                 value was finished. Its contents are incomplete: discard it."
+            ),
+        }
+    }
+}
