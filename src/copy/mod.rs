@@ -1,10 +1,10 @@
 //! Every copy.
 
 mod finish;
-mod packed;
 mod strides;
 mod dense;
 mod planner;
+mod packed;
 mod block;
 mod relocate;
 

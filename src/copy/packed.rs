@@ -5,9 +5,11 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::Fit;
 use super::finish::{finish_copies, spin_while};
+use super::planner::{Run, plan};
 use crate::Result;
-use crate::cuda::{Gpu, Place, Stream};
+use crate::cuda::{Address, Gpu, Place, Stream};
 use crate::lease::{SharedKeepAlive, reaper};
 use crate::memory::Scratch;
 use crate::os::Deadline;
@@ -15,18 +17,30 @@ use crate::tensor::{
     BlockRequest, LocalValue, Opened, PickStream, Storage, View, ViewHandle, allocate, wait,
     wait_finished,
 };
-use crate::wire::{Few, MAX_MANIFEST, Reach, Tree};
+use crate::wire::{Few, MAX_MANIFEST, Tree};
 
 /// Each piece starts at a multiple of this in the payload.
-const ALIGNMENT: usize = 64;
+const PIECE_ALIGNMENT: usize = 64;
 
-/// What the tensors reach of one storage.
+/// One storage of a packed value: a run of the planner's, or none of a storage with no elements.
 pub struct Piece {
     /// Where it lies now.
     pub place: Place,
-    pub range: Range<usize>,
+    /// Its bytes, all but the first `lead`, which only align the others.
+    range: Range<usize>,
+    lead: usize,
     /// Whether its sender had it on a GPU.
     pub from_gpu: bool,
+}
+
+impl Piece {
+    fn new(place: Place, range: Range<usize>, lead: usize) -> Self {
+        Self { place, range, lead, from_gpu: place != Place::Host }
+    }
+
+    pub fn size(&self) -> usize {
+        self.lead + self.range.len()
+    }
 }
 
 /// A tree whose storages are numbered as its pieces are.
@@ -58,7 +72,7 @@ impl Payload {
 fn offsets(sizes: impl Iterator<Item = usize>) -> (Vec<usize>, usize) {
     let mut end = 0usize;
     let next = |size: usize| {
-        let start = end.min(isize::MAX as usize).next_multiple_of(ALIGNMENT);
+        let start = end.min(isize::MAX as usize).next_multiple_of(PIECE_ALIGNMENT);
         end = start.saturating_add(size);
         start
     };
@@ -66,32 +80,35 @@ fn offsets(sizes: impl Iterator<Item = usize>) -> (Vec<usize>, usize) {
 }
 
 impl PackedValue {
-    /// Cuts each storage of a checked tree down to what its tensors reach.
-    fn trimmed(mut tree: Tree, starts: Vec<(Place, usize)>, keep_alive: SharedKeepAlive) -> Self {
-        let aligned = |Reach { bytes, widest }| bytes.start - bytes.start % widest..bytes.end;
-        let reaches = tree.reaches(starts.len()).into_iter();
-        let used: Vec<_> = reaches.map(|reach| reach.map_or(0..0, aligned)).collect();
-        for tensor in &mut tree.tensors {
-            let cut = (used[tensor.storage as usize].start / tensor.dtype.size()) as i64;
-            tensor.offset = if tensor.shape.contains(&0) { 0 } else { tensor.offset - cut };
+    /// Storages that overlap become one piece, so they are aliased in any release that reads it.
+    fn new(mut tree: Tree, starts: Vec<Option<Address>>, keep_alive: SharedKeepAlive) -> Self {
+        // For each storage: its piece, and its offset there.
+        let (mut pieces, mut homes) = (Vec::new(), vec![None; starts.len()]);
+        for Run { place, origin, used, storages, .. } in plan(&mut tree, &starts, Fit::Tight) {
+            for (index, range) in storages {
+                homes[index] = Some((pieces.len(), range.start - origin));
+            }
+            pieces.push(Piece::new(place, used.clone(), used.start - origin));
         }
-        let piece = |((place, start), used): ((Place, usize), Range<usize>)| {
-            let range = start + used.start..start + used.end;
-            Piece { place, range, from_gpu: place != Place::Host }
-        };
-        Self { tree, pieces: starts.into_iter().zip(used).map(piece).collect(), keep_alive }
+        for tensor in &mut tree.tensors {
+            let index = tensor.storage as usize;
+            let (piece, offset) = *homes[index].get_or_insert_with(|| {
+                pieces.extend(starts[index].map(|(place, _)| Piece::new(place, 0..0, 0)));
+                (pieces.len() - 1, 0)
+            });
+            let offset = tensor.offset.saturating_add((offset / tensor.dtype.size()) as i64);
+            tensor.storage = piece as u32;
+            tensor.offset = if tensor.shape.contains(&0) { 0 } else { offset };
+        }
+        Self { tree, pieces, keep_alive }
     }
 
     /// A value of this process. If it was opened from another, this waits until it is finished.
     pub fn of(value: LocalValue) -> Result<Self> {
         let (tree, storages) = value.checked()?;
         wait(&storages, None)?;
-        let start = |storage: &Storage| (storage.place, storage.range.start);
-        Ok(Self::trimmed(
-            tree,
-            storages.iter().map(start).collect(),
-            SharedKeepAlive::new(storages),
-        ))
+        let start = |storage: &Storage| Some((storage.place, storage.range.start));
+        Ok(Self::new(tree, storages.iter().map(start).collect(), SharedKeepAlive::new(storages)))
     }
 
     /// A value that was just opened, once it is finished.
@@ -101,8 +118,8 @@ impl PackedValue {
             spin_while(|| fences.iter().any(|fence| matches!(fence.is_finished(), Ok(false))));
             wait_finished(fences, &lease.copies, Deadline::FOREVER)?;
         }
-        let start = |view: &ViewHandle| (view.place, view.range.start);
-        Ok(Self::trimmed(tree, views.iter().map(start).collect(), SharedKeepAlive::new(views)))
+        let start = |view: &ViewHandle| Some((view.place, view.range.start));
+        Ok(Self::new(tree, views.iter().map(start).collect(), SharedKeepAlive::new(views)))
     }
 
     /// The parcel that a description announces, and the room for its payload, which the caller
@@ -123,14 +140,14 @@ impl PackedValue {
         let payload = Payload::new(size, pieces.iter().any(|piece| piece.1).then(gpu).flatten())?;
         let piece = |(start, (size, from_gpu)): (usize, (u64, bool))| {
             let start = payload.range.start + start;
-            Piece { place: Place::Host, range: start..start + size as usize, from_gpu }
+            Piece { place: Place::Host, range: start..start + size as usize, lead: 0, from_gpu }
         };
         let pieces = starts.into_iter().zip(pieces).map(piece).collect();
         Ok((Self { tree, pieces, keep_alive: payload.keep_alive.clone() }, payload))
     }
 
     pub fn description(&self) -> Result<Vec<u8>> {
-        let pieces = self.pieces.iter().map(|piece| (piece.range.len() as u64, piece.from_gpu));
+        let pieces = self.pieces.iter().map(|piece| (piece.size() as u64, piece.from_gpu));
         let bytes = postcard::to_stdvec(&PackedHeader(&self.tree, pieces.collect()));
         bytes.ok().filter(|bytes| bytes.len() <= MAX_MANIFEST).ok_or_else(|| {
             error!(
@@ -142,7 +159,7 @@ impl PackedValue {
     }
 
     fn offsets(&self) -> (Vec<usize>, usize) {
-        offsets(self.pieces.iter().map(|piece| piece.range.len()))
+        offsets(self.pieces.iter().map(|piece| piece.size()))
     }
 
     /// The size of its payload.
@@ -174,7 +191,7 @@ impl PackedValue {
     pub fn unload(self, places: &[Place], streams: PickStream) -> Result<Opened> {
         let _tidy = reaper::tidy_guard()?;
         let room = |(piece, &place): (&Piece, &Place)| {
-            let (size, stream) = (piece.range.len(), place.gpu().map(streams).transpose()?);
+            let (size, stream) = (piece.size(), place.gpu().map(streams).transpose()?);
             Ok(BlockRequest { place, size, stream, is_staging: false }.view(allocate(place, size)?))
         };
         let views = self.pieces.iter().zip(places).map(room).collect::<Result<Few<_>>>()?;
@@ -185,7 +202,7 @@ impl PackedValue {
     }
 
     /// One for each GPU that a piece lies on or goes to. None of them is capturing a graph.
-    fn streams(&self, to: &[(Place, usize)], pick: PickStream) -> Result<Few<Stream>> {
+    fn streams(&self, to: &[Address], pick: PickStream) -> Result<Few<Stream>> {
         let mut streams = Few::<Stream>::new();
         let places = self.pieces.iter().map(|piece| piece.place).chain(to.iter().map(|to| to.0));
         for gpu in places.filter_map(Place::gpu) {
@@ -203,13 +220,14 @@ impl PackedValue {
     /// Each address has room for its piece for as long as `keep_alive` lives.
     pub unsafe fn copy(
         &self,
-        to: &[(Place, usize)],
+        to: &[Address],
         keep_alive: SharedKeepAlive,
         pick: PickStream,
     ) -> Result<()> {
         let streams = self.streams(to, pick)?;
         let on = |gpu| *streams.iter().find(|stream| stream.gpu == gpu).expect("it is listed");
-        let copy = |(piece, &to): (&Piece, &(Place, usize))| {
+        let copy = |(piece, &(place, start)): (&Piece, &Address)| {
+            let to = (place, start + piece.lead);
             let (from, size) = ((piece.place, piece.range.start), piece.range.len());
             // SAFETY: the anchors keep both ends until the copy has run.
             unsafe {

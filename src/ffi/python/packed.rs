@@ -142,7 +142,7 @@ impl Incoming {
         // Torch's own allocator makes it an ordinary tensor, which holds no descriptor.
         let (torch, mut storages, mut to) = (py.import("cudashare._torch")?, vec![], vec![]);
         for (piece, &place) in packed.pieces.iter().zip(&places) {
-            let storage = torch.call_method1("allocate", (piece.range.len(), place.ordinal()))?;
+            let storage = torch.call_method1("allocate", (piece.size(), place.ordinal()))?;
             to.push((place, storage.call_method0("data_ptr")?.extract()?));
             storages.push(storage);
         }
