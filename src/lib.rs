@@ -77,8 +77,11 @@ pub mod channel;
 #[doc(hidden)]
 pub mod shared_stream;
 
-#[doc(hidden)]
-pub mod ops;
+// Some of its calls have no caller but Python.
+#[cfg_attr(not(feature = "python"), allow(dead_code, unused_imports))]
+mod frontend;
+
+mod ops;
 
 #[cfg(feature = "cli")]
 #[doc(hidden)]

@@ -4,12 +4,11 @@ token = cudashare.share(x)   # a short str, to send any way you like
 x = cudashare.open(token)    # in another process: the same memory
 """
 
-import atexit as _atexit
 import sys as _sys
 from importlib.util import find_spec as _find_spec
 
 # The core needs these later. Importing one then could leave its lock held in a forked child.
-from . import _adapters, _core, _streaming, compat, mpi, multiprocessing  # noqa: F401
+from . import _adapters, _core, _exit, _streaming, compat, mpi, multiprocessing  # noqa: F401
 from ._attach import attach
 from ._core import (
     Array,
@@ -98,7 +97,7 @@ __all__ = [
     "wait_released",
 ]
 
-_atexit.register(_core._begin_exit)
+_exit.register()
 
 if _sys.modules.get("torch") or _find_spec("torch"):
     from . import _torch

@@ -186,15 +186,14 @@ def stream_handle(stream: Any) -> tuple[int, int | None]:
     )
 
 
-def stream_owner(stream: Any) -> tuple[int, object] | None:
-    """The handle, and the object whose end destroys the stream. Torch never destroys its own."""
-    handle = stream_handle(stream)[0]
-    if type(stream) is int and (cupy := sys.modules.get("cupy")):
+def describe_stream(stream: Any) -> tuple[int, int | None, object]:
+    """As `stream_handle`, with the object whose end destroys it. Torch never destroys its own."""
+    handle, ordinal = stream_handle(stream)
+    if type(stream) is int and handle > 2 and (cupy := sys.modules.get("cupy")):
         # CuPy tells DLPack only the handle of its current stream.
         stream = cupy.cuda.get_current_stream()
-    if type(stream) is int or hasattr(stream, "cuda_stream") or handle <= 2:
-        return None
-    return (handle, stream) if stream_handle(stream)[0] == handle else None
+    is_owner = not (type(stream) is int or hasattr(stream, "cuda_stream"))
+    return handle, ordinal, stream if is_owner and stream_handle(stream)[0] == handle else None
 
 
 def record_stream(x: Any, stream: Any) -> None:

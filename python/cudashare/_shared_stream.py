@@ -7,7 +7,6 @@ import sys
 from typing import Any
 
 from . import _core
-from ._streaming import flush_when_worker_ends
 
 
 class SharedStream(_core._Member):
@@ -21,7 +20,6 @@ class SharedStream(_core._Member):
     __module__ = "cudashare"
 
     def _current(self) -> _Current:
-        flush_when_worker_ends()
         return _Current(self)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""Fits channels into asyncio and multiprocessing, for the core, which calls these functions."""
+"""Fits channels into asyncio, for the core, which calls `next_frame`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from .errors import ClosedError, TimeoutError
 
 # A frame that waits for GPU work keeps the descriptor readable, so it is polled.
 _SHORTEST_POLL, _LONGEST_POLL = 0.0001, 0.002
-_flushing: set[int] = set()
 
 
 async def next_frame(reader: _core.Reader) -> _core.Frame:
@@ -44,17 +43,3 @@ async def _readable(loop: Any, descriptor: int) -> None:
     finally:
         loop.remove_reader(copy)
         os.close(copy)
-
-
-def flush_when_worker_ends() -> None:
-    """A forked worker of multiprocessing ends with `os._exit`, which skips every exit handler."""
-    util = sys.modules.get("multiprocessing.util")
-    if util and sys.modules["multiprocessing"].parent_process() and os.getpid() not in _flushing:
-        _flushing.add(os.getpid())
-        util.Finalize(None, _flush_after_threads, exitpriority=-100)
-
-
-def _flush_after_threads() -> None:
-    # Multiprocessing waits for the worker's threads only after its finalizers.
-    sys.modules["threading"]._shutdown()
-    _core._flush()

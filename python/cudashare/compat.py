@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import operator
-import os
 import re
 import sys
 from collections.abc import Mapping
@@ -48,13 +46,6 @@ def _ordinal(device: Any) -> int:
     return _count("storage_device", device, bits=31)
 
 
-@functools.cache
-def _settle_when_done(pid: int) -> None:
-    """A child of `multiprocessing` may leave by `os._exit`, which runs no other handler."""
-    if util := sys.modules.get("multiprocessing.util"):
-        util.Finalize(None, _core._settle_torch_counters, exitpriority=-100)
-
-
 def rebuild_cuda_tensor(
     tensor_cls: Any,
     tensor_size: Any,
@@ -92,7 +83,6 @@ def rebuild_cuda_tensor(
         ),
         _bytes("event_handle", event_handle or b"") if event_sync_required else None,
     )
-    _settle_when_done(os.getpid())
     if isinstance(x, _core.Array):
         return x
     if tensor_cls is sys.modules["torch"].nn.Parameter:

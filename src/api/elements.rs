@@ -14,7 +14,7 @@ impl Tensor {
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         self.check_elements::<T>()?;
         let reach = self.layout.reach().map_err(|why| error!(InvalidArgument, "{why}"))?;
-        let ((place, range), size) = (self.extent(), (reach.end - reach.start) as usize);
+        let ((place, range), size) = (self.memory.extent(), (reach.end - reach.start) as usize);
         let mut reached = allocate(size / size_of::<T>())?;
         reached.resize(size / size_of::<T>(), T::default());
         let from = (place, range.start + reach.start as usize);
@@ -44,7 +44,7 @@ impl Tensor {
             let (count, room) = (elements.len(), self.len());
             bail!(InvalidArgument, "there are {count} elements, and {self:?} has {room}");
         }
-        let to = (self.extent().0, self.data_ptr() as usize);
+        let to = (self.memory.extent().0, self.data_ptr() as usize);
         // SAFETY: the tensor is contiguous, writable and of that size.
         unsafe {
             self.transfer(to, (Place::Host, elements.as_ptr() as usize), size_of_val(elements))
@@ -52,7 +52,7 @@ impl Tensor {
     }
 
     fn check_elements<T: Element>(&self) -> Result<()> {
-        self.lent()?;
+        self.memory.view()?;
         if self.layout.dtype.name() != T::NAME {
             let wanted = Dtype::of::<T>();
             bail!(InvalidArgument, "{self:?} has no elements of {wanted}. Take a view of it.");
@@ -83,19 +83,19 @@ impl Tensor {
     /// Each end has `size` bytes. One is in this tensor, and the other is ours alone.
     unsafe fn transfer(&self, to: Address, from: Address, size: usize) -> Result<()> {
         let on_gpu = |gpu: &'static Gpu| {
-            let stream = self.stream.pick(gpu)?;
+            let stream = self.stream.0.pick(gpu)?;
             let scope = stream.enter()?;
             // SAFETY: the caller's promise. The driver is through with pageable memory on return.
             unsafe { stream.transfer(&scope, to, from, size) }?;
             stream.finish(&scope, Deadline::FOREVER).map(drop)
         };
-        match self.extent().0 {
+        match self.memory.extent().0 {
             _ if size == 0 => {}
             Place::Gpu(gpu) => on_gpu(gpu)?,
             // SAFETY: the caller's promise. Whatever bytes a concurrent writer leaves are a valid
             // `Element`.
             Place::Host => unsafe {
-                copy_shared(to.1, from.1, size, self.extent().1.contains(&to.1))
+                copy_shared(to.1, from.1, size, self.memory.extent().1.contains(&to.1))
             },
         }
         Ok(())

@@ -3,6 +3,7 @@
 mod device;
 mod dtype;
 mod stream;
+mod timeout;
 mod shared_stream;
 mod tensor;
 #[cfg(feature = "cudarc")]
@@ -16,8 +17,6 @@ mod sharing;
 #[cfg(feature = "tch")]
 mod tch;
 mod writer;
-
-use std::time::Duration;
 
 #[cfg(feature = "cudarc")]
 pub use self::cudarc::CudarcSlice;
@@ -36,8 +35,3 @@ pub use tensor::{Layout, Tensor};
 pub use torch::load_ops;
 pub use value::Value;
 pub use writer::{Loan, SendOptions, Writer, WriterOptions};
-
-/// A timeout as the core takes it.
-fn seconds(timeout: impl Into<Option<Duration>>) -> Option<f64> {
-    timeout.into().map(|timeout| timeout.as_secs_f64())
-}

@@ -3,21 +3,20 @@
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use super::packing::{unpack, unpack_meta};
-use super::stream::On;
-use super::{Device, Stream, Value, seconds};
-use crate::channel::{self, Completion};
+use super::packing::{unpack, unpack_tree};
+use super::timeout::seconds;
+use super::{Device, Stream, Value};
+use crate::Result;
+use crate::frontend::{self, Completion, TIME_TO_APPEAR};
 use crate::os::Local;
-use crate::share::TIME_TO_APPEAR;
 use crate::wire::message::Mode;
 use crate::wire::{Name, Pattern};
-use crate::{Kind, Result};
 
 /// How a [`Reader`] is opened.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ReaderOptions {
-    core: channel::ReaderOptions,
+    core: frontend::ReaderOptions,
     device: Option<Device>,
     timeout: Option<f64>,
     stream: Stream,
@@ -80,9 +79,9 @@ impl ReaderOptions {
     pub fn open(&self, names: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Reader> {
         let names = names.into_iter().map(|name| Pattern::parse(name.as_ref()));
         let device = self.device.map(Device::place).transpose()?;
-        let options = channel::ReaderOptions { device, ..self.core };
-        let core = channel::Reader::open(names.collect::<Result<_>>()?, options, self.timeout)?;
-        Ok(Reader { core: Local::new(core), stream: self.stream.clone() })
+        let options = frontend::ReaderOptions { device, ..self.core };
+        let core = frontend::Reader::open(names.collect::<Result<_>>()?, options, self.timeout)?;
+        Ok(Reader { core, stream: self.stream.clone() })
     }
 }
 
@@ -90,7 +89,7 @@ impl ReaderOptions {
 ///
 /// Iterating over a reference to it ends once every writer has closed.
 pub struct Reader {
-    core: Local<channel::Reader>,
+    core: frontend::Reader,
     stream: Stream,
 }
 
@@ -100,10 +99,6 @@ impl Reader {
         ReaderOptions::new().open([name])
     }
 
-    fn core(&self) -> Result<&channel::Reader> {
-        self.core.get("reader")
-    }
-
     /// The next frame of any source, in fair turn.
     pub fn recv(&self, timeout: impl Into<Option<Duration>>) -> Result<Frame> {
         self.recv_on(timeout, &self.stream)
@@ -111,8 +106,7 @@ impl Reader {
 
     /// Like [`recv`](Self::recv), for use on another stream than the reader's.
     pub fn recv_on(&self, timeout: impl Into<Option<Duration>>, stream: &Stream) -> Result<Frame> {
-        let mut frame = stream.outlast(self.core()?.recv(seconds(timeout), &On(stream)))?;
-        Frame::take(&mut frame, stream)
+        Ok(Frame::take(&mut *self.core.recv(seconds(timeout), &stream.target())?, stream))
     }
 
     /// The next frame of every source, or of those that have one within `window` of the first.
@@ -132,21 +126,19 @@ impl Reader {
         window: impl Into<Option<Duration>>,
         stream: &Stream,
     ) -> Result<Vec<Frame>> {
-        let frames = self.core()?.gather(seconds(timeout), seconds(window), &On(stream));
-        let frames =
-            stream.outlast(frames)?.into_iter().map(|mut one| Frame::take(&mut one, stream));
-        stream.outlast(frames.collect())
+        let mut frames = self.core.gather(seconds(timeout), seconds(window), &stream.target())?;
+        Ok(frames.iter_mut().map(|frame| Frame::take(frame, stream)).collect())
     }
 
     /// A descriptor for `poll`, which is readable while `recv` has something to return. It lasts
     /// until the reader is closed.
     pub fn fileno(&self) -> Result<RawFd> {
-        self.core()?.fileno()
+        self.core.fileno()
     }
 
     /// Leaves the writers, as dropping it does. Calls in progress fail, and frames stay valid.
     pub fn close(&self) {
-        let _ = self.core().map(channel::Reader::close);
+        self.core.close();
     }
 }
 
@@ -154,7 +146,8 @@ impl Iterator for &Reader {
     type Item = Result<Frame>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        Some(self.recv(None)).filter(|frame| !matches!(frame, Err(e) if e.kind == Kind::Closed))
+        let frame = self.core.next(&self.stream.target())?;
+        Some(frame.map(|mut frame| Frame::take(&mut frame, &self.stream)))
     }
 }
 
@@ -179,20 +172,12 @@ pub struct Frame {
 impl Frame {
     /// It empties the core's frame where that lies, which is quicker than moving it here.
     #[inline]
-    fn take(frame: &mut channel::Frame, stream: &Stream) -> Result<Self> {
-        let channel::Frame { seq, timestamp_ns, dropped, epoch, .. } = *frame;
-        let (data, meta) = (unpack(&mut frame.data, stream)?, unpack_meta(frame.meta.take()));
-        let (source, completion) = (frame.completion.source.clone(), frame.completion.take());
-        Ok(Self {
-            data,
-            meta,
-            seq,
-            timestamp_ns,
-            dropped,
-            epoch,
-            source,
-            completion: Local::new(completion),
-        })
+    fn take(frame: &mut frontend::Frame, stream: &Stream) -> Self {
+        let frontend::Frame { seq, timestamp_ns, dropped, epoch, .. } = *frame;
+        let meta = frame.meta.take().map_or(Value::None, |meta| unpack_tree(*meta, &[], stream));
+        let (data, source) = (unpack(&mut frame.data, stream), frame.completion.source.clone());
+        let completion = Local::new(frame.completion.take());
+        Self { data, meta, seq, timestamp_ns, dropped, epoch, source, completion }
     }
 
     /// The name of its channel.

@@ -2,17 +2,14 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
-use std::marker::PhantomData;
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Device, Stream, seconds};
-use crate::Result;
+use super::timeout::seconds;
+use super::{Device, Stream};
 use crate::cuda::{self, Gpu};
-use crate::os::Local;
-use crate::shared_stream::Member;
 use crate::torch::stream::Switch;
 use crate::wire::Name;
+use crate::{Result, frontend};
 
 /// Gives the blocks of every process that uses this name the order of one stream.
 ///
@@ -30,7 +27,7 @@ use crate::wire::Name;
 /// # Ok::<(), cudashare::Error>(())
 /// ```
 pub struct SharedStream {
-    member: Local<Arc<Member>>,
+    core: frontend::SharedStream,
     gpu: Option<&'static Gpu>,
 }
 
@@ -38,7 +35,7 @@ impl SharedStream {
     /// On the CPU, entering waits until the earlier blocks are finished.
     pub fn join(name: &str, device: Device) -> Result<Self> {
         let gpu = device.place()?.gpu();
-        Ok(Self { member: Local::new(Member::join(Name::parse(name.as_bytes())?)?), gpu })
+        Ok(Self { core: frontend::SharedStream::join(Name::parse(name.as_bytes())?)?, gpu })
     }
 
     /// Begins a block once the present holder has left its own. The block's work follows every
@@ -46,36 +43,23 @@ impl SharedStream {
     ///
     /// With [`Stream::torch`], the block's stream is torch's current one until it ends.
     pub fn enter(&self, outer: &Stream, timeout: impl Into<Option<Duration>>) -> Result<Block> {
-        let member = self.member.get("stream")?;
-        let picked = self.gpu.map(|gpu| outer.pick(gpu)).transpose()?;
-        let stream = member.enter(self.gpu, picked.as_slice(), seconds(timeout))?;
-        let mut block = Block {
-            member: Some(Local::new(Arc::clone(member))),
-            stream,
-            outer: (picked, outer.clone()),
-            switch: None,
-            thread: PhantomData,
-        };
-        block.switch = stream.filter(|_| outer.is_torch()).map(Switch::to).transpose()?;
-        Ok(block)
+        let core = self.core.enter(self.gpu, [outer.0.clone()].into(), seconds(timeout))?;
+        let switch = outer.0.torch().and(core.stream).map(Switch::to).transpose()?;
+        Ok(Block { switch, core })
     }
 
     /// Waits until every block so far, in every process, has finished.
     pub fn synchronize(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
-        self.member.get("stream")?.synchronize(seconds(timeout))
+        self.core.synchronize(seconds(timeout))
     }
 }
 
 /// A turn on a [`SharedStream`]. It ends when it is dropped.
 #[must_use = "the block ends when this is dropped"]
 pub struct Block {
-    /// `None` once it has ended.
-    member: Option<Local<Arc<Member>>>,
-    stream: Option<cuda::Stream>,
-    /// The outer stream, and what keeps it.
-    outer: (Option<cuda::Stream>, Stream),
+    /// Dropped first. It also keeps the block on its thread.
     switch: Option<Switch>,
-    thread: PhantomData<*const ()>,
+    core: frontend::Block,
 }
 
 impl Block {
@@ -84,29 +68,17 @@ impl Block {
         // SAFETY: a block's stream is never destroyed.
         let wrap =
             |stream: cuda::Stream| unsafe { Stream::on_gpu(stream.gpu, stream.handle(), ()) };
-        self.stream.map(wrap).unwrap_or_default()
+        self.core.stream.map(wrap).unwrap_or_default()
     }
 
     /// That stream as a `CUstream`, which is null on the CPU.
     pub fn raw_stream(&self) -> *mut c_void {
-        self.stream.map_or(0, cuda::Stream::handle) as _
+        self.core.stream.map_or(0, cuda::Stream::handle) as _
     }
 
     /// Ends the block, and reports what dropping it would not.
     pub fn leave(mut self) -> Result<()> {
-        self.end()
-    }
-
-    fn end(&mut self) -> Result<()> {
         self.switch = None;
-        // A child that was forked inside a block is not in it.
-        let member = self.member.take().and_then(|member| member.into_inner("stream").ok());
-        member.map_or(Ok(()), |member| member.leave(self.outer.0.as_slice()))
-    }
-}
-
-impl Drop for Block {
-    fn drop(&mut self) {
-        let _ = self.end();
+        self.core.leave()
     }
 }

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::packing::{Packer, unpack};
-use super::stream::On;
-use super::{Shareable, Stream, Value, seconds};
+use super::packing::{pack, unpack};
+use super::timeout::seconds;
+use super::{Shareable, Stream, Value};
 use crate::wire::{Name, TokenOrName};
-use crate::{Result, share as core};
+use crate::{Result, frontend};
 
 /// How a value is shared or published.
 ///
@@ -26,15 +26,13 @@ use crate::{Result, share as core};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ShareOptions {
-    core: core::ShareOptions,
+    core: frontend::ShareOptions,
     stream: Option<Stream>,
 }
 
 impl Default for ShareOptions {
     fn default() -> Self {
-        let core =
-            core::ShareOptions { readers: Some(1), ttl: Some(300.0), copy: None, readonly: false };
-        Self { core, stream: None }
+        Self { core: frontend::ShareOptions::DEFAULT, stream: None }
     }
 }
 
@@ -75,17 +73,13 @@ impl ShareOptions {
 
     /// Makes a token, which keeps the memory alive until it is used up or has expired.
     pub fn share(&self, value: &impl Shareable) -> Result<String> {
-        Packer::hand_over(value, self.stream.as_ref(), |value, streams| {
-            core::share(None, value, self.core, streams).map(|token| token.text())
-        })
+        pack(value, self.stream.as_ref())?.share(self.core)
     }
 
     /// Allows any number of opens by name, and returns a version that rises with each call.
     pub fn publish(&self, name: &str, value: &impl Shareable) -> Result<u64> {
         let name = Name::parse(name.as_bytes())?;
-        Packer::hand_over(value, self.stream.as_ref(), |value, streams| {
-            core::publish(&name, value, self.core, streams)
-        })
+        pack(value, self.stream.as_ref())?.publish(&name, self.core)
     }
 }
 
@@ -99,7 +93,7 @@ pub struct OpenOptions {
 
 impl Default for OpenOptions {
     fn default() -> Self {
-        Self { timeout: Some(core::TIME_TO_APPEAR), stream: Stream::default() }
+        Self { timeout: Some(frontend::TIME_TO_APPEAR), stream: Stream::default() }
     }
 }
 
@@ -121,9 +115,8 @@ impl OpenOptions {
 
     /// The value behind a token or a published name. A refusal spends no open.
     pub fn open(&self, source: impl AsRef<[u8]>) -> Result<Value> {
-        let opened =
-            core::open(&TokenOrName::parse(source.as_ref())?, self.timeout, &On(&self.stream));
-        unpack(&mut self.stream.outlast(opened)?, &self.stream)
+        let source = TokenOrName::parse(source.as_ref())?;
+        Ok(unpack(&mut self.stream.target().open(&source, self.timeout)?, &self.stream))
     }
 }
 
@@ -158,34 +151,34 @@ pub fn publish(name: &str, value: &impl Shareable) -> Result<u64> {
 
 /// Withdraws a name of this process. Holders keep what they opened.
 pub fn unpublish(name: &str) -> Result<()> {
-    core::unpublish(&Name::parse(name.as_bytes())?)
+    frontend::unpublish(&Name::parse(name.as_bytes())?)
 }
 
 /// Waits until a live process has published a version above `after`, and returns that version.
 pub fn wait_published(name: &str, after: u64, timeout: impl Into<Option<Duration>>) -> Result<u64> {
     let after = after.try_into().unwrap_or(i64::MAX);
-    core::wait_published(&Name::parse(name.as_bytes())?, after, seconds(timeout))
+    frontend::wait_published(&Name::parse(name.as_bytes())?, after, seconds(timeout))
 }
 
 /// Ends a token of this process early. Holders keep what they opened.
 pub fn revoke(token: &str) -> Result<()> {
-    core::revoke(TokenOrName::token(token.as_bytes())?)
+    frontend::revoke(TokenOrName::token(token.as_bytes())?)
 }
 
 /// Waits until that token, or every counted token of this process, is opened and its data is
 /// finished. The process may then exit. False at the timeout, or if one ended unopened.
 pub fn wait_opened(token: Option<&str>, timeout: impl Into<Option<Duration>>) -> Result<bool> {
     let token = token.map(|token| TokenOrName::token(token.as_bytes())).transpose()?;
-    core::wait_opened(token, seconds(timeout))
+    frontend::wait_opened(token, seconds(timeout))
 }
 
 /// Waits until no open is left and every reader is done, GPU work included. The memory may then be
 /// overwritten. False at the timeout.
 pub fn wait_released(token: &str, timeout: impl Into<Option<Duration>>) -> Result<bool> {
-    core::wait_released(TokenOrName::token(token.as_bytes())?, seconds(timeout))
+    frontend::wait_released(TokenOrName::token(token.as_bytes())?, seconds(timeout))
 }
 
 /// What this process shares and holds: `exports`, `leases`, `mappings`, `mapped_bytes` and more.
 pub fn stats() -> BTreeMap<&'static str, usize> {
-    core::stats().into_iter().collect()
+    frontend::stats().into_iter().collect()
 }

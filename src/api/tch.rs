@@ -1,8 +1,8 @@
 //! Conversions to and from `tch::Tensor`. Neither copies.
 #![allow(unsafe_code)]
 
-use super::packing::Packer;
 use super::{Shareable, Tensor, Value};
+use crate::frontend::ValueBuilder;
 use crate::{Error, Result};
 
 #[cxx::bridge(namespace = "cudashare::glue")]
@@ -65,7 +65,7 @@ impl TryFrom<&Value> for tch::Tensor {
 }
 
 impl Shareable for tch::Tensor {
-    fn pack(&self, packer: &mut Packer) -> Result<()> {
-        Tensor::try_from(self)?.pack(packer)
+    fn pack(&self, builder: &mut ValueBuilder) -> Result<()> {
+        Tensor::try_from(self)?.pack(builder)
     }
 }

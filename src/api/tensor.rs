@@ -1,18 +1,15 @@
 //! A tensor: a layout over memory that it keeps alive, and the stream that it is used on.
 #![allow(unsafe_code)]
 
-use std::any::Any;
 use std::ffi::c_void;
 use std::fmt;
-use std::ops::Range;
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::stream::On;
-use super::{Device, Dtype, Element, Stream, seconds};
+use super::timeout::seconds;
+use super::{Device, Dtype, Element, Stream};
 use crate::cuda::Place;
-use crate::lease::{Kept, Lease, reaper};
-use crate::tensor::{self, Opened, Storage, View, ViewHandle};
+use crate::frontend::TensorMemory;
+use crate::tensor::{self, Opened};
 use crate::{Result, wire};
 
 /// A dtype, a shape and strides. Strides count elements.
@@ -47,28 +44,6 @@ impl Layout {
     }
 }
 
-/// Memory that cudashare neither allocated nor opened.
-pub(super) struct Foreign {
-    pub place: Place,
-    pub range: Range<usize>,
-    pub owner: Arc<dyn Any + Send + Sync>,
-    /// It keeps `owner` for the other streams that the memory is used on.
-    lease: Lease,
-}
-
-#[derive(Clone)]
-pub(super) enum TensorMemory {
-    View(ViewHandle),
-    Foreign(Arc<Foreign>),
-}
-
-impl TensorMemory {
-    pub fn foreign(place: Place, range: Range<usize>, owner: impl Any + Send + Sync) -> Self {
-        let (owner, lease) = (Arc::new(owner), Lease::new(Kept::default()));
-        Self::Foreign(Arc::new(Foreign { place, range, owner, lease }))
-    }
-}
-
 /// A strided array on the CPU or a GPU. A clone is another view of the same memory.
 ///
 /// The memory stays valid until the last view is gone and its streams have passed, even if the
@@ -98,7 +73,7 @@ impl Tensor {
 
     /// Like [`empty`](Self::empty), for use on that stream.
     pub fn empty_on(layout: Layout, device: Device, stream: &Stream) -> Result<Self> {
-        Self::single(tensor::empty(layout.for_new_memory()?, device.place()?, &On(stream)), stream)
+        Self::single(stream.target().empty(layout.for_new_memory()?, device.place()?), stream)
     }
 
     /// A row-major copy of the elements, in memory like that of [`empty`](Self::empty).
@@ -122,11 +97,9 @@ impl Tensor {
         if data.is_null() && !range.is_empty() {
             bail!(InvalidArgument, "this tensor has elements, and its data is a null pointer");
         }
-        Ok(Self {
-            layout,
-            memory: TensorMemory::foreign(Place::Host, range, owner),
-            stream: Stream::default(),
-        })
+        // SAFETY: the caller's promise.
+        let memory = unsafe { TensorMemory::foreign(Place::Host, range, owner) };
+        Ok(Self { layout, memory, stream: Stream::default() })
     }
 
     /// A tensor over GPU memory of any context, whose first element is at `data`. The range is
@@ -142,8 +115,7 @@ impl Tensor {
     ) -> Result<Self> {
         let (address, owner) = (data as usize, Some(Box::new(owner) as _));
         // SAFETY: the caller's promise.
-        let opened = unsafe { tensor::from_pointer(address, layout.0, owner, false, &On(stream)) };
-        Self::single(opened, stream)
+        Self::single(unsafe { stream.target().wrap(address, layout.0, owner, false) }, stream)
     }
 
     /// A finished, independent copy of GPU memory of any context. It waits for that context.
@@ -156,9 +128,7 @@ impl Tensor {
         stream: &Stream,
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let copy =
-            unsafe { tensor::from_pointer(data as usize, layout.0, None, true, &On(stream)) };
-        Self::single(copy, stream)
+        Self::single(unsafe { stream.target().wrap(data as usize, layout.0, None, true) }, stream)
     }
 
     /// A tensor over the allocation that another program's `cudaIpcMemHandle_t` names, from
@@ -172,16 +142,11 @@ impl Tensor {
     ) -> Result<Self> {
         let offset = offset.try_into().unwrap_or(i64::MAX);
         let ordinal = ordinal.try_into().unwrap_or(i32::MAX);
-        Self::single(
-            tensor::open_ipc_handle(handle, offset, layout.0, ordinal, &On(stream)),
-            stream,
-        )
+        Self::single(stream.target().open_ipc_handle(handle, offset, layout.0, ordinal), stream)
     }
 
-    pub(super) fn single(opened: Result<Opened>, stream: &Stream) -> Result<Self> {
-        let mut opened = stream.outlast(opened)?;
-        stream.keep_for(&opened)?;
-        Ok(Self::take_only(&mut opened, stream))
+    fn single(opened: Result<Opened>, stream: &Stream) -> Result<Self> {
+        Ok(Self::take_only(&mut opened?, stream))
     }
 
     #[inline]
@@ -218,7 +183,7 @@ impl Tensor {
 
     /// Where its memory lies.
     pub fn device(&self) -> Device {
-        Device::of(self.extent().0)
+        Device::of(self.memory.extent().0)
     }
 
     /// The stream that it is ready on, and that it is shared, sent and copied on by default.
@@ -228,7 +193,7 @@ impl Tensor {
 
     /// The address of the first element, on its device.
     pub fn data_ptr(&self) -> *mut c_void {
-        self.layout.first_element(self.extent().1.start) as _
+        self.layout.first_element(self.memory.extent().1.start) as _
     }
 
     /// Whether it is row-major with no gaps.
@@ -256,7 +221,7 @@ impl Tensor {
 
     /// Another view of what memory holds, which starts `offset` bytes from this one's first element.
     pub fn view(&self, Layout(mut layout): Layout, offset: i64) -> Result<Self> {
-        let (range, size) = (self.extent().1, layout.dtype.size() as i64);
+        let (range, size) = (self.memory.extent().1, layout.dtype.size() as i64);
         let start = (self.data_ptr() as usize).wrapping_sub(range.start) as i64;
         let start = start.saturating_add(offset);
         if start % size != 0 || !range.start.is_multiple_of(size as usize) {
@@ -269,58 +234,18 @@ impl Tensor {
 
     /// The same tensor for use on another stream, which is put behind this one's work so far.
     pub fn on(&self, stream: &Stream) -> Result<Self> {
-        self.record_stream(stream)?;
-        if let Some(gpu) = self.extent().0.gpu() {
-            let next = stream.pick(gpu)?;
-            next.follow(self.stream.pick(gpu)?)?;
-            // Torch's current stream may have changed since the value was opened.
-            self.lent()?.map_or(Ok(()), |view| view.lease.order(next))?;
-        }
+        self.memory.pass(&self.stream.0, &stream.0)?;
         Ok(Self { stream: stream.clone(), ..self.clone() })
     }
 
     /// Says that it is also used on that stream, so that its memory is not reused too early.
     pub fn record_stream(&self, stream: &Stream) -> Result<()> {
-        let Some(gpu) = self.lent().map(|_| self.extent().0.gpu())? else { return Ok(()) };
-        let (picked, _tidy) = (stream.pick(gpu)?, reaper::tidy_guard()?);
-        let lease = match &self.memory {
-            TensorMemory::View(view) => &*view.lease,
-            TensorMemory::Foreign(foreign) => {
-                foreign.lease.keep_owner(0, || Box::new(Arc::clone(&foreign.owner)))?;
-                &foreign.lease
-            }
-        };
-        stream.keep(lease).map(|()| lease.use_on(picked))
+        self.memory.record(&stream.0)
     }
 
     /// Waits until its owner's work on it has finished. Fails if that owner died first.
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
-        tensor::wait(&[self.storage()?], seconds(timeout))
-    }
-
-    pub(super) fn extent(&self) -> (Place, &Range<usize>) {
-        match &self.memory {
-            TensorMemory::View(view) => (view.place, &view.range),
-            TensorMemory::Foreign(foreign) => (foreign.place, &foreign.range),
-        }
-    }
-
-    /// Our view of its memory, unless that is foreign.
-    pub(super) fn lent(&self) -> Result<Option<&Arc<View>>> {
-        let TensorMemory::View(view) = &self.memory else { return Ok(None) };
-        view.live().map(Some).ok_or_else(|| {
-            error!(Unsupported, "this tensor was inherited through fork. Open it in this process.")
-        })
-    }
-
-    pub(super) fn storage(&self) -> Result<Storage> {
-        Ok(match &self.memory {
-            // SAFETY: its owner keeps the range, as the function that made it was promised.
-            TensorMemory::Foreign(foreign) => unsafe {
-                Storage::new(foreign.place, foreign.range.clone(), Box::new(Arc::clone(foreign)))
-            },
-            TensorMemory::View(_) => Storage::of(Arc::clone(self.lent()?.expect("it is a view"))),
-        })
+        tensor::wait(&[self.memory.storage()?], seconds(timeout))
     }
 }
 

@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ffi::c_void;
 
-use super::tensor::TensorMemory;
 use super::{Dtype, Stream, Tensor};
+use crate::Result;
+use crate::frontend::{TensorMemory, TorchRuntime};
+use crate::ops::{self, LoadedTorch};
 use crate::tensor::refusal;
-use crate::torch::{self, Described, TorchStorage};
+use crate::torch::{Described, TorchStorage};
 use crate::wire::{Few, Tree};
-use crate::{Result, ops};
 
 /// Registers the `cudashare::` operators with the libtorch that this process has loaded. Call it
 /// before loading a TorchScript model that uses them.
@@ -35,12 +36,10 @@ impl Tensor {
         let described = unsafe { ops::shim()?.inspect(tensor) }?;
         let Described { layout, place, range, storage, view } = described;
         layout.check(range.len() as u64).map_err(refusal)?;
-        let foreign = || TensorMemory::foreign(place, range, storage);
-        Ok(Self {
-            layout,
-            memory: view.map_or_else(foreign, TensorMemory::View),
-            stream: Stream::torch(),
-        })
+        // SAFETY: the storage keeps its bytes.
+        let foreign = || unsafe { TensorMemory::foreign(place, range, storage) };
+        let memory = view.map_or_else(foreign, TensorMemory::View);
+        Ok(Self { layout, memory, stream: Stream::torch() })
     }
 
     /// Gives up a `c10::TensorImpl` for each, ready on torch's current stream. Those that share
@@ -53,13 +52,12 @@ impl Tensor {
         let (mut made, mut numbers) = (Few::<TorchStorage>::new(), BTreeMap::new());
         let mut tensors = tensors.peekable();
         while let Some(tensor) = tensors.next() {
-            let tree = Tree::of(tensor.layout.clone());
-            torch::accept(&tree, &shim.torch.version, |dtype| shim.has(dtype))?;
-            if matches!(tensor.memory, TensorMemory::Foreign(_)) && !tensor.stream.is_torch() {
-                tensor.on(&Stream::torch())?;
-            }
+            LoadedTorch.accept(&Tree::of(tensor.layout.clone()))?;
+            let ready = || tensor.memory.ready(&tensor.stream.0, &Stream::torch().0);
             let storage = match &tensor.memory {
-                TensorMemory::Foreign(foreign) => foreign.owner.downcast_ref().ok_or_else(|| {
+                TensorMemory::Foreign(foreign) => ready()
+                    .map(|()| foreign.owner.downcast_ref())?
+                    .ok_or_else(|| {
                     error!(
                         Unsupported,
                         "this tensor wraps a CPU pointer, which torch cannot keep alive through \
@@ -67,13 +65,13 @@ impl Tensor {
                     )
                 })?,
                 TensorMemory::View(view) if made.is_empty() && tensors.peek().is_none() => {
-                    tensor.ready_for_torch()?;
+                    ready()?;
                     &shim.storage(view.clone())?
                 }
                 TensorMemory::View(view) => match numbers.entry(std::ptr::from_ref(&**view)) {
                     Entry::Occupied(number) => &made[*number.get()],
                     Entry::Vacant(number) => {
-                        tensor.ready_for_torch()?;
+                        ready()?;
                         made.push(shim.storage(view.clone())?);
                         &made[*number.insert(made.len() - 1)]
                     }
@@ -82,15 +80,5 @@ impl Tensor {
             take(shim.tensor(storage, &tensor.layout)?);
         }
         Ok(())
-    }
-
-    /// Orders torch's current stream, unless the value was opened on it and used on no other.
-    fn ready_for_torch(&self) -> Result<()> {
-        let (Some(view), Some(gpu)) = (self.lent()?, self.extent().0.gpu()) else { return Ok(()) };
-        let torch = Stream::torch();
-        if view.lease.streams()[..] == [torch.pick(gpu)?] {
-            return Ok(());
-        }
-        self.on(&torch).map(drop)
     }
 }

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::{Tensor, seconds};
+use super::Tensor;
+use super::timeout::seconds;
 use crate::wire::Few;
 use crate::{Result, tensor};
 
@@ -97,7 +98,8 @@ impl Value {
 
     /// Waits until its owner's work on it has finished. Fails if that owner died first.
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
-        let storages = self.tensors().map(Tensor::storage).collect::<Result<Few<_>>>()?;
+        let storages =
+            self.tensors().map(|tensor| tensor.memory.storage()).collect::<Result<Few<_>>>()?;
         tensor::wait(&storages, seconds(timeout))
     }
 

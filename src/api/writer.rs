@@ -3,12 +3,11 @@
 use std::ops::Deref;
 use std::time::Duration;
 
-use super::packing::Packer;
-use super::stream::On;
-use super::{Device, Layout, Shareable, Stream, Tensor, Value, seconds};
-use crate::os::{Deadline, Local, exit};
+use super::packing::{pack, pack_meta};
+use super::timeout::seconds;
+use super::{Device, Layout, Shareable, Stream, Tensor, Value};
 use crate::wire::Name;
-use crate::{Result, channel};
+use crate::{Result, frontend};
 
 /// How a [`Writer`] is opened.
 #[derive(Clone, Debug)]
@@ -20,7 +19,7 @@ pub struct WriterOptions {
 
 impl Default for WriterOptions {
     fn default() -> Self {
-        Self { depth: channel::DEFAULT_DEPTH, device: None }
+        Self { depth: frontend::DEFAULT_DEPTH, device: None }
     }
 }
 
@@ -43,8 +42,7 @@ impl WriterOptions {
     /// Takes the name, which has one live writer.
     pub fn open(&self, name: &str) -> Result<Writer> {
         let place = self.device.map(Device::place).transpose()?;
-        let writer = channel::Writer::open(Name::parse(name.as_bytes())?, self.depth, place)?;
-        Ok(Writer(Local::new(writer)))
+        frontend::Writer::open(Name::parse(name.as_bytes())?, self.depth, place).map(Writer)
     }
 }
 
@@ -108,16 +106,12 @@ impl SendOptions {
 /// assert_eq!(seen, [[1, 2], [3, 4]]);
 /// # Ok::<(), cudashare::Error>(())
 /// ```
-pub struct Writer(Local<channel::Writer>);
+pub struct Writer(frontend::Writer);
 
 impl Writer {
     /// With the default [`WriterOptions`].
     pub fn open(name: &str) -> Result<Self> {
         WriterOptions::new().open(name)
-    }
-
-    fn core(&self) -> Result<&channel::Writer> {
-        self.0.get("writer")
     }
 
     /// Copies the value into a slot, and returns the frame's number, counted from 0.
@@ -127,10 +121,8 @@ impl Writer {
 
     /// Like [`send`](Self::send).
     pub fn send_with(&self, value: &impl Shareable, options: &SendOptions) -> Result<u64> {
-        let (writer, meta) = (self.core()?, Packer::meta(&options.meta)?);
-        Packer::hand_over(value, options.stream.as_ref(), |value, streams| {
-            writer.send(value, meta, options.timestamp_ns, options.timeout, streams)
-        })
+        let (meta, frame) = (pack_meta(&options.meta)?, pack(value, options.stream.as_ref())?);
+        self.0.send(frame, meta, options.timestamp_ns, options.timeout)
     }
 
     /// A slot to fill, which is then sent with no copy. `None` is the writer's device, or the CPU.
@@ -147,9 +139,9 @@ impl Writer {
     ) -> Result<Loan> {
         let (layout, place) = (layout.for_new_memory()?, device.into().map(Device::place));
         let stream = options.stream.clone().unwrap_or_default();
-        let lent = self.core()?.loan(layout, place.transpose()?, options.timeout, &On(&stream));
-        let (loan, opened) = stream.outlast(lent)?;
-        Ok(Loan { slot: Tensor::single(Ok(opened), &stream)?, loan: Local::new(loan) })
+        let (loan, mut slot) =
+            self.0.loan(layout, place.transpose()?, options.timeout, &stream.target())?;
+        Ok(Loan { slot: Tensor::take_only(&mut slot, &stream), loan })
     }
 
     /// Waits until there are that many readers, and returns how many there are.
@@ -158,18 +150,12 @@ impl Writer {
         count: usize,
         timeout: impl Into<Option<Duration>>,
     ) -> Result<usize> {
-        self.core()?.wait_for_readers(count.try_into().unwrap_or(i64::MAX), seconds(timeout))
+        self.0.core()?.wait_for_readers(count.try_into().unwrap_or(i64::MAX), seconds(timeout))
     }
 
     /// Frees the name, and waits until the last frames are finished. Readers drain, and then end.
     pub fn close(&self) -> Result<()> {
-        self.core().map_or(Ok(()), |writer| writer.close(Deadline::FOREVER))
-    }
-}
-
-impl Drop for Writer {
-    fn drop(&mut self) {
-        let _ = self.core().and_then(|writer| writer.close(exit::deadline()));
+        self.0.close()
     }
 }
 
@@ -177,7 +163,7 @@ impl Drop for Writer {
 #[must_use = "a loan is sent only by `send`"]
 pub struct Loan {
     slot: Tensor,
-    loan: Local<Box<channel::Loan>>,
+    loan: frontend::Loan,
 }
 
 impl Loan {
@@ -191,9 +177,7 @@ impl Loan {
     #[inline]
     pub fn send_with(self, options: &SendOptions) -> Result<u64> {
         options.stream.iter().try_for_each(|stream| self.slot.record_stream(stream))?;
-        let (loan, stream) = (self.loan.into_inner("loan")?, &self.slot.stream);
-        let (meta, time) = (Packer::meta(&options.meta)?, options.timestamp_ns);
-        stream.outlast(loan.commit(meta, time, &|gpu| stream.pick(gpu)))
+        self.loan.send(pack_meta(&options.meta)?, options.timestamp_ns)
     }
 }
 

@@ -7,9 +7,11 @@ mod planner;
 mod packed;
 mod block;
 mod relocate;
+mod pointer;
 
 pub use block::{BlockPlan, plan_blocks};
 pub use dense::{Access, DenseBuffer};
 pub use packed::{PackedValue, Payload, Piece};
 pub use planner::Fit;
+pub use pointer::copy_of_pointer;
 pub use relocate::relocate;

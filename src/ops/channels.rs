@@ -3,34 +3,27 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, MutexGuard};
 
-use crate::channel::{DEFAULT_DEPTH, Frame, Reader, ReaderOptions, Writer};
+use super::results::Wanted;
+use crate::Result;
+use crate::frontend::{Frame, Reader, ReaderOptions, TIME_TO_APPEAR, Target, Writer};
 use crate::os::{Deadline, Mutex, PerProcess};
-use crate::share::TIME_TO_APPEAR;
-use crate::tensor::Receiver;
 use crate::wire::{Name, Pattern};
-use crate::{Kind, Result};
 
-fn readers() -> MutexGuard<'static, BTreeMap<Pattern, Arc<Reader>>> {
-    static READERS: PerProcess<Mutex<BTreeMap<Pattern, Arc<Reader>>>> = PerProcess::new();
+fn readers() -> MutexGuard<'static, BTreeMap<Pattern, (Arc<Reader>, ReaderOptions)>> {
+    static READERS: PerProcess<Mutex<BTreeMap<Pattern, (Arc<Reader>, ReaderOptions)>>> =
+        PerProcess::new();
     READERS.get_or(Mutex::default).lock()
 }
 
-/// This process's writer of that name, whoever opened it, or else a new one.
-pub fn writer(name: Name, depth: Option<i64>) -> Result<Writer> {
-    let open = || match Writer::open(name.clone(), depth.unwrap_or(DEFAULT_DEPTH), None) {
-        // Another thread may have come first.
-        Err(error) if error.kind == Kind::NameTaken => Writer::find(&name).ok_or(error),
-        other => other,
-    };
-    let writer = Writer::find(&name).map_or_else(open, Ok)?;
-    if depth.is_some_and(|depth| depth != writer.depth() as i64) {
+pub fn open_writer(name: Name, depth: i64) -> Result<()> {
+    let found = Writer::find_or_open(name.clone(), depth)?.core()?.depth();
+    if found as i64 != depth {
         bail!(
             InvalidArgument,
-            "the writer of {name} is open already, with depth {}. Close it first.",
-            writer.depth()
+            "the writer of {name} is open already, with depth {found}. Close it first."
         );
     }
-    Ok(writer)
+    Ok(())
 }
 
 /// The operators' reader of that name or pattern. A new one waits for its writer.
@@ -41,12 +34,12 @@ pub fn reader(
 ) -> Result<Arc<Reader>> {
     let known = readers().get(&name).cloned();
     let open = || -> Result<_> {
-        let timeout = timeout.or(Some(TIME_TO_APPEAR));
-        let new = Arc::new(Reader::open(vec![name.clone()], options.unwrap_or_default(), timeout)?);
-        Ok(Arc::clone(readers().entry(name.clone()).or_insert_with(|| Arc::clone(&new))))
+        let (options, timeout) = (options.unwrap_or_default(), timeout.or(Some(TIME_TO_APPEAR)));
+        let new = (Arc::new(Reader::open(vec![name.clone()], options, timeout)?), options);
+        Ok(readers().entry(name.clone()).or_insert_with(|| new.clone()).clone())
     };
-    let reader = known.map_or_else(open, Ok)?;
-    if options.is_some_and(|options| options != reader.options()) {
+    let (reader, opened_with) = known.map_or_else(open, Ok)?;
+    if options.is_some_and(|options| options != opened_with) {
         bail!(
             InvalidArgument,
             "the reader of {name} is open already, with another mode or reconnect. Close it first."
@@ -56,14 +49,14 @@ pub fn reader(
 }
 
 /// A `timeout` covers the wait for a writer to appear, too.
-pub fn recv(name: Pattern, timeout: Option<f64>, receiver: &dyn Receiver) -> Result<Box<Frame>> {
+pub fn recv(name: Pattern, timeout: Option<f64>, target: &Target<Wanted>) -> Result<Box<Frame>> {
     let deadline = Deadline::seconds("timeout", timeout)?;
-    reader(name, None, timeout)?.recv(timeout.map(|_| deadline.left().as_secs_f64()), receiver)
+    reader(name, None, timeout)?.recv(timeout.map(|_| deadline.left().as_secs_f64()), target)
 }
 
 /// Closes the reader and the writer of that name, as far as there are any.
 pub fn close(name: &Pattern) -> Result<()> {
     let reader = readers().remove(name);
-    reader.inspect(|reader| reader.close());
-    name.exact().and_then(Writer::find).map_or(Ok(()), |writer| writer.close(Deadline::FOREVER))
+    reader.inspect(|(reader, _)| reader.close());
+    name.exact().and_then(Writer::find).map_or(Ok(()), |writer| writer.close())
 }

@@ -1,7 +1,7 @@
 //! `torch.ops.cudashare`.
 
-mod channels;
 mod results;
+mod channels;
 mod operators;
 
-pub use operators::shim;
+pub use operators::{LoadedTorch, shim};

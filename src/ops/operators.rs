@@ -7,19 +7,40 @@ use std::ffi::c_int;
 
 use super::channels;
 use super::results::Wanted;
-use crate::cuda::Place;
-use crate::share::{self, ShareOptions};
+use crate::Result;
+use crate::cuda::Gpu;
+use crate::frontend::{
+    self, DEFAULT_DEPTH, ReaderOptions, ShareOptions, StreamChoice, Target, TorchRuntime,
+    ValueBuilder, Writer,
+};
 use crate::status::{guard, last_error, write_text};
-use crate::tensor::{self, LocalValue, Opened, ViewHandle};
-use crate::torch::tables::{Core, Dense, Entries, Opaque, Sink, Text, TextBuffer, VERSION};
-use crate::torch::{Shim, slice, stream};
-use crate::wire::{Layout, Name, Node, Pattern, TokenOrName};
-use crate::{Result, channel};
+use crate::tensor::{Opened, ViewHandle};
+use crate::torch::tables::{Core, Dense, Entries, Opaque, Sink, Text, TextBuffer, VERSION, slice};
+use crate::torch::{self, Shim, stream};
+use crate::wire::{Layout, Name, Node, Pattern, TokenOrName, Tree};
 
 /// Loads the shim, which registers the operators, unless that has been done.
 #[inline]
 pub fn shim() -> Result<&'static Shim> {
     Shim::load(&CORE)
+}
+
+/// The libtorch that is loaded. Its shim is loaded at the first use.
+pub struct LoadedTorch;
+
+impl TorchRuntime for LoadedTorch {
+    fn accept(&self, tree: &Tree) -> Result<()> {
+        let shim = shim()?;
+        torch::accept(tree, &shim.torch.version, |dtype| shim.has(dtype))
+    }
+
+    fn prepare(&self, gpu: Option<&'static Gpu>) -> Result<&'static Gpu> {
+        shim()?.prepare(gpu)
+    }
+}
+
+fn target(wanted: Wanted) -> Target<Wanted> {
+    Target::new(wanted, Some(&LoadedTorch), None)
 }
 
 static CORE: Core = Core {
@@ -57,40 +78,37 @@ unsafe fn layout(raw: &Dense) -> Result<Layout> {
     ))
 }
 
-unsafe fn value(tensor: Opaque) -> Result<LocalValue> {
-    // SAFETY: the operator's argument outlives the call.
-    let (layout, storage) = unsafe { shim()?.describe(tensor) }?;
-    let mut value = LocalValue::default();
-    value.push_tensor(layout, storage);
-    Ok(value)
+fn builder() -> ValueBuilder {
+    ValueBuilder::new(Some(StreamChoice::Torch(&LoadedTorch)), None)
 }
 
-unsafe fn dict(entries: &Entries) -> Result<LocalValue> {
-    let (shim, mut value) = (shim()?, LocalValue::default());
-    value.tree.nodes.push(Node::Dict(entries.count.try_into().unwrap_or(u32::MAX)));
+unsafe fn add(value: &mut ValueBuilder, tensor: Opaque) -> Result<()> {
+    // SAFETY: the operator's argument outlives the call.
+    let (layout, storage) = unsafe { shim()?.describe(tensor) }?;
+    value.tensor(layout, storage, None)
+}
+
+unsafe fn value(tensor: Opaque) -> Result<ValueBuilder> {
+    let mut value = builder();
+    // SAFETY: as above.
+    unsafe { add(&mut value, tensor) }.map(|()| value)
+}
+
+unsafe fn dict(entries: &Entries) -> Result<ValueBuilder> {
+    let mut value = builder();
+    value.begin(Node::Dict, entries.count)?;
     // SAFETY: as above.
     unsafe {
         let tensors = slice(entries.tensors, entries.count);
         for (key, &tensor) in slice(entries.keys, entries.count).iter().zip(tensors) {
-            let Ok(key) = str::from_utf8(slice(key.data, key.size)) else {
+            let Ok(key) = str::from_utf8(key.bytes()) else {
                 bail!(NotShareable, "a key of this dict is not UTF-8 text. Rename it.");
             };
-            let (layout, storage) = shim.describe(tensor)?;
-            value.tree.nodes.push(Node::Str(key.into()));
-            value.push_tensor(layout, storage);
+            value.scalar(Node::Str(key.into()))?;
+            add(&mut value, tensor)?;
         }
     }
     Ok(value)
-}
-
-unsafe fn name(text: Text) -> Result<Name> {
-    // SAFETY: as above.
-    Name::parse(unsafe { slice(text.data, text.size) })
-}
-
-unsafe fn pattern(text: Text) -> Result<Pattern> {
-    // SAFETY: as above.
-    Pattern::parse(unsafe { slice(text.data, text.size) })
 }
 
 unsafe fn give(Opened { tree, mut views }: Opened, result: *mut Opaque) -> Result<()> {
@@ -116,22 +134,21 @@ unsafe fn give_dict(Opened { tree, views }: Opened, sink: &Sink) -> Result<()> {
 }
 
 unsafe fn share_value(
-    value: LocalValue,
+    value: ValueBuilder,
     (readers, ttl, copy): (Option<&i64>, Option<&f64>, Option<&bool>),
     token: TextBuffer,
 ) -> Result<()> {
     let (readers, ttl, copy) = (readers.copied(), ttl.copied(), copy.copied());
-    let options = ShareOptions { readers, ttl, copy, readonly: false };
-    let text = share::share(None, value, options, &stream::current)?.text();
+    let text = value.share(ShareOptions { readers, ttl, copy, readonly: false })?;
     // SAFETY: the shim passes a buffer, which every token fits.
     unsafe { write_text(&text, token.cast()) };
     Ok(())
 }
 
-unsafe fn send_value(channel: Text, value: LocalValue) -> Result<u64> {
+unsafe fn send_value(channel: Text, value: ValueBuilder) -> Result<u64> {
     // SAFETY: the operator's argument outlives the call.
-    let (shim, writer) = (shim()?, channels::writer(unsafe { name(channel) }?, None)?);
-    writer.send(value, None, None, None, &|gpu| shim.current_stream(gpu))
+    Writer::find_or_open(Name::parse(unsafe { channel.bytes() })?, DEFAULT_DEPTH)?
+        .send(value, None, None, None)
 }
 
 unsafe extern "C" fn release(view: Opaque) {
@@ -165,16 +182,16 @@ unsafe extern "C" fn share_dict(
 unsafe extern "C" fn open_dict(source: Text, timeout: Option<&f64>, sink: &Sink) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        let source = TokenOrName::parse(slice(source.data, source.size))?;
-        give_dict(share::open(&source, timeout.copied(), &Wanted::Dict)?, sink)
+        let source = TokenOrName::parse(source.bytes())?;
+        give_dict(target(Wanted::Dict).open(&source, timeout.copied())?, sink)
     })
 }
 
 unsafe extern "C" fn open(source: Text, timeout: Option<&f64>, result: *mut Opaque) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        let source = TokenOrName::parse(slice(source.data, source.size))?;
-        give(share::open(&source, timeout.copied(), &Wanted::Tensor)?, result)
+        let source = TokenOrName::parse(source.bytes())?;
+        give(target(Wanted::Tensor).open(&source, timeout.copied())?, result)
     })
 }
 
@@ -186,27 +203,25 @@ unsafe extern "C" fn publish(
 ) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        share::publish(
-            &name(text)?,
-            value(tensor)?,
+        let (name, options) = (
+            Name::parse(text.bytes())?,
             ShareOptions { copy: copy.copied(), ..ShareOptions::DEFAULT },
-            &stream::current,
-        )
-        .map(|published| version.write(published as i64))
+        );
+        value(tensor)?.publish(&name, options).map(|published| version.write(published as i64))
     })
 }
 
 unsafe extern "C" fn unpublish(text: Text) -> c_int {
     // SAFETY: see the top of the file.
-    guard(|| share::unpublish(&unsafe { name(text) }?))
+    guard(|| frontend::unpublish(&Name::parse(unsafe { text.bytes() })?))
 }
 
 unsafe extern "C" fn empty(dense: &Dense, device: Text, result: *mut Opaque) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        let (shim, device) = (shim()?, String::from_utf8_lossy(slice(device.data, device.size)));
-        let place = Place::parse(&device, || shim.prepare(None))?;
-        give(tensor::empty(layout(dense)?, place, &Wanted::Tensor)?, result)
+        let target = target(Wanted::Tensor);
+        let place = target.place(&String::from_utf8_lossy(device.bytes()))?;
+        give(target.empty(layout(dense)?, place)?, result)
     })
 }
 
@@ -218,7 +233,7 @@ unsafe extern "C" fn from_pointer(
 ) -> c_int {
     // SAFETY: see the top of the file. The operator's caller keeps the memory alive.
     guard(|| unsafe {
-        give(tensor::from_pointer(address, layout(dense)?, None, copy, &Wanted::Tensor)?, result)
+        give(target(Wanted::Tensor).wrap(address, layout(dense)?, None, copy)?, result)
     })
 }
 
@@ -231,10 +246,9 @@ unsafe extern "C" fn open_ipc_handle(
 ) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        let (handle, ordinal) =
-            (slice(handle.data, handle.size), device.try_into().unwrap_or(i32::MAX));
+        let (handle, ordinal) = (handle.bytes(), device.try_into().unwrap_or(i32::MAX));
         give(
-            tensor::open_ipc_handle(handle, offset, layout(dense)?, ordinal, &Wanted::Tensor)?,
+            target(Wanted::Tensor).open_ipc_handle(handle, offset, layout(dense)?, ordinal)?,
             result,
         )
     })
@@ -242,16 +256,15 @@ unsafe extern "C" fn open_ipc_handle(
 
 unsafe extern "C" fn open_writer(channel: Text, depth: i64) -> c_int {
     // SAFETY: see the top of the file.
-    guard(|| channels::writer(unsafe { name(channel) }?, Some(depth)).map(drop))
+    guard(|| channels::open_writer(Name::parse(unsafe { channel.bytes() })?, depth))
 }
 
 unsafe extern "C" fn open_reader(channel: Text, mode: Text, reconnect: bool) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        let mode =
-            channel::ReaderOptions::mode(&String::from_utf8_lossy(slice(mode.data, mode.size)))?;
-        let options = channel::ReaderOptions { mode, reconnect, ..Default::default() };
-        channels::reader(pattern(channel)?, Some(options), None).map(drop)
+        let mode = ReaderOptions::mode(&String::from_utf8_lossy(mode.bytes()))?;
+        let options = ReaderOptions { mode, reconnect, ..Default::default() };
+        channels::reader(Pattern::parse(channel.bytes())?, Some(options), None).map(drop)
     })
 }
 
@@ -268,7 +281,15 @@ unsafe extern "C" fn send_dict(channel: Text, entries: &Entries, seq: *mut i64) 
 unsafe extern "C" fn recv(channel: Text, timeout: Option<&f64>, result: *mut Opaque) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        give(channels::recv(pattern(channel)?, timeout.copied(), &Wanted::Tensor)?.data, result)
+        give(
+            channels::recv(
+                Pattern::parse(channel.bytes())?,
+                timeout.copied(),
+                &target(Wanted::Tensor),
+            )?
+            .data,
+            result,
+        )
     })
 }
 
@@ -281,7 +302,11 @@ unsafe extern "C" fn recv_dict(
 ) -> c_int {
     // SAFETY: see the top of the file. Every name fits the buffer.
     guard(|| unsafe {
-        let frame = channels::recv(pattern(channel)?, timeout.copied(), &Wanted::Dict)?;
+        let frame = channels::recv(
+            Pattern::parse(channel.bytes())?,
+            timeout.copied(),
+            &target(Wanted::Dict),
+        )?;
         write_text(frame.completion.source.as_str(), source.cast());
         seq.write(frame.seq as i64);
         give_dict(frame.data, sink)
@@ -292,11 +317,11 @@ unsafe extern "C" fn recv_exactly(channel: Text, dense: &Dense, result: *mut Opa
     // SAFETY: see the top of the file.
     guard(|| unsafe {
         let wanted = Wanted::Exactly(layout(dense)?);
-        give(channels::recv(pattern(channel)?, None, &wanted)?.data, result)
+        give(channels::recv(Pattern::parse(channel.bytes())?, None, &target(wanted))?.data, result)
     })
 }
 
 unsafe extern "C" fn close(channel: Text) -> c_int {
     // SAFETY: see the top of the file.
-    guard(|| channels::close(&unsafe { pattern(channel) }?))
+    guard(|| channels::close(&Pattern::parse(unsafe { channel.bytes() })?))
 }

@@ -1,10 +1,7 @@
 //! What an operator is able to return. Anything else is refused before a token is spent.
 
-use super::shim;
 use crate::Result;
-use crate::cuda::{Gpu, Stream};
-use crate::tensor::Receiver;
-use crate::torch::accept;
+use crate::frontend::Format;
 use crate::wire::{Layout, Node, Tree};
 
 pub enum Wanted {
@@ -20,7 +17,7 @@ fn is_dict_of_tensors(tree: &Tree) -> bool {
     entries.chunks(2).all(|entry| matches!(entry, [Node::Str(_), Node::Tensor]))
 }
 
-impl Receiver for Wanted {
+impl Format for Wanted {
     fn accept(&self, tree: &Tree, _: &dyn Fn(&Layout) -> bool) -> Result<()> {
         let kind = |layout: &Layout| format!("{} of shape {:?}", layout.dtype, layout.shape);
         match (self, &tree.nodes[..], &tree.tensors[..]) {
@@ -48,11 +45,6 @@ impl Receiver for Wanted {
                  tensors with open_dict or recv_dict, and any other tree without the operators."
             ),
         }
-        let shim = shim()?;
-        accept(tree, &shim.torch.version, |dtype| shim.has(dtype))
-    }
-
-    fn stream(&self, gpu: &'static Gpu) -> Result<Stream> {
-        shim()?.current_stream(gpu)
+        Ok(())
     }
 }

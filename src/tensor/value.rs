@@ -78,14 +78,6 @@ impl Storage {
             None => View::covering(&self.range),
         }
     }
-
-    pub fn is_view(&self) -> bool {
-        self.view.is_some()
-    }
-
-    pub fn place(&self) -> Place {
-        self.place
-    }
 }
 
 /// A tensor or a tree to share.

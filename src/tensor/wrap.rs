@@ -6,12 +6,11 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
-use super::{Claim, Opened, Receiver, View, ViewHandle, allocate};
+use super::{Claim, Opened, Receiver, View, ViewHandle};
 use crate::cuda::memory::{Allocation, Allocator, IpcHandle, extent};
 use crate::cuda::{Gpu, Place, Scope};
 use crate::lease::{KeepAlive, Kept, Lease, reaper};
 use crate::memory::{Segment, import};
-use crate::os::Deadline;
 use crate::wire::{Layout, PeerId, Route, SegmentId, SegmentRef, Tree};
 use crate::{Error, Kind, Result};
 
@@ -85,7 +84,7 @@ pub fn foreign_view(place: Place, range: Range<usize>, lease: Arc<Lease>) -> Vie
     View::create(place, range, lease, None)
 }
 
-/// A tensor over GPU memory of any context or, with `copy`, a finished copy of it.
+/// A tensor over GPU memory of any context.
 ///
 /// # Safety
 /// The memory stays allocated while `owner` lives or, with no owner, while the tensor does.
@@ -93,7 +92,6 @@ pub unsafe fn from_pointer(
     address: usize,
     mut layout: Layout,
     owner: Option<KeepAlive>,
-    copy: bool,
     receiver: &dyn Receiver,
 ) -> Result<Opened> {
     let Some(allocation) = Allocation::at(address)? else {
@@ -107,25 +105,11 @@ pub unsafe fn from_pointer(
     let (gpu, tree) = (Gpu::by_ordinal(allocation.ordinal)?, Tree::of(layout));
     receiver.accept(&tree, &|_| true)?;
     let (_tidy, stream) = (reaper::tidy_guard()?, receiver.stream(gpu)?);
-    let scope = if copy { stream.enter() } else { gpu.enter() }?;
-    check_bounds(&scope, address, &range, &tree.tensors[0])?;
-    let view = if copy {
-        let view = View::of_block(range.len(), allocate(Place::Gpu(gpu), range.len())?);
-        view.lease.use_on(stream);
-        if !range.is_empty() {
-            allocation.finish_foreign_work(&scope)?;
-            // SAFETY: both ranges are checked. The lease keeps the block, and the caller the source,
-            // also if a signal ends the wait.
-            unsafe { stream.copy(&scope, view.range.start, range.start, range.len()) }?;
-            stream.finish(&scope, Deadline::FOREVER)?;
-        }
-        view
-    } else {
-        let lease = Lease::new(Kept::default());
-        lease.use_on(stream);
-        owner.map(|owner| lease.keep_owner(0, || owner)).transpose()?;
-        foreign_view(Place::Gpu(gpu), range, Arc::new(lease))
-    };
+    check_bounds(&gpu.enter()?, address, &range, &tree.tensors[0])?;
+    let lease = Lease::new(Kept::default());
+    lease.use_on(stream);
+    owner.map(|owner| lease.keep_owner(0, || owner)).transpose()?;
+    let view = foreign_view(Place::Gpu(gpu), range, Arc::new(lease));
     Ok(Opened { tree, views: [view].into() })
 }
 

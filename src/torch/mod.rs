@@ -11,4 +11,4 @@ mod tensor;
 pub use compile::compile;
 pub use find::{Libtorch, loaded_symbol};
 pub use shim::Shim;
-pub use tensor::{Described, TorchStorage, accept, slice};
+pub use tensor::{Described, TorchStorage, accept};

@@ -1,4 +1,5 @@
 //! The mirror of `cpp/shim/tables.h`, which documents each field.
+#![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_int, c_void};
 
@@ -105,3 +106,19 @@ pub struct ShimCalls {
 }
 
 pub type ShimStart = unsafe extern "C" fn(&'static Core) -> Option<&'static ShimCalls>;
+
+impl Text {
+    /// # Safety
+    /// Its bytes outlive the result.
+    pub unsafe fn bytes<'a>(self) -> &'a [u8] {
+        // SAFETY: the caller's promise.
+        unsafe { slice(self.data, self.size) }
+    }
+}
+
+/// # Safety
+/// `count` is 0, or `data` points to that many values.
+pub unsafe fn slice<'a, T>(data: *const T, count: usize) -> &'a [T] {
+    // SAFETY: the caller's promise.
+    if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(data, count) } }
+}

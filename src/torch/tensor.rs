@@ -7,9 +7,9 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::tables::{self, Opaque};
-use super::{Shim, loaded_symbol, stream};
-use crate::cuda::{Gpu, Place, Stream};
+use super::tables::{self, Opaque, slice};
+use super::{Shim, loaded_symbol};
+use crate::cuda::{Gpu, Place};
 use crate::tensor::{Storage, ViewHandle, refusal};
 use crate::wire::{Dims, Dtype, Layout, Tree};
 use crate::{Error, Result};
@@ -60,13 +60,6 @@ impl Drop for TorchStorage {
     }
 }
 
-/// # Safety
-/// `count` is 0, or `data` points to that many values.
-pub unsafe fn slice<'a, T>(data: *const T, count: usize) -> &'a [T] {
-    // SAFETY: the caller's promise.
-    if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(data, count) } }
-}
-
 fn failed(why: String) -> Error {
     error!(Unsupported, "torch could not make the tensor: {why}")
 }
@@ -112,11 +105,6 @@ impl Shim {
         })?;
         READY.fetch_or(bit(ordinal), Ordering::Relaxed);
         Gpu::by_ordinal(ordinal)
-    }
-
-    /// Torch's current stream on a GPU, which torch need not have used yet.
-    pub fn current_stream(&self, gpu: &'static Gpu) -> Result<Stream> {
-        stream::current(self.prepare(Some(gpu))?)
     }
 
     /// # Safety

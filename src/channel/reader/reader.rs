@@ -17,7 +17,6 @@ use crate::tensor::Receiver;
 use crate::wire::Pattern;
 
 pub struct Reader {
-    options: ReaderOptions,
     /// `None` once it is closed.
     shared: Mutex<Option<Arc<ReaderState>>>,
     /// Its thread keeps it.
@@ -37,11 +36,7 @@ impl Reader {
         let discovery = Discovery::new(names, options.reconnect);
         let shared = Arc::new(ReaderState::new(options, discovery.follows_any())?);
         let follower = discovery.start(&shared, deadline)?;
-        Ok(Self { options, shared: Mutex::new(Some(shared)), follower })
-    }
-
-    pub fn options(&self) -> ReaderOptions {
-        self.options
+        Ok(Self { shared: Mutex::new(Some(shared)), follower })
     }
 
     fn shared(&self) -> Result<Arc<ReaderState>> {

@@ -13,7 +13,7 @@ use crate::channel::waiting::{Step, wait};
 use crate::cuda::Place;
 use crate::lease::{reaper, tidy_soon};
 use crate::os::deadline::now;
-use crate::os::{Deadline, Mutex, PerProcess, exit};
+use crate::os::{Deadline, Mutex, PerProcess};
 use crate::owner::Export;
 use crate::peer::Service;
 use crate::share::{ManifestBuilder, Placement};
@@ -30,14 +30,7 @@ fn open_writers() -> MutexGuard<'static, BTreeMap<Name, Writer>> {
     OPEN.get_or(Mutex::default).lock()
 }
 
-/// A process that ends normally has closed its channels, and has not died in the middle of them.
-fn close_all() {
-    let (writers, deadline): (Vec<_>, _) =
-        (open_writers().values().cloned().collect(), exit::deadline());
-    writers.iter().for_each(|writer| _ = writer.close(deadline));
-}
-
-/// It stays open until `close`, or until the process ends.
+/// It stays open until `close`.
 #[derive(Clone)]
 pub struct Writer(Arc<WriterState>);
 
@@ -85,8 +78,6 @@ impl Writer {
             bail!(InvalidArgument, "depth must be from 2 to {}, not {depth}", DEPTHS.end());
         };
         let writer = Arc::new(WriterState::new(name.clone(), depth, device)?);
-        static HOOKED: PerProcess<()> = PerProcess::new();
-        HOOKED.get_or(|| exit::flush_at_exit(close_all));
         let door = Service::get()?.open_door(Arc::downgrade(&writer) as _);
         let mut open = open_writers();
         names::claim(&name, door)?;
@@ -100,6 +91,10 @@ impl Writer {
     /// This process's open writer of that name.
     pub fn find(name: &Name) -> Option<Self> {
         open_writers().get(name).cloned()
+    }
+
+    pub fn all_open() -> Vec<Self> {
+        open_writers().values().cloned().collect()
     }
 
     pub fn name(&self) -> &Name {

@@ -1,18 +1,16 @@
 //! `cudashare.Array`: an opened tensor that belongs to no framework.
 
-use std::sync::Arc;
-
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::streams::{self, Choice};
-use super::{Object, adapters, dlpack};
-use crate::Result;
-use crate::copy::PackedValue;
-use crate::cuda::{Place, Stream};
-use crate::tensor::{LocalValue, Opened, Storage, View, ViewHandle};
+use super::dlpack;
+use super::objects::{Object, adapters};
+use super::streams::given;
+use crate::cuda::Place;
+use crate::tensor::{Opened, Storage, ViewHandle};
 use crate::wire::Layout;
+use crate::{Result, frontend};
 
 /// A view of shared memory, which any framework takes by DLPack or by an array interface.
 #[pyclass(frozen, module = "cudashare")]
@@ -26,27 +24,22 @@ impl Array {
         Self { handle, layout }
     }
 
-    pub fn view(&self) -> Result<&Arc<View>> {
-        self.handle.live().ok_or_else(|| {
-            error!(Unsupported, "this array was inherited through fork. Open it in this process.")
-        })
+    pub fn storage(&self) -> Result<Storage> {
+        self.handle.get().cloned().map(Storage::of)
     }
 
     /// Lets a consumer use the memory on its stream.
     fn order(&self, stream: &Object) -> PyResult<()> {
-        let view = self.view()?;
+        let view = self.handle.get()?;
         let Some(gpu) = view.place.gpu() else { return Ok(()) };
-        let picked = Choice::new(Some(stream))?.pick(gpu)?;
-        stream.py().detach(|| view.lease.order(picked))?;
-        streams::keep_alive(view, stream)
+        let chosen = given(stream)?;
+        Ok(stream.py().detach(|| chosen.order(&view.lease, gpu))?)
     }
 
     /// A finished copy.
     fn copy(&self, to: Place) -> Result<Self> {
-        let mut value = LocalValue::default();
-        value.push_tensor(self.layout.clone(), Storage::of(Arc::clone(self.view()?)));
         let Opened { mut tree, mut views } =
-            PackedValue::of(value)?.unload(&[to], &|gpu| Ok(Stream::legacy(gpu)))?;
+            frontend::copy_of(self.layout.clone(), self.storage()?, to)?;
         Ok(Self::new(views.remove(0), tree.tensors.remove(0)))
     }
 }
@@ -104,7 +97,7 @@ impl Array {
         dl_device: Option<(i32, i32)>,
         copy: Option<bool>,
     ) -> PyResult<Object<'py>> {
-        let (view, ours) = (self.view()?, self.__dlpack_device__());
+        let (view, ours) = (self.handle.get()?, self.__dlpack_device__());
         let versioned = max_version.is_some_and(|(major, _)| major >= 1);
         let to = match dl_device {
             None => view.place,

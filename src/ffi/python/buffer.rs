@@ -3,11 +3,10 @@
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 
-use super::Object;
 use super::memoryview::{Region, format};
-use super::pack::Packer;
-use super::streams::Choice;
-use crate::copy::{Access, DenseBuffer};
+use super::objects::Object;
+use super::pack::{leaves, pack_tensor};
+use crate::frontend::{Access, DenseBuffer, LentBuffer};
 
 /// Returns a memoryview over a contiguous tensor's own memory, and keeps that memory alive.
 ///
@@ -15,7 +14,7 @@ use crate::copy::{Access, DenseBuffer};
 /// nothing is ordered. A dtype with no format code, such as bfloat16, appears as unsigned integers.
 #[pyfunction]
 pub fn unsafe_buffer<'py>(x: &Object<'py>) -> PyResult<Bound<'py, PyMemoryView>> {
-    let (layout, storage, _) = Packer::tensor(x, None)?;
+    let (_, layout, storage) = leaves(x, false)?.remove(0);
     let unsigned = ["B", "H", "I", "L"][layout.dtype.size().ilog2().min(3) as usize];
     let format = format(&layout.dtype).unwrap_or(unsigned);
     Region::of(&DenseBuffer::in_place(layout, storage)?, format)?.into_view(x.py())
@@ -24,7 +23,7 @@ pub fn unsafe_buffer<'py>(x: &Object<'py>) -> PyResult<Bound<'py, PyMemoryView>>
 /// A tensor's bytes, from when they are ready until they are given back.
 #[pyclass(module = "cudashare._core", name = "_Buffer")]
 pub struct Buffer {
-    dense: Option<DenseBuffer>,
+    lent: Option<LentBuffer>,
     #[pyo3(get)]
     dtype: String,
     #[pyo3(get)]
@@ -46,27 +45,26 @@ impl Buffer {
         reaches_gpu: bool,
         stream: Option<&Object>,
     ) -> PyResult<Self> {
-        let (layout, storage, choice) = Packer::tensor(x, Some(Choice::new(stream)?))?;
-        let (dtype, access) = (layout.dtype.clone(), Access { reads, writes, reaches_gpu });
-        let stream = storage.place().gpu().map(|gpu| choice.pick(gpu)).transpose()?;
-        let dense = x.py().detach(|| DenseBuffer::lend(layout, storage, stream, access))?;
+        let (tensor, access) = (pack_tensor(x, stream)?, Access { reads, writes, reaches_gpu });
+        let lent = x.py().detach(|| LentBuffer::lend(tensor, access))?;
+        let dtype = &lent.0.layout.dtype;
         Ok(Self {
             dtype: dtype.name().into(),
             itemsize: dtype.size(),
-            format: format(&dtype),
-            writes_later: dense.is_copy() && dense.writable,
-            dense: Some(dense),
+            format: format(dtype),
+            writes_later: lent.0.is_copy() && lent.0.writable,
+            lent: Some(lent),
         })
     }
 
     fn view<'py>(&self, py: Python<'py>, format: &str) -> PyResult<Bound<'py, PyMemoryView>> {
-        let dense = self.dense.as_ref().ok_or_else(|| error!(InvalidArgument, "it has ended"))?;
-        Region::of(dense, format)?.into_view(py)
+        let lent = self.lent.as_ref().ok_or_else(|| error!(InvalidArgument, "it has ended"))?;
+        Region::of(&lent.0, format)?.into_view(py)
     }
 
     /// Ends the loan. Unless `keep` is set, what was written to a copy is lost.
     fn end(&mut self, py: Python, keep: bool) -> PyResult<()> {
-        let dense = self.dense.take().filter(|_| keep);
-        Ok(py.detach(|| dense.map_or(Ok(()), DenseBuffer::give_back))?)
+        let lent = self.lent.take().filter(|_| keep);
+        Ok(py.detach(|| lent.map_or(Ok(()), LentBuffer::give_back))?)
     }
 }

@@ -6,47 +6,32 @@ use pyo3::exceptions::PyStopIteration;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyString, PyTuple};
 
-use super::create::layout;
 use super::frame::Frame;
-use super::framework::Target;
-use super::pack::Packer;
-use super::streams::Choice;
+use super::framework::{Framework, place, target};
+use super::objects::{Object, layout, parse};
+use super::pack::{pack, pack_into};
+use super::streams::given;
 use super::torch::Torch;
 use super::unpack::unpack;
-use super::{Object, parse};
-use crate::channel::{self, ReaderOptions};
+use crate::Result;
+use crate::frontend::{self, ReaderOptions, TIME_TO_APPEAR, Target, ValueBuilder};
+use crate::os::Mutex;
 use crate::os::trace::step;
-use crate::os::{Deadline, Local, Mutex, exit};
-use crate::share::TIME_TO_APPEAR;
-use crate::tensor::Receiver;
 use crate::wire::{Meta, Name, Pattern};
-use crate::{Kind, Result};
-
-fn streaming(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
-    py.import("cudashare._streaming")
-}
 
 fn meta_tree(meta: Option<&Object>) -> PyResult<Meta> {
-    meta.map(|meta| Ok(Box::new(Packer::pack(meta, Choice::Default)?.0.tree))).transpose()
+    meta.map(|meta| pack(meta, None)).transpose().map(|meta| meta.and_then(ValueBuilder::into_meta))
 }
 
 /// Sends frames to any number of readers, through a ring of `depth` frames.
 ///
 /// A name has one live writer. `device` puts frames there; by default they stay where they are.
 #[pyclass(frozen, weakref, module = "cudashare")]
-pub struct Writer(Local<channel::Writer>);
-
-impl Writer {
-    fn core(&self) -> Result<&channel::Writer> {
-        self.0.get("writer")
-    }
-}
+pub struct Writer(frontend::Writer);
 
 impl Drop for Writer {
     fn drop(&mut self) {
-        if let Ok(writer) = self.core() {
-            Python::try_attach(|py| _ = py.detach(|| writer.close(exit::deadline())));
-        }
+        Python::try_attach(|py| py.detach(|| self.0.end()));
     }
 }
 
@@ -54,24 +39,23 @@ impl Drop for Writer {
 impl Writer {
     #[new]
     #[pyo3(
-        signature = (name, *, depth=channel::DEFAULT_DEPTH, device=None),
+        signature = (name, *, depth=frontend::DEFAULT_DEPTH, device=None),
         text_signature = "(name, *, depth=4, device=None)"
     )]
     fn new(name: &Object, depth: i64, device: Option<&Object>) -> PyResult<Self> {
         let (py, name) = (name.py(), parse(name, Name::parse)?);
-        let device = device.map(|device| Target::new(py, None, None)?.place(device)).transpose()?;
-        streaming(py)?.call_method0("flush_when_worker_ends")?;
-        Ok(Self(Local::new(py.detach(|| channel::Writer::open(name, depth, device))?)))
+        let device = place(&target(py, None, None)?, device)?;
+        Ok(Self(py.detach(|| frontend::Writer::open(name, depth, device))?))
     }
 
     #[getter]
     fn name(&self) -> Result<&str> {
-        Ok(self.core()?.name().as_str())
+        Ok(self.0.core()?.name().as_str())
     }
 
     #[getter]
     fn depth(&self) -> Result<usize> {
-        Ok(self.core()?.depth())
+        Ok(self.0.core()?.depth())
     }
 
     /// Copies `x`, a tensor or a tree, into a slot on `stream`, and returns the frame's `seq`.
@@ -86,15 +70,9 @@ impl Writer {
         timeout: Option<f64>,
         stream: Option<&Object>,
     ) -> PyResult<u64> {
-        let (writer, meta) = (self.core()?, meta_tree(meta)?);
-        let (value, mut choice) = Packer::pack(x, Choice::new(stream)?)?;
-        let uploads =
-            choice == Choice::Default && writer.device().is_some_and(|d| d.gpu().is_some());
-        if uploads && Torch::get().map(Torch::uses_cuda).transpose()? == Some(true) {
-            choice = Choice::Torch;
-        }
-        let send = || writer.send(value, meta, timestamp_ns, timeout, &|gpu| choice.pick(gpu));
-        Ok(x.py().detach(send)?)
+        let builder = self.0.builder(stream.map(given).transpose()?, Torch::runtime())?;
+        let (meta, frame) = (meta_tree(meta)?, pack_into(builder, x)?);
+        Ok(x.py().detach(|| self.0.send(frame, meta, timestamp_ns, timeout))?)
     }
 
     /// A slot to fill in a `with` block. It is sent when the block ends without an error.
@@ -114,24 +92,24 @@ impl Writer {
         timeout: Option<f64>,
         framework: Option<&str>,
     ) -> PyResult<Loan> {
-        let (py, writer) = (shape.py(), slf.get().core()?);
-        let (layout, target) = (layout(shape, dtype, None)?, Target::new(py, framework, None)?);
-        let place = device.map(|device| target.place(device)).transpose()?;
+        let (py, writer) = (shape.py(), &slf.get().0);
+        let (layout, target) = (layout(shape, dtype, None)?, target(py, framework, None)?);
+        let place = place(&target, device)?;
         let (loan, opened) = py.detach(|| writer.loan(layout, place, timeout, &target))?;
-        let slot = Some(unpack(py, opened, target.framework)?.unbind());
-        let state = Mutex::new(LoanState { slot, loan: Some(Local::new(loan)), seq: None });
-        Ok(Loan { state, target, meta, timestamp_ns, _writer: slf.clone().unbind() })
+        let slot = Some(unpack(py, opened, target.format)?.unbind());
+        let state = Mutex::new(LoanState { slot, loan: Some(loan), seq: None });
+        Ok(Loan { state, meta, timestamp_ns, _writer: slf.clone().unbind() })
     }
 
     /// Waits until there are `n` readers, and returns how many there are. Raises TimeoutError.
     #[pyo3(signature = (n=1, timeout=None))]
     fn wait_for_readers(&self, py: Python, n: i64, timeout: Option<f64>) -> Result<usize> {
-        py.detach(|| self.core()?.wait_for_readers(n, timeout))
+        py.detach(|| self.0.core()?.wait_for_readers(n, timeout))
     }
 
     /// Frees the name, and waits until the last frames are finished. Readers drain, and then end.
     fn close(&self, py: Python) -> Result<()> {
-        py.detach(|| self.core().map_or(Ok(()), |writer| writer.close(Deadline::FOREVER)))
+        py.detach(|| self.0.close())
     }
 
     fn __enter__(slf: Py<Self>) -> Py<Self> {
@@ -144,13 +122,13 @@ impl Writer {
     }
 
     fn __repr__(&self) -> Result<String> {
-        Ok(format!("cudashare.Writer({}, depth={})", self.core()?.name(), self.depth()?))
+        Ok(format!("cudashare.Writer({}, depth={})", self.0.core()?.name(), self.depth()?))
     }
 }
 
 struct LoanState {
     slot: Option<Py<PyAny>>,
-    loan: Option<Local<Box<channel::Loan>>>,
+    loan: Option<frontend::Loan>,
     seq: Option<u64>,
 }
 
@@ -159,7 +137,6 @@ struct LoanState {
 pub struct Loan {
     /// Locked only under the GIL, and never across a call.
     state: Mutex<LoanState>,
-    target: Target,
     meta: Option<Py<PyAny>>,
     timestamp_ns: Option<i64>,
     _writer: Py<Writer>,
@@ -184,9 +161,8 @@ impl Loan {
         step("Python");
         let (py, loan) = (kind.py(), self.state.lock().loan.take());
         let Some(loan) = loan.filter(|_| kind.is_none()) else { return Ok(()) };
-        let (loan, meta) = (loan.into_inner("loan")?, self.meta.as_ref().map(|meta| meta.bind(py)));
-        let (meta, streams) = (meta_tree(meta)?, |gpu| self.target.stream(gpu));
-        let seq = py.detach(|| loan.commit(meta, self.timestamp_ns, &streams))?;
+        let meta = meta_tree(self.meta.as_ref().map(|meta| meta.bind(py)))?;
+        let seq = py.detach(|| loan.send(meta, self.timestamp_ns))?;
         self.state.lock().seq = Some(seq);
         Ok(())
     }
@@ -199,15 +175,9 @@ impl Loan {
 /// with "host" only finished frames are returned. `timeout` is the wait for writers to appear.
 #[pyclass(frozen, weakref, module = "cudashare")]
 pub struct Reader {
-    core: Local<channel::Reader>,
-    target: Target,
+    core: frontend::Reader,
+    target: Target<Framework>,
     description: String,
-}
-
-impl Reader {
-    fn core(&self) -> Result<&channel::Reader> {
-        self.core.get("reader")
-    }
 }
 
 fn patterns(names: &Object) -> PyResult<Vec<Pattern>> {
@@ -247,28 +217,25 @@ impl Reader {
         if spin.is_nan() || spin < 0.0 {
             Err(error!(InvalidArgument, "spin must be 0 or more seconds, not {spin}"))?;
         }
-        let target = Target::new(py, framework, None)?;
+        let target = target(py, framework, None)?;
         let options = ReaderOptions {
             mode: ReaderOptions::mode(mode)?,
             host_wait: wait == "host",
             reconnect,
-            device: device.map(|device| target.place(device)).transpose()?,
+            device: place(&target, device)?,
             spin: Duration::try_from_secs_f64(spin).unwrap_or(Duration::MAX),
         };
         let listed = names.iter().map(Pattern::to_string).collect::<Vec<_>>().join(", ");
-        let core = Local::new(py.detach(|| channel::Reader::open(names, options, timeout))?);
-        Ok(Self {
-            core,
-            target,
-            description: format!("cudashare.Reader([{listed}], mode={mode:?})"),
-        })
+        let description = format!("cudashare.Reader([{listed}], mode={mode:?})");
+        let core = py.detach(|| frontend::Reader::open(names, options, timeout))?;
+        Ok(Self { core, target, description })
     }
 
     /// The next frame of any source, in fair turn.
     #[pyo3(signature = (timeout=None))]
     fn recv(&self, py: Python, timeout: Option<f64>) -> PyResult<Frame> {
-        let frame = py.detach(|| self.core()?.recv(timeout, &self.target))?;
-        Frame::new(py, *frame, self.target.framework)
+        let frame = py.detach(|| self.core.recv(timeout, &self.target))?;
+        Frame::new(py, *frame, self.target.format)
     }
 
     /// The next frame of every source, by name, or those that came within `window` seconds of the
@@ -281,21 +248,21 @@ impl Reader {
         window: Option<f64>,
     ) -> PyResult<Bound<'py, PyDict>> {
         let batch = PyDict::new(py);
-        for frame in py.detach(|| self.core()?.gather(timeout, window, &self.target))? {
+        for frame in py.detach(|| self.core.gather(timeout, window, &self.target))? {
             let source = PyString::new(py, frame.completion.source.as_str());
-            batch.set_item(source, Frame::new(py, frame, self.target.framework)?)?;
+            batch.set_item(source, Frame::new(py, frame, self.target.format)?)?;
         }
         Ok(batch)
     }
 
     /// A descriptor for `select` or `poll`. It is readable while `recv` has something to give.
     fn fileno(&self, py: Python) -> Result<i32> {
-        py.detach(|| self.core()?.fileno())
+        py.detach(|| self.core.fileno())
     }
 
     /// Leaves the writers. Frames that were received stay valid.
     fn close(&self, py: Python) {
-        let _ = py.detach(|| self.core().map(channel::Reader::close));
+        py.detach(|| self.core.close());
     }
 
     fn __iter__(slf: Py<Self>) -> Py<Self> {
@@ -303,10 +270,8 @@ impl Reader {
     }
 
     fn __next__(&self, py: Python) -> PyResult<Frame> {
-        match py.detach(|| self.core()?.recv(None, &self.target)) {
-            Err(error) if error.kind == Kind::Closed => Err(PyStopIteration::new_err(())),
-            frame => Frame::new(py, *frame?, self.target.framework),
-        }
+        let frame = py.detach(|| self.core.next(&self.target));
+        Frame::new(py, *frame.ok_or_else(|| PyStopIteration::new_err(()))??, self.target.format)
     }
 
     fn __aiter__(slf: Py<Self>) -> Py<Self> {
@@ -314,7 +279,7 @@ impl Reader {
     }
 
     fn __anext__<'py>(slf: &Bound<'py, Self>) -> PyResult<Object<'py>> {
-        streaming(slf.py())?.call_method1("next_frame", (slf,))
+        slf.py().import("cudashare._streaming")?.call_method1("next_frame", (slf,))
     }
 
     fn __enter__(slf: Py<Self>) -> Py<Self> {

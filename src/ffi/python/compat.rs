@@ -3,11 +3,10 @@
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use super::Object;
-use super::create::layout;
-use super::framework::Target;
+use super::framework::target;
+use super::objects::{Object, layout};
 use super::unpack::unpack;
-use crate::torch::ipc::{self, StorageHandle, TorchExport};
+use crate::torch::ipc::{StorageHandle, TorchExport};
 use crate::wire::Layout;
 
 type Bytes = Option<Vec<u8>>;
@@ -30,8 +29,8 @@ pub fn _open_torch_export<'py>(
         counter: counter.0.as_deref().map(|name| (name, counter.1)),
         event: event.as_deref(),
     };
-    let target = Target::new(py, None, None)?;
-    unpack(py, py.detach(|| ipc::open(&export, layout, &target))?, target.framework)
+    let target = target(py, None, None)?;
+    unpack(py, py.detach(|| target.open_torch_export(&export, layout))?, target.format)
 }
 
 #[pyfunction]
@@ -41,9 +40,4 @@ pub fn _convert_torch_handle<'py>(
     release: (u32, u32),
 ) -> PyResult<Bound<'py, PyBytes>> {
     Ok(PyBytes::new(py, &StorageHandle::parse(handle)?.encode(release)?))
-}
-
-#[pyfunction]
-pub fn _settle_torch_counters(py: Python) {
-    py.detach(ipc::settle);
 }

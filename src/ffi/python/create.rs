@@ -3,23 +3,11 @@
 
 use pyo3::prelude::*;
 
-use super::framework::Target;
-use super::pack::Reference;
+use super::framework::{place, target};
+use super::objects::{Object, Reference, adapters, layout};
 use super::unpack::unpack;
-use super::{Object, adapters};
 use crate::cuda::Place;
-use crate::lease::KeepAlive;
-use crate::tensor;
-use crate::wire::{Dtype, Layout};
-
-pub fn layout(shape: &Object, dtype: &Object, strides: Option<&Object>) -> PyResult<Layout> {
-    let adapters = adapters(shape.py())?;
-    let integers = |list| adapters.call_method1("integers", (list,))?.extract::<Vec<i64>>();
-    let name: String = adapters.call_method1("dtype_name", (dtype,))?.extract()?;
-    let dtype = Dtype::from_name(&name)
-        .ok_or_else(|| error!(Unsupported, "{name:?} is not a dtype that cudashare can carry"))?;
-    Ok(Layout::new(dtype, &integers(shape)?, strides.map(integers).transpose()?.as_deref()))
-}
+use crate::frontend::KeepAlive;
 
 /// Returns an uninitialised tensor in memory that can be shared across any boundary.
 #[pyfunction]
@@ -31,9 +19,9 @@ pub fn empty<'py>(
     framework: Option<&str>,
 ) -> PyResult<Object<'py>> {
     let py = shape.py();
-    let (layout, target) = (layout(shape, dtype, None)?, Target::new(py, framework, None)?);
-    let place = target.place(device)?;
-    unpack(py, py.detach(|| tensor::empty(layout, place, &target))?, target.framework)
+    let (layout, target) = (layout(shape, dtype, None)?, target(py, framework, None)?);
+    let place = place(&target, Some(device))?.expect("one is given");
+    unpack(py, py.detach(|| target.empty(layout, place))?, target.format)
 }
 
 /// Returns a tensor over GPU memory from any context, which must outlive it.
@@ -53,12 +41,10 @@ pub fn from_pointer<'py>(
 ) -> PyResult<Object<'py>> {
     let py = shape.py();
     let address = ptr.try_into().map_err(|_| error!(InvalidArgument, "{ptr} is not an address"))?;
-    let (layout, target) = (layout(shape, dtype, strides)?, Target::new(py, framework, None)?);
+    let (layout, target) = (layout(shape, dtype, strides)?, target(py, framework, None)?);
     let owner = owner.map(|owner| Reference::new(owner) as KeepAlive);
     // SAFETY: the caller promises that the memory outlives the tensor.
-    let opened =
-        py.detach(|| unsafe { tensor::from_pointer(address, layout, owner, copy, &target) })?;
-    unpack(py, opened, target.framework)
+    unpack(py, py.detach(|| unsafe { target.wrap(address, layout, owner, copy) })?, target.format)
 }
 
 /// Returns a tensor over the memory of a raw 64-byte cudaIpcMemHandle_t from any CUDA program.
@@ -80,10 +66,9 @@ pub fn open_ipc_handle<'py>(
     framework: Option<&str>,
 ) -> PyResult<Object<'py>> {
     let (py, adapters) = (shape.py(), adapters(shape.py())?);
-    let (layout, target) = (layout(shape, dtype, strides)?, Target::new(py, framework, None)?);
+    let (layout, target) = (layout(shape, dtype, strides)?, target(py, framework, None)?);
     let handle: Vec<u8> = adapters.call_method1("handle_bytes", (handle,))?.extract()?;
-    let ordinal = device.map_or(Ok(0), |device| target.place(device).map(Place::ordinal))?;
-    let opened =
-        py.detach(|| tensor::open_ipc_handle(&handle, offset, layout, ordinal, &target))?;
-    unpack(py, opened, target.framework)
+    let ordinal = place(&target, device)?.map_or(0, Place::ordinal);
+    let opened = py.detach(|| target.open_ipc_handle(&handle, offset, layout, ordinal))?;
+    unpack(py, opened, target.format)
 }

@@ -8,8 +8,7 @@ use pyo3::exceptions::PyBufferError;
 use pyo3::ffi::{PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_New, PyObject};
 use pyo3::prelude::*;
 
-use super::pack::Reference;
-use super::{Object, adapters};
+use super::objects::{Object, Reference, adapters};
 use crate::cuda::{Place, Stream};
 use crate::tensor::{Storage, ViewHandle, refusal};
 use crate::torch::stream;

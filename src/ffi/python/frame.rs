@@ -9,7 +9,7 @@ use pyo3::{PyTraverseError, PyVisit};
 use super::framework::Framework;
 use super::unpack::unpack;
 use crate::Result;
-use crate::channel::{self, Completion};
+use crate::frontend::{self, Completion};
 use crate::os::{Local, Mutex};
 use crate::tensor::Opened;
 use crate::wire::{Few, Name};
@@ -37,8 +37,8 @@ pub struct Frame {
 }
 
 impl Frame {
-    pub fn new(py: Python, frame: channel::Frame, framework: Framework) -> PyResult<Self> {
-        let channel::Frame { data, meta, seq, timestamp_ns, dropped, epoch, completion } = frame;
+    pub fn new(py: Python, frame: frontend::Frame, framework: Framework) -> PyResult<Self> {
+        let frontend::Frame { data, meta, seq, timestamp_ns, dropped, epoch, completion } = frame;
         let data = Mutex::new(Some(unpack(py, data, framework)?.unbind()));
         let meta = meta.map(|tree| Opened { tree: *tree, views: Few::new() });
         let meta = meta.map(|meta| unpack(py, meta, Framework::Other("dlpack"))).transpose()?;

@@ -2,14 +2,13 @@
 
 use pyo3::prelude::*;
 
-use super::streams::Choice;
+use super::objects::{Object, adapters};
+use super::streams::given;
 use super::torch::Torch;
-use super::{Object, adapters};
-use crate::cuda::{Gpu, Place, Stream};
-use crate::os::trace::step;
-use crate::tensor::Receiver;
+use crate::Result;
+use crate::cuda::Place;
+use crate::frontend::{Format, Target};
 use crate::wire::{Layout, Tree};
-use crate::{Result, torch};
 
 #[derive(Clone, Copy)]
 pub enum Framework {
@@ -42,12 +41,11 @@ impl Framework {
         }
         Ok(Self::Other(name))
     }
+}
 
-    fn accept(self, tree: &Tree, on_gpu: &dyn Fn(&Layout) -> bool) -> Result<()> {
-        let name = match self {
-            Self::Torch(torch) => return torch::accept(tree, &torch.version, |d| torch.has(d)),
-            Self::Other(name) => name,
-        };
+impl Format for Framework {
+    fn accept(&self, tree: &Tree, on_gpu: &dyn Fn(&Layout) -> bool) -> Result<()> {
+        let &Self::Other(name) = self else { return Ok(()) };
         for tensor in &tree.tensors {
             let dtype = &tensor.dtype;
             // NumPy and CuPy have DLPack's integers, floats, complex numbers from 64 bits, and bool.
@@ -62,7 +60,7 @@ impl Framework {
                 "cupy" if !on_gpu(tensor) => "CPU memory".into(),
                 "numpy" | "cupy" if !classic => format!("dtype {dtype}"),
                 "jax" if dtype.dlpack().is_none() => format!("dtype {dtype}"),
-                "jax" if !super::unpack::is_compact(tensor) => {
+                "jax" if !is_compact(tensor) => {
                     "a view with gaps, repeats or negative strides".into()
                 }
                 _ => continue,
@@ -76,52 +74,32 @@ impl Framework {
     }
 }
 
-/// A framework, and the stream that the caller chose.
-pub struct Target {
-    pub framework: Framework,
-    choice: Choice,
+/// Whether it is row-major in some order of its dimensions, which is all that JAX can take.
+fn is_compact(layout: &Layout) -> bool {
+    let mut steps: Vec<_> = layout.strides.iter().zip(&layout.shape).collect();
+    steps.retain(|&(_, &count)| count != 1);
+    steps.sort_unstable();
+    let next = |size: i64, (&step, &count): (&i64, &i64)| (step == size).then(|| size * count);
+    layout.shape.contains(&0) || steps.into_iter().try_fold(1, next).is_some()
 }
 
-impl Target {
-    pub fn new(py: Python, framework: Option<&str>, stream: Option<&Object>) -> PyResult<Self> {
-        Ok(Self { framework: Framework::named(py, framework)?, choice: Choice::new(stream)? })
-    }
-
-    /// Reads a `device` argument.
-    pub fn place(&self, device: &Object) -> PyResult<Place> {
-        let name: String = match device.extract() {
-            Ok(name) => name,
-            Err(_) => adapters(device.py())?.call_method1("device_name", (device,))?.extract()?,
-        };
-        Ok(device.py().detach(|| Place::parse(&name, || self.current_gpu()))?)
-    }
-
-    pub fn current_gpu(&self) -> Result<&'static Gpu> {
-        match self.framework {
-            Framework::Torch(torch) => {
-                Gpu::all().and_then(|_| Gpu::by_ordinal(torch.current_ordinal()?))
-            }
-            Framework::Other(_) => Gpu::current(),
-        }
-    }
+/// Reads the `framework` and `stream` arguments.
+pub fn target(
+    py: Python,
+    framework: Option<&str>,
+    stream: Option<&Object>,
+) -> PyResult<Target<Framework>> {
+    let framework = Framework::named(py, framework)?;
+    let torch = Torch::runtime().filter(|_| matches!(framework, Framework::Torch(_)));
+    Ok(Target::new(framework, torch, stream.map(given).transpose()?))
 }
 
-impl Receiver for Target {
-    fn accept(&self, tree: &Tree, on_gpu: &dyn Fn(&Layout) -> bool) -> Result<()> {
-        self.framework.accept(tree, on_gpu)
-    }
-
-    fn stream(&self, gpu: &'static Gpu) -> Result<Stream> {
-        match self.framework {
-            Framework::Torch(torch) => {
-                torch.prepare_cuda(gpu)?;
-                // Deleters note torch's stream only once it has been read, so read it in any case.
-                step("the core");
-                let current = torch::stream::current(gpu);
-                step("torch's current stream");
-                if self.choice == Choice::Default { current } else { self.choice.pick(gpu) }
-            }
-            Framework::Other(_) => self.choice.pick(gpu),
-        }
-    }
+/// Reads a `device` argument.
+pub fn place(target: &Target<Framework>, device: Option<&Object>) -> PyResult<Option<Place>> {
+    let Some(device) = device else { return Ok(None) };
+    let name: String = match device.extract() {
+        Ok(name) => name,
+        Err(_) => adapters(device.py())?.call_method1("device_name", (device,))?.extract()?,
+    };
+    Ok(Some(device.py().detach(|| target.place(&name))?))
 }

@@ -3,9 +3,7 @@
 
 use pyo3::prelude::*;
 
-use super::Object;
-use super::create::layout;
-use super::pack::Reference;
+use super::objects::{Object, Reference, layout};
 use crate::cuda::{Place, Stream};
 use crate::tensor::{Storage, locate};
 use crate::wire::Layout;

@@ -14,9 +14,8 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyMemoryView, PyTuple};
 
-use super::Object;
-use crate::copy::{DenseBuffer, Payload};
-use crate::lease::SharedKeepAlive;
+use super::objects::Object;
+use crate::frontend::{DenseBuffer, Payload, SharedKeepAlive};
 use crate::wire::{Dtype, Layout};
 
 const GET_BUFFER_SLOT: c_int = 1;

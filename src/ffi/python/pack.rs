@@ -1,34 +1,19 @@
 //! A Python object as a value to share.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
-
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple, PyType};
 
 use super::array::Array;
+use super::dlpack;
 use super::interface::Interface;
-use super::streams::Choice;
+use super::objects::{Object, Reference, adapters};
+use super::streams::given;
 use super::torch::Torch;
-use super::{Object, adapters, dlpack};
-use crate::cuda::{Place, Stream};
-use crate::tensor::{LocalValue, Storage, refusal};
-use crate::wire::{Dtype, Layout, MAX_DEPTH, MAX_MANIFEST, MAX_NODES, Node};
-
-/// A Python object that is released at once, on whichever thread drops it.
-pub struct Reference(Option<Py<PyAny>>);
-
-impl Reference {
-    pub fn new(object: Object) -> Box<Self> {
-        Box::new(Self(Some(object.unbind())))
-    }
-}
-
-impl Drop for Reference {
-    fn drop(&mut self) {
-        Python::try_attach(|_| drop(self.0.take()));
-    }
-}
+use crate::cuda::Place;
+use crate::frontend::{StreamChoice, ValueBuilder};
+use crate::tensor::{Storage, refusal};
+use crate::wire::{Dtype, Layout, Node};
 
 /// `_adapters.Memory`.
 #[derive(FromPyObject)]
@@ -46,136 +31,114 @@ struct Memory<'py> {
     readonly: bool,
 }
 
-pub struct Packer<'py> {
-    value: LocalValue,
-    choice: Choice,
-    /// The bytes in scalars so far.
-    text: usize,
+/// Walks an object, and tells the builder of its parts.
+struct Walker<'py> {
+    builder: ValueBuilder,
     /// Set where the caller only wants to look at the tensors, and orders no stream.
-    leaves: Option<Vec<(Object<'py>, Storage)>>,
+    leaves: Option<Vec<(Object<'py>, Layout, Storage)>>,
 }
 
-impl<'py> Packer<'py> {
-    pub fn pack(x: &Object<'py>, choice: Choice) -> PyResult<(LocalValue, Choice)> {
-        let mut packer = Self { value: LocalValue::default(), choice, text: 0, leaves: None };
-        packer.add(x, 0).map(|()| (packer.value, packer.choice))
-    }
+pub fn builder(stream: Option<&Object>) -> PyResult<ValueBuilder> {
+    Ok(ValueBuilder::new(stream.map(given).transpose()?, Torch::runtime()))
+}
 
-    pub fn leaves(x: &Object<'py>) -> PyResult<Vec<(Object<'py>, Storage)>> {
-        let mut packer = Self {
-            value: LocalValue::default(),
-            choice: Choice::Default,
-            text: 0,
-            leaves: Some(Vec::new()),
-        };
-        packer.add(x, 0).map(|()| packer.leaves.unwrap_or_default())
-    }
+pub fn pack(x: &Object, stream: Option<&Object>) -> PyResult<ValueBuilder> {
+    pack_into(builder(stream)?, x)
+}
 
-    /// One tensor. With no `choice`, no stream is ordered.
-    pub fn tensor(x: &Object<'py>, choice: Option<Choice>) -> PyResult<(Layout, Storage, Choice)> {
-        let (value, leaves) = (LocalValue::default(), choice.is_none().then(Vec::new));
-        let mut packer = Self { value, choice: choice.unwrap_or(Choice::Default), text: 0, leaves };
-        let (layout, storage) = match packer.torch_tensor(x)? {
-            Some(tensor) => tensor,
-            None => packer.other_tensor(x)?,
-        };
-        Ok((layout, storage, packer.choice))
-    }
+pub fn pack_into(builder: ValueBuilder, x: &Object) -> PyResult<ValueBuilder> {
+    let mut walker = Walker { builder, leaves: None };
+    walker.add(x).map(|()| walker.builder)
+}
 
-    fn torch_tensor(&mut self, x: &Object<'py>) -> PyResult<Option<(Layout, Storage)>> {
-        let Some(torch) = Torch::get() else { return Ok(None) };
-        if !x.get_type().is_subclass(torch.tensor.bind(x.py()))? {
-            return Ok(None);
-        }
-        let (layout, storage) = torch_tensor(torch, x)?;
-        if storage.place() != Place::Host {
-            self.choice = self.choice.or_torch();
-        }
-        Ok(Some((layout, storage)))
-    }
+/// Like `pack`, for what must be one tensor.
+pub fn pack_tensor(x: &Object, stream: Option<&Object>) -> PyResult<ValueBuilder> {
+    let mut walker = Walker { builder: builder(stream)?, leaves: None };
+    walker.add_tensor(x).map(|()| walker.builder)
+}
 
-    fn add(&mut self, x: &Object<'py>, level: usize) -> PyResult<()> {
-        // These two stop a cycle or a huge tree early. The core checks the exact limits.
-        if level > MAX_DEPTH {
-            Err(refusal("a tree that contains itself, or is more than 32 levels deep,"))?;
-        }
-        if self.value.tree.nodes.len() == MAX_NODES {
-            Err(refusal("a tree of more than 1,000,000 leaves"))?;
-        }
-        if let Some((layout, storage)) = self.torch_tensor(x)? {
-            self.push(x, layout, storage);
+/// The tensors of a tree or, unless `is_tree`, what must be one tensor.
+pub fn leaves<'py>(
+    x: &Object<'py>,
+    is_tree: bool,
+) -> PyResult<Vec<(Object<'py>, Layout, Storage)>> {
+    let mut walker = Walker { builder: builder(None)?, leaves: Some(Vec::new()) };
+    if is_tree { walker.add(x) } else { walker.add_tensor(x) }?;
+    Ok(walker.leaves.unwrap_or_default())
+}
+
+/// The imported torch, if `x` is of the class that `class` picks from it.
+fn torch_of(x: &Object, class: fn(&Torch) -> &Py<PyType>) -> PyResult<Option<&'static Torch>> {
+    let Some(torch) = Torch::get() else { return Ok(None) };
+    Ok(x.get_type().is_subclass(class(torch).bind(x.py()))?.then_some(torch))
+}
+
+impl<'py> Walker<'py> {
+    fn add(&mut self, x: &Object<'py>) -> PyResult<()> {
+        if let Some(torch) = torch_of(x, |torch| &torch.tensor)? {
+            self.push(x, torch_tensor(torch, x)?, Some(torch))
         } else if let Some(node) = scalar(x)? {
-            self.text += match &node {
-                Node::Str(text) => text.len(),
-                Node::Bytes(bytes) | Node::BigInt(bytes) => bytes.len(),
-                _ => 0,
-            };
-            if self.text > MAX_MANIFEST {
-                Err(refusal("a tree with more than 64 MiB of str and bytes"))?;
-            }
-            self.value.tree.nodes.push(node);
+            Ok(self.builder.scalar(node)?)
         } else if let Ok(dict) = x.cast::<PyDict>() {
-            let items = dict.as_mapping().items()?;
-            self.value.tree.nodes.push(Node::Dict(items.len() as u32));
-            for item in items.to_tuple() {
+            let items = dict.as_mapping().items()?.to_tuple();
+            self.builder.begin(Node::Dict, items.len())?;
+            for item in items {
                 let (key, value) = item.extract()?;
-                self.add(&key, level + 1)?;
-                self.add(&value, level + 1)?;
+                self.add(&key).and_then(|()| self.add(&value))?;
             }
+            self.builder.end();
+            Ok(())
         } else if let Ok(list) = x.cast::<PyList>() {
-            self.add_items(Node::List, &list.to_tuple(), level)?;
+            self.add_items(Node::List, &list.to_tuple())
         } else if let Ok(tuple) = x.cast::<PyTuple>() {
-            self.add_items(Node::Tuple, tuple, level)?;
-        } else if let Some(torch) = Torch::get()
-            && x.get_type().is_subclass(torch.module.bind(x.py()))?
-        {
-            self.add(&x.py().import("cudashare._modules")?.call_method1("state_of", (x,))?, level)?;
+            self.add_items(Node::Tuple, tuple)
+        } else if torch_of(x, |torch| &torch.module)?.is_some() {
+            self.add(&x.py().import("cudashare._modules")?.call_method1("state_of", (x,))?)
         } else {
-            let (layout, storage) = self.other_tensor(x)?;
-            self.push(x, layout, storage);
+            self.add_tensor(x)
+        }
+    }
+
+    fn add_items(&mut self, kind: fn(u32) -> Node, items: &Bound<'py, PyTuple>) -> PyResult<()> {
+        self.builder.begin(kind, items.len())?;
+        items.iter().try_for_each(|item| self.add(&item)).map(|()| self.builder.end())
+    }
+
+    fn add_tensor(&mut self, x: &Object<'py>) -> PyResult<()> {
+        let torch = torch_of(x, |torch| &torch.tensor)?;
+        let tensor = torch.map_or_else(|| self.other_tensor(x), |torch| torch_tensor(torch, x))?;
+        self.push(x, tensor, torch)
+    }
+
+    fn push(
+        &mut self,
+        x: &Object<'py>,
+        (layout, storage): (Layout, Storage),
+        torch: Option<&'static Torch>,
+    ) -> PyResult<()> {
+        let stream = storage.place.gpu().and(torch).map(|torch| StreamChoice::Torch(torch));
+        match &mut self.leaves {
+            Some(leaves) => leaves.push((x.clone(), layout, storage)),
+            None => self.builder.tensor(layout, storage, stream.as_ref())?,
         }
         Ok(())
     }
 
-    fn add_items(
-        &mut self,
-        node: fn(u32) -> Node,
-        items: &Bound<'py, PyTuple>,
-        level: usize,
-    ) -> PyResult<()> {
-        self.value.tree.nodes.push(node(items.len() as u32));
-        items.iter().try_for_each(|item| self.add(&item, level + 1))
-    }
-
-    fn push(&mut self, x: &Object<'py>, layout: Layout, storage: Storage) {
-        match &mut self.leaves {
-            Some(leaves) => leaves.push((x.clone(), storage)),
-            None => self.value.push_tensor(layout, storage),
-        }
-    }
-
-    /// The stream that another framework's tensor must be ordered before, if any.
-    fn stream(&mut self, place: Place) -> PyResult<Option<Stream>> {
-        let Some(gpu) = place.gpu().filter(|_| self.leaves.is_none()) else { return Ok(None) };
-        // A torch tensor later in the tree would make torch's stream the call's.
-        if Torch::get().map(Torch::uses_cuda).transpose()? == Some(true) {
-            self.choice = self.choice.or_torch();
-        }
-        Ok(Some(self.choice.pick(gpu)?))
-    }
-
     fn other_tensor(&mut self, x: &Object<'py>) -> PyResult<(Layout, Storage)> {
         if let Ok(array) = x.cast::<Array>() {
-            let (view, layout) = (array.get().view()?, array.get().layout.clone());
-            self.stream(view.place)?;
-            return Ok((layout, Storage::of(Arc::clone(view))));
+            return Ok((array.get().layout.clone(), array.get().storage()?));
         }
         if let Some(described) = described(x)? {
             return Ok(described);
         }
+        // The stream that its framework must order its work before.
+        let stream = |place: Place| {
+            let gpu = place.gpu().filter(|_| self.leaves.is_none());
+            Ok(gpu.map(|gpu| self.builder.streams.fallback()?.pick(gpu)).transpose()?)
+        };
         match adapters(x.py())?.call_method1("interface", (x,))?.extract::<Option<Interface>>()? {
-            Some(interface) => interface.import(x, |place| self.stream(place)),
-            None => dlpack::import(x, |place| self.stream(place)),
+            Some(interface) => interface.import(x, stream),
+            None => dlpack::import(x, stream),
         }
     }
 }

@@ -1,34 +1,39 @@
 //! The base of `SharedStream`. Python only switches the frameworks' current streams.
 //!
 //! Python code can be interrupted between any two calls, so a turn is taken and given back here.
+#![allow(unsafe_code)]
 
-use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 
-use super::framework::Target;
-use super::streams::Choice;
-use super::{Object, parse};
+use super::framework::{place, target};
+use super::objects::{Object, parse};
 use crate::Result;
-use crate::cuda::{self, Gpu, Place, Stream};
-use crate::os::{Deadline, Local, Mutex, PerProcess};
-use crate::shared_stream::Member;
-use crate::wire::{Few, Name};
+use crate::cuda::{Gpu, Place, Stream};
+use crate::frontend::{self, SharedStream, StreamChoice};
+use crate::os::{Deadline, Local, Mutex};
+use crate::wire::Name;
 
 struct EnteredBlock {
     /// Only the thread whose turn it is has blocks, but the next may enter before it is through.
     thread: ThreadId,
-    stream: Option<Stream>,
-    outer: Few<Stream>,
+    block: frontend::Block,
     /// `_shared_stream._Current`, which keeps the outer streams alive.
     current: Py<PyAny>,
 }
 
+impl EnteredBlock {
+    fn leave(mut self, py: Python) -> PyResult<()> {
+        let restored = self.current.call_method0(py, "restore");
+        restored.and(py.detach(|| self.block.leave()).map_err(PyErr::from))
+    }
+}
+
 struct Joined {
-    member: Arc<Member>,
+    member: SharedStream,
     blocks: Vec<EnteredBlock>,
 }
 
@@ -43,25 +48,15 @@ pub struct _Member {
 }
 
 fn join(py: Python, name: &Name) -> Result<Local<Joined>> {
-    let member = py.detach(|| Member::join(name.clone()))?;
+    let member = py.detach(|| SharedStream::join(name.clone()))?;
     Ok(Local::new(Joined { member, blocks: Vec::new() }))
-}
-
-/// The GPU, and the frameworks' current streams there. With none, the legacy stream is current.
-fn streams(ordinal: Option<i32>, outer: &[usize]) -> Result<(Option<&'static Gpu>, Few<Stream>)> {
-    let Some(gpu) = ordinal.map(Gpu::by_ordinal).transpose()? else {
-        return Ok((None, Few::new()));
-    };
-    let handles = if outer.is_empty() { &[0] } else { outer };
-    let streams = handles.iter().map(|&handle| Choice::Given { handle, ordinal }.pick(gpu));
-    Ok((Some(gpu), streams.collect::<Result<_>>()?))
 }
 
 impl _Member {
     /// A forked child joins by itself, and is in none of its parent's blocks.
-    fn member(&self, py: Python) -> Result<Arc<Member>> {
+    fn member(&self, py: Python) -> Result<SharedStream> {
         if let Ok(joined) = self.joined.lock().get("stream") {
-            return Ok(Arc::clone(&joined.member));
+            return Ok(joined.member.clone());
         }
         let joined = join(py, &self.name)?;
         *self.joined.lock() = joined;
@@ -78,12 +73,6 @@ impl _Member {
         let own = blocks.iter().rposition(|block| block.thread == thread);
         work(blocks, own)
     }
-
-    fn leave(&self, py: Python, EnteredBlock { outer, current, .. }: EnteredBlock) -> PyResult<()> {
-        let (restored, member) = (current.call_method0(py, "restore"), self.member(py)?);
-        let left = py.detach(|| member.leave(&outer));
-        restored.and(left.map_err(PyErr::from))
-    }
 }
 
 #[pymethods]
@@ -94,11 +83,11 @@ impl _Member {
     fn new(name: &Object, device: Option<&Object>, timeout: Option<f64>) -> PyResult<Self> {
         let (py, name) = (name.py(), parse(name, Name::parse)?);
         Deadline::seconds("timeout", timeout)?;
-        let place = |device: &Object| match device.extract::<&[u8]>().map(<[u8; 16]>::try_from) {
-            Ok(Ok(uuid)) => Ok(Place::Gpu(Gpu::by_uuid(&uuid)?)),
-            _ => Target::new(py, None, None)?.place(device),
+        let place = match device.and_then(|device| device.extract::<&[u8]>().ok()?.try_into().ok())
+        {
+            Some(uuid) => Some(Place::Gpu(Gpu::by_uuid(uuid)?)),
+            None => place(&target(py, None, None)?, device)?,
         };
-        let place = device.map(place).transpose()?;
         Ok(Self { joined: Mutex::new(join(py, &name)?), name, place, timeout })
     }
 
@@ -110,7 +99,7 @@ impl _Member {
     /// The `CUstream` of the block that this thread is in, for other libraries.
     #[getter]
     fn cuda_stream(&self) -> Option<usize> {
-        self.blocks(|blocks, own| blocks[own?].stream).map(Stream::handle)
+        self.blocks(|blocks, own| blocks[own?].block.stream).map(Stream::handle)
     }
 
     /// The device in a form that means the same in every process.
@@ -124,33 +113,28 @@ impl _Member {
 
     /// The GPU for a block: the chosen one, else a framework's `current` one, else the thread's.
     fn _ordinal(&self, py: Python, current: Option<i32>) -> Result<Option<i32>> {
-        static NO_GPU: PerProcess<bool> = PerProcess::new();
         match (self.place, current) {
             (Some(place), _) => Ok(place.gpu().map(|gpu| gpu.ordinal)),
             (None, Some(_)) => Ok(current),
-            (None, None) => py.detach(|| match *NO_GPU.get_or(cuda::is_absent) {
-                true => Ok(None),
-                false => Gpu::current().map(|gpu| Some(gpu.ordinal)),
-            }),
+            (None, None) => Ok(py.detach(SharedStream::default_gpu)?.map(|gpu| gpu.ordinal)),
         }
     }
 
     fn __enter__<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, Self>> {
         let (py, this, current) = (slf.py(), slf.get(), slf.call_method0("_current")?);
         let handles: Vec<usize> = current.getattr("handles")?.extract()?;
-        let (gpu, outer) = streams(current.getattr("ordinal")?.extract()?, &handles)?;
-        let member = this.member(py)?;
-        let stream = py.detach(|| member.enter(gpu, &outer, this.timeout))?;
+        let ordinal: Option<i32> = current.getattr("ordinal")?.extract()?;
+        let (gpu, member) = (ordinal.map(Gpu::by_ordinal).transpose()?, this.member(py)?);
+        // SAFETY: `current` keeps them, and lasts as long as the block.
+        let outer =
+            handles.iter().map(|&handle| unsafe { StreamChoice::given(handle, ordinal, None) });
+        let block = py.detach(|| member.enter(gpu, outer.collect(), this.timeout))?;
         let switch = |stream: Stream| (stream.handle(), stream.gpu.ordinal);
-        let switched = stream.map(|stream| current.call_method1("switch", switch(stream)));
-        let block = EnteredBlock {
-            thread: thread::current().id(),
-            stream,
-            outer,
-            current: current.unbind(),
-        };
+        let switched = block.stream.map(|stream| current.call_method1("switch", switch(stream)));
+        let block =
+            EnteredBlock { thread: thread::current().id(), block, current: current.unbind() };
         if let Some(Err(error)) = switched {
-            return this.leave(py, block).and(Err(error));
+            return block.leave(py).and(Err(error));
         }
         this.blocks(|blocks, _| {
             blocks.push(block);
@@ -162,7 +146,7 @@ impl _Member {
     #[pyo3(signature = (*_details))]
     fn __exit__(&self, _details: &Bound<PyTuple>) -> PyResult<()> {
         let block = self.blocks(|blocks, own| Some(blocks.remove(own?)));
-        block.map_or(Ok(()), |block| self.leave(_details.py(), block))
+        block.map_or(Ok(()), |block| block.leave(_details.py()))
     }
 
     /// Waits until every block so far, in every process, has finished.

@@ -6,9 +6,10 @@ use pyo3::prelude::*;
 use pyo3::types::{PyString, PyType};
 
 use crate::cuda::Gpu;
+use crate::frontend::TorchRuntime;
 use crate::os::PerProcess;
-use crate::torch::{Shim, loaded_symbol};
-use crate::wire::Dtype;
+use crate::torch::{self, Shim, loaded_symbol};
+use crate::wire::{Dtype, Tree};
 use crate::{Kind, Result, ops};
 
 /// `THPVariable_Wrap`, by reference and, in older releases, by value.
@@ -16,6 +17,7 @@ const WRAP: [&str; 2] =
     ["_Z16THPVariable_WrapRKN2at10TensorBaseE", "_Z16THPVariable_WrapN2at10TensorBaseE"];
 
 static TORCH: OnceLock<Torch> = OnceLock::new();
+static STARTED: PerProcess<()> = PerProcess::new();
 
 pub struct Torch {
     pub tensor: Py<PyType>,
@@ -33,8 +35,8 @@ impl Torch {
         TORCH.get()
     }
 
-    pub fn has(&self, dtype: &Dtype) -> bool {
-        self.direct.map_or_else(|| self.dtypes.contains(dtype), |(shim, _)| shim.has(dtype))
+    pub fn runtime() -> Option<&'static dyn TorchRuntime> {
+        Self::get().map(|torch| torch as _)
     }
 
     fn cuda<T: for<'a, 'py> FromPyObject<'a, 'py, Error = PyErr>>(
@@ -44,25 +46,31 @@ impl Torch {
         Python::attach(|py| py.import("torch.cuda")?.call_method0(function)?.extract())
             .map_err(|why| error!(Cuda, "torch {} cannot use the GPU: {why}", self.version))
     }
+}
+
+impl TorchRuntime for Torch {
+    fn accept(&self, tree: &Tree) -> Result<()> {
+        torch::accept(tree, &self.version, |dtype| {
+            self.direct.map_or_else(|| self.dtypes.contains(dtype), |(shim, _)| shim.has(dtype))
+        })
+    }
 
     /// `from_blob` skips torch's lazy initialisation, which also applies a pending seed.
-    pub fn prepare_cuda(&self, gpu: &'static Gpu) -> Result<()> {
-        static READY: PerProcess<()> = PerProcess::new();
-        if READY.get().is_none() {
+    fn prepare(&self, gpu: Option<&'static Gpu>) -> Result<&'static Gpu> {
+        let Some(gpu) = gpu else {
+            return Gpu::all().and_then(|_| Gpu::by_ordinal(self.cuda("current_device")?));
+        };
+        if STARTED.get().is_none() {
             // Whatever torch does to the current context happens to one that is popped again.
             let _scope = gpu.enter()?;
             self.cuda::<Option<i32>>("init")?;
-            READY.get_or(|| ());
+            STARTED.get_or(|| ());
         }
-        Ok(())
+        Ok(gpu)
     }
 
-    pub fn current_ordinal(&self) -> Result<i32> {
-        self.cuda("current_device")
-    }
-
-    pub fn uses_cuda(&self) -> Result<bool> {
-        self.cuda("is_initialized")
+    fn has_started(&self) -> Result<bool> {
+        Ok(STARTED.get().is_some() || self.cuda("is_initialized")?)
     }
 }
 

@@ -6,9 +6,11 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyTuple};
 
 use super::array::Array;
+use super::dlpack;
 use super::framework::Framework;
+use super::objects::{Object, adapters};
 use super::torch::Torch;
-use super::{Object, adapters, dlpack};
+use crate::frontend;
 use crate::os::trace::step;
 use crate::tensor::{Opened, ViewHandle};
 use crate::wire::{Dtype, Few, Layout, Node, Tree};
@@ -62,36 +64,13 @@ pub fn torch_views<'py>(
     })
 }
 
-/// Whether it is row-major in some order of its dimensions, which is all that JAX can take.
-pub fn is_compact(layout: &Layout) -> bool {
-    let mut steps: Vec<_> = layout.strides.iter().zip(&layout.shape).collect();
-    steps.retain(|&(_, &count)| count != 1);
-    steps.sort_unstable();
-    let next = |size: i64, (&step, &count): (&i64, &i64)| (step == size).then(|| size * count);
-    layout.shape.contains(&0) || steps.into_iter().try_fold(1, next).is_some()
-}
-
 fn build<'py>(
     py: Python<'py>,
-    Tree { nodes, tensors }: Tree,
-    mut tensor: impl FnMut(Layout) -> PyResult<Object<'py>>,
+    tree: Tree,
+    tensor: impl FnMut(Layout) -> PyResult<Object<'py>>,
 ) -> PyResult<Object<'py>> {
-    let mut tensors = tensors.into_iter();
-    let mut next_tensor = || tensor(tensors.next().expect("the tree is checked"));
-    item(py, &mut nodes.into_iter(), &mut next_tensor)
-}
-
-fn item<'py>(
-    py: Python<'py>,
-    nodes: &mut impl Iterator<Item = Node>,
-    tensor: &mut impl FnMut() -> PyResult<Object<'py>>,
-) -> PyResult<Object<'py>> {
-    let node = nodes.next().expect("the tree is checked");
-    let mut items =
-        |count| (0..count).map(|_| item(py, nodes, tensor)).collect::<PyResult<Vec<_>>>();
-    match node {
-        Node::Tensor => tensor(),
-        Node::None => Ok(py.None().into_bound(py)),
+    frontend::rebuild(tree, tensor, |node, items| match node {
+        Node::None | Node::Tensor => Ok(py.None().into_bound(py)),
         Node::Bool(flag) => flag.into_bound_py_any(py),
         Node::Int(number) => number.into_bound_py_any(py),
         Node::BigInt(bytes) => {
@@ -100,14 +79,12 @@ fn item<'py>(
         Node::Float(number) => number.into_bound_py_any(py),
         Node::Str(text) => text.into_bound_py_any(py),
         Node::Bytes(bytes) => Ok(PyBytes::new(py, &bytes).into_any()),
-        Node::List(count) => Ok(PyList::new(py, items(count)?)?.into_any()),
-        Node::Tuple(count) => Ok(PyTuple::new(py, items(count)?)?.into_any()),
-        Node::Dict(count) => {
+        Node::List(_) => Ok(PyList::new(py, items)?.into_any()),
+        Node::Tuple(_) => Ok(PyTuple::new(py, items)?.into_any()),
+        Node::Dict(_) => {
             let dict = PyDict::new(py);
-            for [key, value] in items(2 * count)?.as_chunks().0 {
-                dict.set_item(key, value)?;
-            }
+            items.as_chunks().0.iter().try_for_each(|[key, value]| dict.set_item(key, value))?;
             Ok(dict.into_any())
         }
-    }
+    })
 }

@@ -1,0 +1,36 @@
+"""Tells the core when this process ends, however it does."""
+
+import atexit
+import functools
+import os
+import sys
+
+from . import _core
+
+
+@functools.cache
+def _end_after_threads(_: object = None) -> None:
+    """A worker of `multiprocessing` last waits for its threads, and then may skip `atexit`."""
+    threading = vars(sys.modules["threading"])
+    join = threading["_shutdown"]
+
+    def shutdown() -> None:
+        try:
+            join()
+        finally:
+            _core._end_worker()
+
+    threading["_shutdown"] = shutdown
+
+
+def _watch_for_worker() -> None:
+    if util := sys.modules.get("multiprocessing.util"):
+        util.register_after_fork(_core, _end_after_threads)
+        if sys.modules["multiprocessing"].parent_process():
+            _end_after_threads(_core)
+
+
+def register() -> None:
+    atexit.register(_core._begin_exit)
+    os.register_at_fork(after_in_child=_watch_for_worker)
+    _watch_for_worker()

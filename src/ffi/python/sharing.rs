@@ -1,0 +1,157 @@
+//! Tokens and names. A warm `share` or `open` runs no Python code.
+
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use super::framework::target;
+use super::objects::{Object, adapters, parse};
+use super::pack::{leaves, pack};
+use super::streams::given;
+use super::unpack::unpack;
+use crate::frontend::{self, ShareOptions};
+use crate::os::trace::step;
+use crate::tensor;
+use crate::wire::{Name, TokenOrName};
+
+/// Returns a token with which another process can open `x`, a tensor or a tree of tensors.
+///
+/// The token opens `readers` times (None: any number) within `ttl` seconds (None: until revoked),
+/// and keeps the memory alive until then. `copy=None` copies ordinary CPU memory and nothing else,
+/// `copy=False` never copies, and `copy=True` shares a snapshot. Work enqueued on `stream` before
+/// this call is seen by work enqueued after `open`.
+#[pyfunction]
+#[pyo3(
+    signature = (
+        x, *, readers=ShareOptions::DEFAULT.readers, ttl=ShareOptions::DEFAULT.ttl, copy=None,
+        readonly=false, stream=None
+    ),
+    text_signature = "(x, *, readers=1, ttl=300.0, copy=None, readonly=False, stream=None)"
+)]
+pub fn share(
+    x: &Object,
+    readers: Option<i64>,
+    ttl: Option<f64>,
+    copy: Option<bool>,
+    readonly: bool,
+    stream: Option<&Object>,
+) -> PyResult<String> {
+    step("Python");
+    let value = pack(x, stream)?;
+    step("torch describes the tensor");
+    Ok(x.py().detach(|| value.share(ShareOptions { readers, ttl, copy, readonly }))?)
+}
+
+/// Returns the value behind a token or a published name, in the same memory.
+///
+/// It waits up to `timeout` seconds for a name to appear, and does not wait for the GPU.
+/// `framework` is "torch", "cupy", "jax", "numpy" or "dlpack".
+#[pyfunction]
+#[pyo3(
+    signature = (source, *, timeout=Some(frontend::TIME_TO_APPEAR), stream=None, framework=None),
+    text_signature = "(source, *, timeout=10.0, stream=None, framework=None)"
+)]
+pub fn open<'py>(
+    source: &Object<'py>,
+    timeout: Option<f64>,
+    stream: Option<&Object<'py>>,
+    framework: Option<&str>,
+) -> PyResult<Object<'py>> {
+    step("Python");
+    let py = source.py();
+    let (source, target) = (parse(source, TokenOrName::parse)?, target(py, framework, stream)?);
+    unpack(py, py.detach(|| target.open(&source, timeout))?, target.format)
+}
+
+/// Ends a token of this process early. Holders keep what they opened.
+#[pyfunction]
+pub fn revoke(token: &Object) -> PyResult<()> {
+    let parsed = parse(token, TokenOrName::token)?;
+    Ok(token.py().detach(|| frontend::revoke(parsed))?)
+}
+
+/// Waits until that token, or every counted token of this process, is opened and its data is
+/// finished. The process may then exit. False at the timeout, or if one ended unopened.
+#[pyfunction]
+#[pyo3(signature = (token=None, *, timeout=None))]
+pub fn wait_opened(py: Python, token: Option<&Object>, timeout: Option<f64>) -> PyResult<bool> {
+    let token = token.map(|token| parse(token, TokenOrName::token)).transpose()?;
+    Ok(py.detach(|| frontend::wait_opened(token, timeout))?)
+}
+
+/// Waits until no open is left and every reader is done, GPU work included. The memory may then
+/// be overwritten. False at the timeout.
+#[pyfunction]
+#[pyo3(signature = (token, *, timeout=None))]
+pub fn wait_released(token: &Object, timeout: Option<f64>) -> PyResult<bool> {
+    let parsed = parse(token, TokenOrName::token)?;
+    Ok(token.py().detach(|| frontend::wait_released(parsed, timeout))?)
+}
+
+/// Waits until an opened value is finished. Raises PeerDiedError if its owner died first.
+#[pyfunction]
+#[pyo3(signature = (x, *, timeout=None))]
+pub fn wait(x: &Object, timeout: Option<f64>) -> PyResult<()> {
+    let storages: Vec<_> = leaves(x, true)?.into_iter().map(|(.., storage)| storage).collect();
+    Ok(x.py().detach(move || tensor::wait(&storages, timeout))?)
+}
+
+/// Lets any number of processes open `x` by name, and returns its version.
+///
+/// Publishing again replaces the value in one step, and holders keep the old one.
+#[pyfunction]
+#[pyo3(signature = (name, x, *, copy=None, readonly=false, stream=None))]
+pub fn publish(
+    name: &Object,
+    x: &Object,
+    copy: Option<bool>,
+    readonly: bool,
+    stream: Option<&Object>,
+) -> PyResult<u64> {
+    let name = parse(name, Name::parse)?;
+    let value = pack(x, stream)?;
+    let options = ShareOptions { copy, readonly, ..ShareOptions::DEFAULT };
+    Ok(x.py().detach(|| value.publish(&name, options))?)
+}
+
+/// Withdraws a name that this process published. Holders keep what they opened.
+#[pyfunction]
+pub fn unpublish(name: &Object) -> PyResult<()> {
+    let parsed = parse(name, Name::parse)?;
+    Ok(name.py().detach(|| frontend::unpublish(&parsed))?)
+}
+
+/// Says that `x` is also used on `stream`, so that its memory is kept until that work is done.
+#[pyfunction]
+pub fn record_stream(x: &Object, stream: &Object) -> PyResult<()> {
+    let chosen = given(stream)?;
+    for (leaf, _, storage) in leaves(x, true)? {
+        let Some(gpu) = storage.place.gpu() else { continue };
+        chosen.pick(gpu)?;
+        storage.views().iter().try_for_each(|view| chosen.record(&view.lease, gpu))?;
+        if storage.view.is_none() {
+            adapters(x.py())?.call_method1("record_stream", (leaf, stream))?;
+        }
+    }
+    Ok(())
+}
+
+/// Counts what this process shares and holds. Each count falls to 0 within 3 s of the last use.
+#[pyfunction]
+pub fn stats(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
+    pyo3::types::IntoPyDict::into_py_dict(frontend::stats(), py)
+}
+
+/// Waits until a version of the name above `after` is published, and returns that version.
+#[pyfunction]
+#[pyo3(signature = (name, *, after=0, timeout=None))]
+pub fn wait_published(name: &Object, after: i64, timeout: Option<f64>) -> PyResult<u64> {
+    let parsed = parse(name, Name::parse)?;
+    Ok(name.py().detach(|| frontend::wait_published(&parsed, after, timeout))?)
+}
+
+/// Whether a tensor of `x` lies in memory that is mapped read-only.
+#[pyfunction]
+pub fn _is_readonly(x: &Object) -> PyResult<bool> {
+    let leaves = leaves(x, true)?;
+    Ok(leaves.iter().flat_map(|(.., storage)| storage.views()).any(|view| view.is_readonly()))
+}

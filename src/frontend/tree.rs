@@ -1,0 +1,107 @@
+//! Trees, between a binding's objects and the flat list that crosses the boundary.
+
+use super::call_streams::CallStreams;
+use super::{StreamChoice, TorchRuntime};
+use crate::Result;
+use crate::share::{self, ShareOptions};
+use crate::tensor::{LocalValue, Storage, refusal};
+use crate::wire::{Layout, MAX_DEPTH, MAX_MANIFEST, MAX_NODES, Meta, Name, Node, Tree};
+
+/// Takes a value's parts in pre-order. It stops a cycle or a huge tree early, and the core then
+/// checks the exact limits.
+pub struct ValueBuilder {
+    pub(super) value: LocalValue,
+    pub streams: CallStreams,
+    level: usize,
+    /// The bytes in scalars so far.
+    text: usize,
+}
+
+impl ValueBuilder {
+    /// `torch` is given where tensors with no stream of their own may be on torch's.
+    pub fn new(chosen: Option<StreamChoice>, torch: Option<&'static dyn TorchRuntime>) -> Self {
+        let (value, streams) = (LocalValue::default(), CallStreams::new(chosen, torch));
+        Self { value, streams, level: 0, text: 0 }
+    }
+
+    fn check_room(&self) -> Result<()> {
+        let is_full = self.value.tree.nodes.len() == MAX_NODES;
+        if is_full { Err(refusal("a tree of more than 1,000,000 leaves")) } else { Ok(()) }
+    }
+
+    /// `stream` is the one that its framework has it ready on.
+    pub fn tensor(
+        &mut self,
+        layout: Layout,
+        storage: Storage,
+        stream: Option<&StreamChoice>,
+    ) -> Result<()> {
+        self.check_room()?;
+        self.streams.add(storage.place, stream)?;
+        self.value.push_tensor(layout, storage);
+        Ok(())
+    }
+
+    pub fn scalar(&mut self, node: Node) -> Result<()> {
+        self.text += match &node {
+            Node::Str(text) => text.len(),
+            Node::Bytes(bytes) | Node::BigInt(bytes) => bytes.len(),
+            _ => 0,
+        };
+        if self.text > MAX_MANIFEST {
+            return Err(refusal("a tree with more than 64 MiB of str and bytes"));
+        }
+        self.check_room().map(|()| self.value.tree.nodes.push(node))
+    }
+
+    /// A container, whose items follow until `end`. A dict's are its keys and values in turn.
+    pub fn begin(&mut self, kind: fn(u32) -> Node, count: usize) -> Result<()> {
+        if self.level == MAX_DEPTH {
+            return Err(refusal("a tree that contains itself, or is more than 32 levels deep,"));
+        }
+        self.level += 1;
+        self.scalar(kind(count.try_into().unwrap_or(u32::MAX)))
+    }
+
+    pub fn end(&mut self) {
+        self.level -= 1;
+    }
+
+    pub fn into_meta(self) -> Meta {
+        Some(Box::new(self.value.tree))
+    }
+
+    pub fn share(self, options: ShareOptions) -> Result<String> {
+        self.streams
+            .run(|pick| share::share(None, self.value, options, pick))
+            .map(|token| token.text())
+    }
+
+    pub fn publish(self, name: &Name, options: ShareOptions) -> Result<u64> {
+        self.streams.run(|pick| share::publish(name, self.value, options, pick))
+    }
+}
+
+/// Builds a checked tree from its leaves up. `other` gets each node but a tensor's, with its items.
+pub fn rebuild<T, E>(
+    Tree { nodes, tensors }: Tree,
+    mut tensor: impl FnMut(Layout) -> Result<T, E>,
+    other: impl Fn(Node, Vec<T>) -> Result<T, E>,
+) -> Result<T, E> {
+    let mut layouts = tensors.into_iter();
+    item(&mut nodes.into_iter(), &mut || tensor(layouts.next().expect("it is checked")), &other)
+}
+
+fn item<T, E>(
+    nodes: &mut impl Iterator<Item = Node>,
+    tensor: &mut impl FnMut() -> Result<T, E>,
+    other: &impl Fn(Node, Vec<T>) -> Result<T, E>,
+) -> Result<T, E> {
+    let (count, node) = match nodes.next().expect("it is checked") {
+        Node::Tensor => return tensor(),
+        node @ (Node::List(count) | Node::Tuple(count)) => (count, node),
+        node @ Node::Dict(count) => (2 * count, node),
+        node => (0, node),
+    };
+    other(node, (0..count).map(|_| item(nodes, tensor, other)).collect::<Result<_, E>>()?)
+}
