@@ -8,8 +8,7 @@ import sys as _sys
 from importlib.util import find_spec as _find_spec
 
 # The core needs these later. Importing one then could leave its lock held in a forked child.
-from . import _adapters, _core, _exit, _streaming, compat, mpi, multiprocessing  # noqa: F401
-from ._attach import attach
+from . import _exit, _streaming, compat, mpi, multiprocessing  # noqa: F401
 from ._core import (
     Array,
     Frame,
@@ -33,8 +32,10 @@ from ._core import (
     wait_published,
     wait_released,
 )
+from ._frameworks import adapters as _adapters  # noqa: F401
+from ._frameworks.pool import pool
+from ._models.attach import attach
 from ._paths import cmake_prefix_path
-from ._pool import pool
 from ._shared_stream import SharedStream
 from .errors import (
     BadTokenError,
@@ -100,6 +101,6 @@ __all__ = [
 _exit.register()
 
 if _sys.modules.get("torch") or _find_spec("torch"):
-    from . import _torch
+    from ._frameworks import pytorch as _torch
 
     _torch.register()

@@ -13,8 +13,9 @@ from collections.abc import Callable
 from multiprocessing import queues, reduction
 from typing import Any
 
-from . import _core, _estate
+from . import _core
 from .errors import NotFoundError, NotShareableError
+from .multiprocessing import _handover
 
 torch: Any = sys.modules.get("torch")
 _copy = False
@@ -32,11 +33,11 @@ class _Setup:
     """Lies in the settings that a process hands to its children, and installs us there."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _inherit, (_copy, _estate.heir())
+        return _inherit, (_copy, _handover.heir())
 
 
 def _inherit(copy: bool, heir: str | None) -> _Setup:
-    _estate.name_heir(heir)
+    _handover.name_heir(heir)
     install(copy)
     return _Setup()
 
@@ -45,7 +46,7 @@ def install(copy: bool) -> None:
     global _copy
     _copy = copy
     multiprocessing.current_process()._config["cudashare"] = _Setup()  # type: ignore[attr-defined]
-    _estate.prepare()
+    _handover.prepare()
     _register()
 
 
@@ -105,7 +106,7 @@ def _reduce_tensor(x: Any) -> Any:
         # Torch has its own ways for the likes of sparse tensors, or its own error.
         with contextlib.suppress(NotShareableError):
             token = _share(x, stream)
-            heir = _estate.note(token, x, stream)
+            heir = _handover.note(token, x, stream)
             if type(x) is torch.Tensor and not requires_grad:
                 return _open, (token, heir)
             return _open_leaf, (token, heir, type(x), requires_grad)
@@ -114,14 +115,14 @@ def _reduce_tensor(x: Any) -> Any:
 
 def _reduce_array(x: _core.Array) -> tuple[Any, ...]:
     token = _share(x, None)
-    return _open, (token, _estate.note(token, x, None), "dlpack")
+    return _open, (token, _handover.note(token, x, None), "dlpack")
 
 
 def _open(token: str, heir: str | None, framework: Any = None) -> Any:
     try:
         return _core.open(token, timeout=None, framework=framework)
     except NotFoundError:
-        if (value := _estate.claim(token, heir, framework)) is None:
+        if (value := _handover.claim(token, heir, framework)) is None:
             raise
         return value
 

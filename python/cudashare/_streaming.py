@@ -10,7 +10,7 @@ from . import _core
 from .errors import ClosedError, TimeoutError
 
 # A frame that waits for GPU work keeps the descriptor readable, so it is polled.
-_SHORTEST_POLL, _LONGEST_POLL = 0.0001, 0.002
+_MIN_POLL, _MAX_POLL = 0.0001, 0.002
 
 
 async def next_frame(reader: _core.Reader) -> _core.Frame:
@@ -31,7 +31,7 @@ async def next_frame(reader: _core.Reader) -> _core.Frame:
         await _readable(asyncio.get_running_loop(), descriptor)
         if pause:
             await asyncio.sleep(pause)
-        pause = min(max(2 * pause, _SHORTEST_POLL), _LONGEST_POLL)
+        pause = min(max(2 * pause, _MIN_POLL), _MAX_POLL)
 
 
 async def _readable(loop: Any, descriptor: int) -> None:

@@ -9,7 +9,7 @@ use crate::protocol::Bell;
 
 /// A signal ends a sleep by itself, unless it came just before it or went to another thread.
 const MAX_SLEEP: Duration = Duration::from_millis(500);
-const SHORTEST_POLL: Duration = Duration::from_micros(100);
+const MIN_POLL: Duration = Duration::from_micros(100);
 const MAX_POLL: Duration = Duration::from_millis(2);
 const ATTEMPTS_AT_ONCE: usize = 16;
 
@@ -63,7 +63,7 @@ pub fn wait<T>(
             attempt()?
         } else if waited < spin {
             burst(&mut attempt)?
-        } else if on_gpu && waited < SHORTEST_POLL {
+        } else if on_gpu && waited < MIN_POLL {
             std::thread::yield_now();
             attempt()?
         } else {

@@ -182,7 +182,7 @@ def test_every_other_operator_breaks_the_graph_without_running(compiler):
             "open_writer": ("a",), "open_reader": ("a", "all", True), "recv": ("a", 0.0),
             "send_dict": ("a", {"x": x}), "recv_dict": ("a", 0.0), "close": ("a",),
         }
-        assert {*calls, "send", "recv_copy"} == {*cudashare._torch.OPERATORS}
+        assert {*calls, "send", "recv_copy"} == {*cudashare._frameworks.pytorch.OPERATORS}
 
         def breaks(operator, arguments):
             try:

@@ -223,7 +223,7 @@ def test_a_cuda_aware_mpi_gets_the_finished_device_pointer(job, tmp_path, gate):
             with mpi.buffer(x) as b:
                 return MPI.memory(b).address == x.data_ptr(), torch.cuda.current_stream().query()
 
-        x, forget = filled(1), cudashare._mpi_buffer._reports_cuda_support.cache_clear
+        x, forget = filled(1), cudashare.mpi._buffer._reports_cuda_support.cache_clear
         results = [lends_own_memory(x)]
         with mock.patch("ctypes.CDLL", return_value=ctypes.CDLL(path)):
             forget(); mpi.is_cuda_aware()
@@ -426,7 +426,7 @@ def test_two_nodes_send_to_each_other_at_once_from_threads(job):
     code = """
         import itertools, threading
         for turn in range(10):
-            pair, cudashare._mpi_send._turns = world.Dup(), itertools.count()
+            pair, cudashare.mpi._send._turns = world.Dup(), itertools.count()
             x, other = filled(rank, size), rank ^ 2
             thread = threading.Thread(target=lambda: mpi.send(x, other, comm=pair))
             thread.start()

@@ -175,7 +175,7 @@ def test_the_example_runs(backend):
 LEAVES_EARLY = """
 import multiprocessing
 from harness.kit import *
-import cudashare._estate
+import cudashare.multiprocessing._handover
 
 def put(queue):
     queue.put(ours()); queue.put(ours())
@@ -188,7 +188,7 @@ if __name__ == "__main__":
     queue.get()
 else:
     # Only a child that finds no heir waits this long.
-    cudashare._estate._WITHOUT_HEIR = 1000
+    cudashare.multiprocessing._handover._WITHOUT_HEIR = 1000
 """
 
 

@@ -8,7 +8,7 @@ use crate::cuda::{Place, Stream};
 use crate::tensor::{Storage, locate};
 use crate::wire::Layout;
 
-/// `_adapters.Interface`.
+/// `_frameworks.adapters.Interface`.
 #[derive(FromPyObject)]
 pub struct Interface<'py> {
     pointer: usize,

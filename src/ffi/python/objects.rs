@@ -9,7 +9,7 @@ pub type Object<'py> = Bound<'py, PyAny>;
 
 /// The Python half of the binding.
 pub fn adapters(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
-    py.import("cudashare._adapters")
+    py.import("cudashare._frameworks.adapters")
 }
 
 /// Reads a token or a name from `str` or `bytes`.

@@ -15,7 +15,7 @@ use crate::frontend::{StreamChoice, ValueBuilder};
 use crate::tensor::{Storage, refusal};
 use crate::wire::{Dtype, Layout, Node};
 
-/// `_adapters.Memory`.
+/// `_frameworks.memory.Memory`.
 #[derive(FromPyObject)]
 struct Memory<'py> {
     owner: Object<'py>,
@@ -93,7 +93,7 @@ impl<'py> Walker<'py> {
         } else if let Ok(tuple) = x.cast::<PyTuple>() {
             self.add_items(Node::Tuple, tuple)
         } else if torch_of(x, |torch| &torch.module)?.is_some() {
-            self.add(&x.py().import("cudashare._modules")?.call_method1("state_of", (x,))?)
+            self.add(&x.py().import("cudashare._models.modules")?.call_method1("state_of", (x,))?)
         } else {
             self.add_tensor(x)
         }

@@ -81,7 +81,8 @@ impl Incoming {
             return unpack(py, py.detach(|| packed.unload(&places, streams))?, framework);
         }
         // Torch's own allocator makes it an ordinary tensor, which holds no descriptor.
-        let (torch, mut storages, mut to) = (py.import("cudashare._torch")?, vec![], vec![]);
+        let (torch, mut storages, mut to) =
+            (py.import("cudashare._frameworks.pytorch")?, vec![], vec![]);
         for (piece, &place) in packed.pieces.iter().zip(&places) {
             let storage = torch.call_method1("allocate", (piece.size(), place.ordinal()))?;
             to.push((place, storage.call_method0("data_ptr")?.extract()?));

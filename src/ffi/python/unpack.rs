@@ -35,7 +35,7 @@ pub fn unpack(
             })
         }
         Framework::Torch(_) => {
-            let torch = py.import("cudashare._torch")?;
+            let torch = py.import("cudashare._frameworks.pytorch")?;
             let storage = |view: ViewHandle| {
                 let bytes = Layout::new(Dtype::BYTE, &[view.range.len() as i64], None);
                 torch.call_method1("storage", (dlpack::export(py, &view, &bytes, None)?,))
@@ -56,7 +56,7 @@ pub fn torch_views<'py>(
     tree: Tree,
     storages: &[Object<'py>],
 ) -> PyResult<Object<'py>> {
-    let torch = py.import("cudashare._torch")?;
+    let torch = py.import("cudashare._frameworks.pytorch")?;
     build(py, tree, |Layout { storage, dtype, shape, strides, offset, conjugate, negative }| {
         let (storage, dtype) = (&storages[storage as usize], dtype.name());
         let view = (storage, dtype, &shape[..], &strides[..], offset, conjugate, negative);

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from . import _core
-from .errors import CudaError, UnsupportedError
+from .. import _core
+from ..errors import CudaError, UnsupportedError
 
 # By ordinal. Torch lets a pool serve one block at a time, so nested blocks each take their own.
 _idle_pools: dict[int, list[Any]] = {}

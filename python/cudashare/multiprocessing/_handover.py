@@ -16,8 +16,8 @@ import time
 from multiprocessing import connection, util
 from typing import Any
 
-from . import _core
-from .errors import Error
+from .. import _core
+from ..errors import Error
 
 # Seconds that an exiting child waits for its readers: before it turns to its heir, which may need
 # a CUDA context for it, and where there is no heir to be had.

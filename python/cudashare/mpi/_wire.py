@@ -10,13 +10,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from . import _core
-from .errors import Error, InvalidArgumentError, ProtocolError
+from .. import _core
+from ..errors import Error, InvalidArgumentError, ProtocolError
 
 # Up to this many bytes go inside the message: a token would be no faster.
-LARGEST_INLINE = 64 << 10
+MAX_INLINE = 64 << 10
 # Before MPI 4, a count is a C int.
-_LARGEST_CHUNK = 1 << 30
+_MAX_CHUNK = 1 << 30
 # MPI's own waits spin for good. Ours do for this many seconds.
 _SPIN = 0.02
 _MAGIC = b"cudashare:1:"
@@ -77,7 +77,7 @@ def offer(x: object, **options: Any) -> str | None:
 
 
 def chunks(payload: memoryview) -> Iterator[memoryview]:
-    return (payload[at : at + _LARGEST_CHUNK] for at in range(0, len(payload), _LARGEST_CHUNK))
+    return (payload[at : at + _MAX_CHUNK] for at in range(0, len(payload), _MAX_CHUNK))
 
 
 def communicator(mpi: Any, comm: Any) -> Any:

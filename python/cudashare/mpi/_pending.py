@@ -13,8 +13,8 @@ import threading
 import time
 from typing import Any
 
-from ._mpi_buffer import library
-from ._mpi_wire import poll
+from ._buffer import library
+from ._wire import poll
 
 # Seconds that a send waits for its receiver: before it returns, and when MPI ends.
 _BRIEFLY = 0.005

@@ -6,9 +6,10 @@ from typing import NoReturn
 
 import torch
 
-from . import _compile, _core
-from ._adapters import Memory
-from .errors import UnsupportedError
+from .. import _core
+from ..errors import UnsupportedError
+from .compile import guard
+from .memory import Memory
 
 OPERATORS = (
     *("share", "open", "publish", "unpublish", "empty", "from_pointer", "open_ipc_handle"),
@@ -31,7 +32,7 @@ def register() -> None:
     for operator in OPERATORS if problem else ():
         setattr(torch.ops.cudashare, operator, unavailable)
     if not problem:
-        _compile.guard(OPERATORS)
+        guard(OPERATORS)
 
 
 def describe(x: torch.Tensor) -> Memory | str:

@@ -10,8 +10,9 @@ import warnings
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from ._core import Array
-from .errors import BadTokenError, InvalidArgumentError, NotShareableError
+from .._core import Array
+from ..errors import BadTokenError, InvalidArgumentError, NotShareableError
+from .memory import Memory
 
 # The dtypes that the array interfaces have, with their kinds and sizes.
 _CODES = {
@@ -22,22 +23,6 @@ _CODES = {
     **{f"complex{8 * size}": f"c{size}" for size in (8, 16)},
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
-
-
-class Memory(NamedTuple):
-    """A tensor in a storage of `size` bytes at `address`, or with its first element there."""
-
-    owner: object
-    address: int
-    size: int | None
-    device: int
-    dtype: str
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int = 0
-    conjugate: bool = False
-    negative: bool = False
-    readonly: bool = False
 
 
 class Interface(NamedTuple):
@@ -59,9 +44,9 @@ def is_instance(x: object, module: str, name: str) -> bool:
 def describe(x: Any) -> Memory | str | None:
     """Its memory, a phrase for what it is if it cannot be shared, or None if it has a protocol."""
     if is_instance(x, "torch", "Tensor"):
-        from . import _torch
+        from . import pytorch
 
-        return _torch.describe(x)
+        return pytorch.describe(x)
     if is_instance(x, "numpy.ma", "MaskedArray"):
         return "a masked array"
     if is_instance(x, "numpy", "ndarray"):

@@ -12,8 +12,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from . import _core
-from .errors import InvalidArgumentError, UnsupportedError
+from .. import _core
+from ..errors import InvalidArgumentError, UnsupportedError
 
 # Whether MPI reads, and whether it writes.
 _MODES = {"r": (True, False), "w": (False, True), "rw": (True, True)}

@@ -8,13 +8,13 @@ import warnings
 import weakref
 from typing import Any, TypeVar
 
-from . import _core
-from ._adapters import is_instance
-from ._modules import ATTRIBUTE, modules, slots, unsaved
-from .errors import InvalidArgumentError
+from .. import _core
+from .._frameworks.adapters import is_instance
+from ..errors import InvalidArgumentError
+from .modules import ATTRIBUTE, modules, slots, unsaved
 
 Module = TypeVar("Module")
-_MOST_KEYS_SHOWN = 100
+_MAX_KEYS_SHOWN = 100
 
 
 def _is_tensor(x: object) -> bool:
@@ -41,8 +41,8 @@ def _is_fractional(x: Any) -> bool:
 
 
 def _listed(keys: list[str]) -> str:
-    more = len(keys) - _MOST_KEYS_SHOWN
-    return ", ".join(keys[:_MOST_KEYS_SHOWN]) + (f" and {more} more" if more > 0 else "")
+    more = len(keys) - _MAX_KEYS_SHOWN
+    return ", ".join(keys[:_MAX_KEYS_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 class _Match:

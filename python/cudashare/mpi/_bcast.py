@@ -9,10 +9,11 @@ import socket
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import _core
-from ._mpi_buffer import library
-from ._mpi_wire import (
-    LARGEST_INLINE,
+from .. import _core
+from ..errors import InvalidArgumentError, NotShareableError
+from ._buffer import library
+from ._wire import (
+    MAX_INLINE,
     Kind,
     Message,
     below,
@@ -22,7 +23,6 @@ from ._mpi_wire import (
     poll,
     unwrap,
 )
-from .errors import InvalidArgumentError, NotShareableError
 
 
 class _Attempt:
@@ -62,7 +62,7 @@ def _no_value(reason: object) -> NotShareableError:
 
 
 def _first_message(x: object, outgoing: _core._Outgoing, stream: object) -> Message:
-    if outgoing.size <= LARGEST_INLINE:
+    if outgoing.size <= MAX_INLINE:
         description, payload = outgoing.stage()
         return Message(Kind.INLINE, description, 0, payload)
     token = offer(x, readers=None, copy=True, stream=stream)

@@ -10,10 +10,11 @@ import functools
 import itertools
 from typing import Any
 
-from . import _core, _mpi_pending
-from ._mpi_buffer import library
-from ._mpi_wire import (
-    LARGEST_INLINE,
+from .. import _core
+from . import _pending
+from ._buffer import library
+from ._wire import (
+    MAX_INLINE,
     Kind,
     Message,
     below,
@@ -73,19 +74,19 @@ def send(x: object, dest: int, *, tag: int = 0, comm: Any = None, stream: object
     to_itself = not comm.Is_inter() and dest == comm.Get_rank()
     side_tag = first_side_tag + 2 * next(_turns) % _SIDE_TAGS
     far, token = _far_ranks(comm), None
-    if outgoing.size > LARGEST_INLINE and (dest, outgoing.on_gpu) not in far:
+    if outgoing.size > MAX_INLINE and (dest, outgoing.on_gpu) not in far:
         token = offer(x, copy=True, stream=stream)
-    if token is None and (outgoing.size <= LARGEST_INLINE or to_itself):
+    if token is None and (outgoing.size <= MAX_INLINE or to_itself):
         description, payload = outgoing.stage()
         message = Message(Kind.INLINE, description, 0, payload)
-        _mpi_pending.send(comm, message.encode(), dest, tag, to_itself)
+        _pending.send(comm, message.encode(), dest, tag, to_itself)
         return
     if token is None:
         _stage(comm, outgoing.stage(), dest, tag, side_tag + 1)
         return
 
     message = Message(Kind.TOKEN, token.encode(), side_tag)
-    _mpi_pending.send(comm, message.encode(), dest, tag, to_itself)
+    _pending.send(comm, message.encode(), dest, tag, to_itself)
     if to_itself:
         outgoing.finish()
         return
