@@ -29,66 +29,40 @@
 //! | `tch` | `TryFrom` between [`Tensor`] and `tch::Tensor`, which can also be shared as it is |
 //! | `cudarc` | `Tensor::from_cudarc`, `Tensor::to_cudarc`, and [`Stream`] from a `CudaStream` |
 
-// The hidden modules are the core, and may change in any release. Each uses only those before it.
+// Some calls have no caller but Python and the command.
+#![cfg_attr(not(feature = "python"), allow(dead_code, unused_imports))]
+
+// The layers, from the ground up. Each imports only those before it, and likewise each file of a
+// folder, in the order of its `mod.rs`. `tests/test_layers.py` enforces both. The hidden ones are
+// public for the fuzzers and the shim builder, and may change in any release.
 
 #[macro_use]
 mod error;
 mod status;
-
 #[doc(hidden)]
 pub mod os;
-
-#[doc(hidden)]
-pub mod cuda;
-
+mod cuda;
 #[doc(hidden)]
 pub mod wire;
-
-#[doc(hidden)]
-pub mod memory;
-
-#[doc(hidden)]
-pub mod protocol;
-
+mod memory;
+mod protocol;
 #[doc(hidden)]
 pub mod peer;
-
-#[doc(hidden)]
-pub mod lease;
-
-#[doc(hidden)]
-pub mod owner;
-
-#[doc(hidden)]
-pub mod tensor;
-
-#[doc(hidden)]
-pub mod copy;
-
+mod lease;
+mod owner;
+mod tensor;
+mod copy;
 #[doc(hidden)]
 pub mod torch;
-
-#[doc(hidden)]
-pub mod share;
-
-#[doc(hidden)]
-pub mod channel;
-
-#[doc(hidden)]
-pub mod shared_stream;
-
-// Some of its calls have no caller but Python.
-#[cfg_attr(not(feature = "python"), allow(dead_code, unused_imports))]
+mod share;
+mod channel;
+mod shared_stream;
 mod frontend;
-
 mod ops;
-
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod cli;
-
 #[deny(missing_docs)]
 mod api;
+#[cfg(feature = "cli")]
+mod cli;
 mod ffi;
 
 pub use api::*;

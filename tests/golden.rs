@@ -4,13 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 
 use cudashare::wire::message::{KnownRequests, Mode, Reply, Request};
-use cudashare::wire::report::{
-    ChannelReport, EntryReport, MemoryUse, ReaderReport, Report, Subject,
-};
 use cudashare::wire::{
     Body, Dtype, EntryId, Fence, GpuRef, Label, Layout, Manifest, PeerId, Route, SegmentId,
     SegmentRef, StorageRef, Token, Tree,
 };
+use cudashare::wire::{ChannelReport, EntryReport, MemoryUse, ReaderReport, Report, Subject};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -106,7 +104,7 @@ fn bodies_with_gpu_memory() {
     };
     check([
         ("value", Body::Inline(manifest.clone())),
-        ("frame", Body::Frame(manifest, Label::new(-5, None).unwrap())),
+        ("frame", Body::Frame(manifest, Label::new(Some(-5), None).unwrap())),
         ("spilled", Body::Spilled { segment: SEGMENT, offset: 512, size: 900, checksum: 123 }),
     ]);
 }

@@ -152,22 +152,59 @@ auto pointer(const Some& some) {
 
 Text text(const std::string& string) { return {string.data(), string.size()}; }
 
-std::string share(const at::Tensor& x, Optional<int64_t> readers, Optional<double> ttl,
-                  Optional<bool> copy) {
+using Dict = c10::Dict<std::string, at::Tensor>;
+
+// Borrows from a tensor or a dict.
+class Listing {
+ public:
+  explicit Listing(const at::Tensor& x) : is_dict_(false), tensors_{x.unsafeGetTensorImpl()} {}
+
+  explicit Listing(const Dict& dict) : is_dict_(true) {
+    for (const auto& entry : c10::impl::toGenericDict(dict)) {
+      keys_.push_back(text(entry.key().toStringRef()));
+      tensors_.push_back(entry.value().toTensor().unsafeGetTensorImpl());
+    }
+  }
+
+  operator Entries() const { return {is_dict_, tensors_.size(), keys_.data(), tensors_.data()}; }
+
+ private:
+  bool is_dict_;
+  std::vector<Text> keys_;
+  c10::SmallVector<void*, 1> tensors_;
+};
+
+int put(const Sink& sink, Text key, void* impl) {
+  return guard([&] {
+    auto tensor = adopt(impl);
+    if (!sink.is_dict) return std::swap(*static_cast<at::Tensor*>(sink.result), tensor);
+    static_cast<Dict*>(sink.result)->insert_or_assign(std::string(key.data, key.size), tensor);
+  });
+}
+
+// Calls the core with a sink after the arguments, and returns what it was given.
+template <typename Result = at::Tensor, typename Call, typename... Arguments>
+Result take(Call call, const Arguments&... arguments) {
+  Result result;
+  check(call(arguments..., Sink{std::is_same_v<Result, Dict>, &result, put}));
+  return result;
+}
+
+template <typename Value>
+std::string share(Value x, Optional<int64_t> readers, Optional<double> ttl, Optional<bool> copy) {
   char token[kTokenCapacity];
-  check(core->share(x.unsafeGetTensorImpl(), pointer(readers), pointer(ttl), pointer(copy), token));
+  check(core->share(Listing(x), pointer(readers), pointer(ttl), pointer(copy), token));
   return token;
 }
 
-at::Tensor open(const std::string& source, Optional<double> timeout) {
-  void* tensor;
-  check(core->open(text(source), pointer(timeout), &tensor));
-  return adopt(tensor);
+template <typename Result>
+Result open(const std::string& source, Optional<double> timeout) {
+  return take<Result>(core->open, text(source), pointer(timeout));
 }
 
 int64_t publish(const std::string& name, const at::Tensor& x, Optional<bool> copy) {
   int64_t version;
-  check(core->publish(text(name), x.unsafeGetTensorImpl(), pointer(copy), &version));
+  check(core->publish(text(name), Listing(x), pointer(copy), &version));
   return version;
 }
 
@@ -178,24 +215,18 @@ Dense dense(c10::IntArrayRef size, c10::ScalarType dtype) {
 }
 
 at::Tensor empty(c10::IntArrayRef size, c10::ScalarType dtype, c10::Device device) {
-  void* tensor;
-  check(core->empty(dense(size, dtype), text(device.str()), &tensor));
-  return adopt(tensor);
+  return take(core->empty, dense(size, dtype), text(device.str()));
 }
 
 at::Tensor from_pointer(int64_t address, c10::IntArrayRef size, c10::ScalarType dtype, bool copy) {
-  void* tensor;
-  check(core->from_pointer(static_cast<uintptr_t>(address), dense(size, dtype), copy, &tensor));
-  return adopt(tensor);
+  return take(core->from_pointer, static_cast<uintptr_t>(address), dense(size, dtype), copy);
 }
 
 at::Tensor open_ipc_handle(const at::Tensor& handle, int64_t offset, c10::IntArrayRef size,
                            c10::ScalarType dtype, int64_t device) {
   const auto bytes = handle.cpu().contiguous();
-  void* tensor;
-  check(core->open_ipc_handle({static_cast<const char*>(bytes.data_ptr()), bytes.nbytes()}, offset,
-                              dense(size, dtype), device, &tensor));
-  return adopt(tensor);
+  const Text raw{static_cast<const char*>(bytes.data_ptr()), bytes.nbytes()};
+  return take(core->open_ipc_handle, raw, offset, dense(size, dtype), device);
 }
 
 void open_writer(const std::string& channel, int64_t depth) {
@@ -206,81 +237,40 @@ void open_reader(const std::string& channel, const std::string& mode, bool recon
   check(core->open_reader(text(channel), text(mode), reconnect));
 }
 
-void send(const std::string& channel, const at::Tensor& x) {
-  check(core->send(text(channel), x.unsafeGetTensorImpl()));
+template <typename Seq, typename Value>
+Seq send(const std::string& channel, Value x) {
+  int64_t seq;
+  check(core->send(text(channel), Listing(x), &seq));
+  return static_cast<Seq>(seq);
+}
+
+template <typename Data>
+std::tuple<Data, std::string, int64_t> next(Text channel, const double* timeout,
+                                            const Dense* exactly) {
+  char source[kTokenCapacity];
+  int64_t seq;
+  auto data = take<Data>(
+      [&](const Sink& sink) { return core->recv(channel, timeout, exactly, sink, source, &seq); });
+  return {std::move(data), source, seq};
 }
 
 at::Tensor recv(const std::string& channel, Optional<double> timeout) {
-  void* tensor;
-  check(core->recv(text(channel), pointer(timeout), &tensor));
-  return adopt(tensor);
+  return std::get<0>(next<at::Tensor>(text(channel), pointer(timeout), nullptr));
 }
 
-void close(const std::string& channel) { check(core->close(text(channel))); }
-
-using Dict = c10::Dict<std::string, at::Tensor>;
-
-// Borrows from the dict.
-class Listing {
- public:
-  explicit Listing(const Dict& dict) {
-    for (const auto& entry : c10::impl::toGenericDict(dict)) {
-      keys_.push_back(text(entry.key().toStringRef()));
-      tensors_.push_back(entry.value().toTensor().unsafeGetTensorImpl());
-    }
-  }
-
-  Entries entries() const { return {keys_.size(), keys_.data(), tensors_.data()}; }
-
- private:
-  std::vector<Text> keys_;
-  std::vector<void*> tensors_;
-};
-
-int put(void* dict, Text key, void* impl) {
-  return guard([&] {
-    auto tensor = adopt(impl);
-    static_cast<Dict*>(dict)->insert_or_assign(std::string(key.data, key.size), std::move(tensor));
-  });
-}
-
-std::string share_dict(Dict x, Optional<int64_t> readers, Optional<double> ttl,
-                       Optional<bool> copy) {
-  char token[kTokenCapacity];
-  const Listing listing(x);
-  check(core->share_dict(listing.entries(), pointer(readers), pointer(ttl), pointer(copy), token));
-  return token;
-}
-
-Dict open_dict(const std::string& source, Optional<double> timeout) {
-  Dict dict;
-  check(core->open_dict(text(source), pointer(timeout), {&dict, put}));
-  return dict;
-}
-
-int64_t send_dict(const std::string& channel, Dict x) {
-  int64_t seq;
-  check(core->send_dict(text(channel), Listing(x).entries(), &seq));
-  return seq;
-}
-
-std::tuple<Dict, std::string, int64_t> recv_dict(const std::string& channel,
-                                                 Optional<double> timeout) {
-  Dict dict;
-  char source[kTokenCapacity];
-  int64_t seq;
-  check(core->recv_dict(text(channel), pointer(timeout), {&dict, put}, source, &seq));
-  return {dict, source, seq};
+auto recv_dict(const std::string& channel, Optional<double> timeout) {
+  return next<Dict>(text(channel), pointer(timeout), nullptr);
 }
 
 at::Tensor recv_copy(const std::string& channel, c10::IntArrayRef size, c10::ScalarType dtype,
                      c10::Device device) {
   // Allocated first, so that a failure here consumes no frame.
   auto copy = at::empty(size, c10::TensorOptions(device).dtype(dtype));
-  void* frame;
-  check(core->recv_exactly(text(channel), dense(size, dtype), &frame));
-  return copy.copy_(adopt(frame));
+  const auto exactly = dense(size, dtype);
+  return copy.copy_(std::get<0>(next<at::Tensor>(text(channel), nullptr, &exactly)));
 }
+
+void close(const std::string& channel) { check(core->close(text(channel))); }
 
 // The first tag keeps torch.compile from running an operator while it traces, as it would where
 // the arguments are constants. The second, where torch has it, keeps one out of CUDA graphs.
@@ -307,8 +297,8 @@ void define_operators() {
   auto& library =
       *new torch::Library(torch::Library::FRAGMENT, "cudashare", {}, __FILE__, __LINE__);
   define(library, "share(Tensor x, int? readers=1, float? ttl=300., bool? copy=None) -> str",
-         share);
-  define(library, "open(str source, float? timeout=10.) -> Tensor", open);
+         share<const at::Tensor&>);
+  define(library, "open(str source, float? timeout=10.) -> Tensor", open<at::Tensor>);
   define(library, "publish(str name, Tensor x, bool? copy=None) -> int", publish);
   define(library, "unpublish(str name) -> ()", unpublish);
   define(library, "empty(int[] size, ScalarType dtype, Device device) -> Tensor", empty);
@@ -321,14 +311,14 @@ void define_operators() {
   define(library, "open_writer(str channel, int depth=4) -> ()", open_writer);
   define(library, "open_reader(str channel, str mode=\"all\", bool reconnect=False) -> ()",
          open_reader);
-  define(library, "send(str channel, Tensor x) -> ()", send);
+  define(library, "send(str channel, Tensor x) -> ()", send<void, const at::Tensor&>);
   define(library, "recv(str channel, float? timeout=None) -> Tensor", recv);
   define(library, "close(str channel) -> ()", close);
   define(library,
          "share_dict(Dict(str, Tensor) x, int? readers=1, float? ttl=300., bool? copy=None) -> str",
-         share_dict);
-  define(library, "open_dict(str source, float? timeout=10.) -> Dict(str, Tensor)", open_dict);
-  define(library, "send_dict(str channel, Dict(str, Tensor) x) -> int", send_dict);
+         share<Dict>);
+  define(library, "open_dict(str source, float? timeout=10.) -> Dict(str, Tensor)", open<Dict>);
+  define(library, "send_dict(str channel, Dict(str, Tensor) x) -> int", send<int64_t, Dict>);
   define(library,
          "recv_dict(str channel, float? timeout=None) -> (Dict(str, Tensor) data, str source, "
          "int seq)",

@@ -7,7 +7,7 @@
 
 namespace cudashare {
 
-constexpr uint32_t kTablesVersion = 3;
+constexpr uint32_t kTablesVersion = 4;
 // Room for a token or a name, and its terminator.
 constexpr size_t kTokenCapacity = 513;
 
@@ -41,17 +41,20 @@ struct Text {
   size_t size;
 };
 
-// A dict of tensors, which stay the shim's.
+// A dict of tensors or, with `is_dict` unset, one tensor and no key. They stay the shim's.
 struct Entries {
+  bool is_dict;
   size_t count;
   const Text* keys;
   void* const* tensors;
 };
 
-// Where the core puts a dict's entries. `put` takes over the tensor even if it fails.
+// Takes a result: each entry of a dict or, with `is_dict` unset, one tensor.
 struct Sink {
-  void* dict;
-  int (*put)(void* dict, Text key, void* tensor);
+  bool is_dict;
+  void* result;
+  // Takes over the tensor even if it fails.
+  int (*put)(const Sink& sink, Text key, void* tensor);
 };
 
 // Optional arguments are null when absent.
@@ -59,28 +62,22 @@ struct Core {
   uint32_t version;
   const char* (*last_error)();
   void (*release)(void* view);
-  int (*share)(void* tensor, const int64_t* readers, const double* ttl, const bool* copy,
+  int (*share)(const Entries& x, const int64_t* readers, const double* ttl, const bool* copy,
                char* token);
-  int (*open)(Text source, const double* timeout, void** tensor);
-  int (*publish)(Text name, void* tensor, const bool* copy, int64_t* version);
+  int (*open)(Text source, const double* timeout, const Sink& sink);
+  int (*publish)(Text name, const Entries& x, const bool* copy, int64_t* version);
   int (*unpublish)(Text name);
-  int (*empty)(const Dense& dense, Text device, void** tensor);
-  int (*from_pointer)(uintptr_t address, const Dense& dense, bool copy, void** tensor);
+  int (*empty)(const Dense& dense, Text device, const Sink& sink);
+  int (*from_pointer)(uintptr_t address, const Dense& dense, bool copy, const Sink& sink);
   int (*open_ipc_handle)(Text handle, int64_t offset, const Dense& dense, int64_t device,
-                         void** tensor);
+                         const Sink& sink);
   int (*open_writer)(Text channel, int64_t depth);
   int (*open_reader)(Text channel, Text mode, bool reconnect);
-  int (*send)(Text channel, void* tensor);
-  int (*recv)(Text channel, const double* timeout, void** tensor);
+  int (*send)(Text channel, const Entries& x, int64_t* seq);
+  // With `exactly`, the frame must be one tensor of that shape and dtype.
+  int (*recv)(Text channel, const double* timeout, const Dense* exactly, const Sink& sink,
+              char* source, int64_t* seq);
   int (*close)(Text channel);
-  int (*share_dict)(const Entries& entries, const int64_t* readers, const double* ttl,
-                    const bool* copy, char* token);
-  int (*open_dict)(Text source, const double* timeout, const Sink& sink);
-  int (*send_dict)(Text channel, const Entries& entries, int64_t* seq);
-  int (*recv_dict)(Text channel, const double* timeout, const Sink& sink, char* source,
-                   int64_t* seq);
-  // The next frame, which must be one tensor of that shape and dtype.
-  int (*recv_exactly)(Text channel, const Dense& dense, void** tensor);
 };
 
 struct Shim {

@@ -24,7 +24,7 @@ impl Device {
         }
     }
 
-    pub(super) fn of(place: Place) -> Self {
+    pub(crate) fn of(place: Place) -> Self {
         place.gpu().map_or(Self::Cpu, |gpu| Self::Cuda(gpu.ordinal as u32))
     }
 }

@@ -6,7 +6,7 @@ use super::{Stream, Tensor, Value};
 use crate::Result;
 use crate::frontend::{TensorMemory, ValueBuilder, rebuild};
 use crate::tensor::{Opened, ViewHandle};
-use crate::wire::{Layout, Meta, Node, Tree};
+use crate::wire::{Layout, Node, Tree};
 
 /// What can be shared or sent: a [`Tensor`], a [`Value`] or, with that feature, a `tch::Tensor`.
 pub trait Shareable {
@@ -60,11 +60,6 @@ fn container<'a>(
 pub(super) fn pack(value: &impl Shareable, chosen: Option<&Stream>) -> Result<ValueBuilder> {
     let mut builder = ValueBuilder::new(chosen.map(|stream| stream.0.clone()), None);
     value.pack(&mut builder).map(|()| builder)
-}
-
-#[inline]
-pub(super) fn pack_meta(meta: &Value) -> Result<Meta> {
-    if matches!(meta, Value::None) { Ok(None) } else { Ok(pack(meta, None)?.into_meta()) }
 }
 
 /// A value that was opened on that stream.

@@ -9,8 +9,7 @@ use super::{Device, Stream, Value};
 use crate::Result;
 use crate::frontend::{self, Completion, TIME_TO_APPEAR};
 use crate::os::Local;
-use crate::wire::message::Mode;
-use crate::wire::{Name, Pattern};
+use crate::wire::{Mode, Name, Pattern};
 
 /// How a [`Reader`] is opened.
 #[derive(Clone, Debug)]

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::timeout::seconds;
 use super::{Device, Stream};
 use crate::cuda::{self, Gpu};
-use crate::torch::stream::Switch;
+use crate::torch::Switch;
 use crate::wire::Name;
 use crate::{Result, frontend};
 

@@ -3,11 +3,12 @@
 use std::ops::Deref;
 use std::time::Duration;
 
-use super::packing::{pack, pack_meta};
+use super::packing::pack;
 use super::timeout::seconds;
 use super::{Device, Layout, Shareable, Stream, Tensor, Value};
-use crate::wire::Name;
-use crate::{Result, frontend};
+use crate::Result;
+use crate::frontend::{self, ValueBuilder};
+use crate::wire::{Label, Name};
 
 /// How a [`Writer`] is opened.
 #[derive(Clone, Debug)]
@@ -57,6 +58,13 @@ pub struct SendOptions {
 }
 
 impl SendOptions {
+    #[inline]
+    fn label(&self) -> Result<Label> {
+        let meta =
+            (!matches!(self.meta, Value::None)).then(|| pack(&self.meta, None)).transpose()?;
+        Label::new(self.timestamp_ns, meta.map(ValueBuilder::into_meta))
+    }
+
     /// No meta, the time of sending, no timeout, and the tensors' own streams.
     pub fn new() -> Self {
         Self::default()
@@ -121,8 +129,7 @@ impl Writer {
 
     /// Like [`send`](Self::send).
     pub fn send_with(&self, value: &impl Shareable, options: &SendOptions) -> Result<u64> {
-        let (meta, frame) = (pack_meta(&options.meta)?, pack(value, options.stream.as_ref())?);
-        self.0.send(frame, meta, options.timestamp_ns, options.timeout)
+        self.0.send(pack(value, options.stream.as_ref())?, options.label()?, options.timeout)
     }
 
     /// A slot to fill, which is then sent with no copy. `None` is the writer's device, or the CPU.
@@ -177,7 +184,7 @@ impl Loan {
     #[inline]
     pub fn send_with(self, options: &SendOptions) -> Result<u64> {
         options.stream.iter().try_for_each(|stream| self.slot.record_stream(stream))?;
-        self.loan.send(pack_meta(&options.meta)?, options.timestamp_ns)
+        self.loan.send(options.label()?)
     }
 }
 

@@ -8,10 +8,8 @@ use rustix::io::Errno;
 
 use crate::Result;
 use crate::memory::random_id;
-use crate::os::deadline::now;
-use crate::os::socket::Socket;
-use crate::os::{Deadline, Mutex, PerProcess};
-use crate::peer::directory::{Directory, FOLLOWER};
+use crate::os::{Deadline, Mutex, PerProcess, Socket, now};
+use crate::peer::{Directory, FOLLOWER};
 use crate::wire::{Name, PeerId};
 
 const KIND: &str = "channel";

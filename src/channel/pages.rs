@@ -4,11 +4,8 @@
 use std::sync::atomic::AtomicU64;
 
 use crate::Result;
-use crate::os::Fd;
-use crate::os::pages::{self, AtomicCell, Mmap};
-use crate::os::socket::Socket;
-use crate::protocol::Bell;
-use crate::protocol::ring::{self, Ring, Seat};
+use crate::os::{AtomicCell, Fd, Mmap, Socket, pages};
+use crate::protocol::{Bell, Ring, RingCell, Seat};
 
 pub const DEPTHS: std::ops::RangeInclusive<u32> = 2..=4096;
 pub const SEATS: usize = 1022;
@@ -22,13 +19,13 @@ unsafe impl AtomicCell for Bell {}
 // SAFETY: likewise.
 unsafe impl AtomicCell for Seat {}
 // SAFETY: it is two atomic integers of 8 bytes.
-unsafe impl AtomicCell for ring::RingCell {}
+unsafe impl AtomicCell for RingCell {}
 
 pub struct RingPage(Mmap);
 
 impl RingPage {
     fn size(depth: u32) -> usize {
-        CELLS_AT + depth as usize * size_of::<ring::RingCell>()
+        CELLS_AT + depth as usize * size_of::<RingCell>()
     }
 
     pub fn create(depth: u32) -> Result<(Self, Fd)> {
@@ -41,7 +38,7 @@ impl RingPage {
     }
 
     pub fn ring(&self) -> Ring<'_> {
-        let cells = &self.0.cells()[CELLS_AT / size_of::<ring::RingCell>()..];
+        let cells = &self.0.cells()[CELLS_AT / size_of::<RingCell>()..];
         Ring { head: &self.0.cells::<AtomicU64>()[0], cells }
     }
 

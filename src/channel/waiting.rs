@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use crate::Result;
-use crate::os::Deadline;
-use crate::os::deadline::{SIGNAL_INTERVAL, check_signals, now};
+use crate::os::{Deadline, SIGNAL_INTERVAL, check_signals, now};
 use crate::protocol::Bell;
 
 /// A signal ends a sleep by itself, unless it came just before it or went to another thread.

@@ -3,8 +3,8 @@
 
 use std::ops::Range;
 
-use super::Fit;
-use super::planner::{ALIGNMENT, Run, plan};
+use super::planner::plan;
+use super::{ALIGNMENT, Fit, Run};
 use crate::Result;
 use crate::cuda::{Address, Place, Stream};
 use crate::memory::PoolBlock;

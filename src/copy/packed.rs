@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::Fit;
 use super::finish::{finish_copies, spin_while};
-use super::planner::{Run, plan};
+use super::planner::plan;
+use super::{Fit, Run};
 use crate::Result;
 use crate::cuda::{Address, Gpu, Place, Stream};
 use crate::lease::{SharedKeepAlive, reaper};

@@ -3,8 +3,7 @@
 
 use super::PackedValue;
 use crate::Result;
-use crate::cuda::Place;
-use crate::cuda::memory::Allocation;
+use crate::cuda::{Allocation, Place};
 use crate::tensor::{Opened, Receiver, from_pointer};
 use crate::wire::Layout;
 

@@ -68,8 +68,6 @@ functions! {
     cuMemcpyHtoDAsync_v2(CUdeviceptr, *const u8, usize, CUstream);
     cuMemcpyDtoHAsync_v2(*mut u8, CUdeviceptr, usize, CUstream);
     cuMemcpyPeerAsync(CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, usize, CUstream);
-    cuMemcpyHtoD_v2(CUdeviceptr, *const u8, usize);
-    cuMemcpyDtoH_v2(*mut u8, CUdeviceptr, usize);
     cuMemAlloc_v2(*mut CUdeviceptr, usize);
     cuIpcGetMemHandle(*mut CUipcMemHandle, CUdeviceptr);
     cuIpcOpenMemHandle_v2(*mut CUdeviceptr, CUipcMemHandle, c_uint);
@@ -101,9 +99,9 @@ functions! {
 /// `call!(driver, cuInit(0))` gives a `Result<(), Failure>`. It belongs in an `unsafe` block.
 macro_rules! call {
     ($driver:expr, $name:ident($($argument:expr),* $(,)?)) => {{
-        $crate::os::trace::step("the core");
+        $crate::os::step("the core");
         let code = ($driver.$name)($($argument),*);
-        $crate::os::trace::step(stringify!($name));
+        $crate::os::step(stringify!($name));
         match code {
             0 => Ok(()),
             code => Err($crate::cuda::Failure { call: stringify!($name), code, driver: $driver }),

@@ -13,7 +13,7 @@ use cudarc::driver::sys::{
 use super::driver::{Driver, call};
 use super::{DeviceWord, Failure, Gpu, Scope};
 use crate::Result;
-use crate::os::pages::Mmap;
+use crate::os::Mmap;
 
 /// How an allocation was made, which decides how it can be shared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,23 +112,6 @@ pub fn allocate_for_good(scope: &Scope, size: usize) -> Result<usize> {
     // SAFETY: it writes one integer.
     unsafe { call!(scope.driver, cuMemAlloc_v2(&mut address, size)) }?;
     Ok(address as usize)
-}
-
-/// Writes GPU memory, and waits until the bytes are there.
-///
-/// # Safety
-/// The range is ours to write.
-pub unsafe fn upload(scope: &Scope, address: usize, bytes: &[u8]) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe { call!(scope.driver, cuMemcpyHtoD_v2(address as u64, bytes.as_ptr(), bytes.len())) }?;
-    scope.synchronize()
-}
-
-pub fn download(scope: &Scope, address: usize, bytes: &mut [u8]) -> Result<()> {
-    // SAFETY: it writes that many bytes, and checks the address itself.
-    Ok(unsafe {
-        call!(scope.driver, cuMemcpyDtoH_v2(bytes.as_mut_ptr(), address as u64, bytes.len()))
-    }?)
 }
 
 pub type IpcHandle = [u8; 64];

@@ -4,7 +4,8 @@
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::{
-    CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags, CUstreamWaitValue_flags,
+    CUevent, CUevent_flags, CUipcEventHandle, CUresult, CUstream, CUstream_flags,
+    CUstreamWaitValue_flags,
 };
 
 use super::driver::call;
@@ -158,18 +159,11 @@ impl Stream {
         Ok(())
     }
 
-    /// # Safety
-    /// Both ranges are GPU memory that stays allocated until the copy has run.
-    pub unsafe fn copy(self, scope: &Scope, to: usize, from: usize, size: usize) -> Result<()> {
-        let (to, from) = (to as u64, from as u64);
-        // SAFETY: the caller's promise.
-        Ok(unsafe { call!(scope.driver, cuMemcpyDtoDAsync_v2(to, from, size, self.raw())) }?)
-    }
-
     /// Enqueues a copy with at least one end on a GPU.
     ///
     /// # Safety
-    /// As for `copy`, except that a range may be CPU memory. Unless that is registered, the call waits.
+    /// Both ranges stay allocated until the copy has run. Unless CPU memory is registered, the call
+    /// waits for that.
     pub unsafe fn transfer(
         self,
         scope: &Scope,
@@ -192,7 +186,7 @@ impl Stream {
                     let (a, b) = (a.primary_context()?, b.primary_context()?);
                     call!(driver, cuMemcpyPeerAsync(to as _, a, from as _, b, size, raw))
                 }
-                _ => return self.copy(scope, to, from, size),
+                _ => call!(driver, cuMemcpyDtoDAsync_v2(to as _, from as _, size, raw)),
             }
         }?)
     }
@@ -202,7 +196,7 @@ impl Stream {
 #[derive(Clone, Copy)]
 pub struct DeviceWord(pub(super) u64);
 
-/// An event of this process alone, without timing.
+/// An event without timing.
 pub struct Event {
     gpu: &'static Gpu,
     handle: usize,
@@ -214,6 +208,16 @@ impl Event {
         // SAFETY: it writes one pointer.
         unsafe { call!(scope.driver, cuEventCreate(&mut handle, flags)) }?;
         Ok(Self { gpu: scope.gpu, handle: handle as usize })
+    }
+
+    /// Another program's interprocess event. cudashare makes none, but torch's handles come with one.
+    pub fn open(scope: &Scope, handle: &[u8; 64]) -> Result<Self, Failure> {
+        let (mut event, reserved) = (null_mut(), handle.map(|byte| byte as _));
+        // SAFETY: it writes one pointer, and checks the handle itself.
+        unsafe {
+            call!(scope.driver, cuIpcOpenEventHandle(&mut event, CUipcEventHandle { reserved }))
+        }?;
+        Ok(Self { gpu: scope.gpu, handle: event as usize })
     }
 
     /// False at the deadline.

@@ -4,7 +4,7 @@ use super::call_streams::CallStreams;
 use super::{Format, Target, ValueBuilder};
 use crate::copy::{Access, DenseBuffer, PackedValue, Payload, Piece};
 use crate::cuda::{Gpu, Place, Stream, Uuid};
-use crate::peer::directory::Directory;
+use crate::peer::Directory;
 use crate::tensor::{LocalValue, Opened, Receiver, Storage, Untyped};
 use crate::wire::{Layout, TokenOrName};
 use crate::{Kind, Result, share};

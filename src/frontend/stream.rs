@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use super::TorchRuntime;
 use crate::cuda::{Gpu, Stream};
 use crate::lease::{Kept, Lease, reaper};
-use crate::os::trace::step;
+use crate::os::step;
 use crate::tensor::Opened;
 use crate::{Kind, Result, torch};
 

@@ -8,7 +8,7 @@ use super::{Format, StreamChoice, TorchRuntime};
 use crate::cuda::{Gpu, Place, Stream};
 use crate::lease::KeepAlive;
 use crate::tensor::{self, Opened, Receiver};
-use crate::torch::ipc::{self, TorchExport};
+use crate::torch::{TorchExport, ipc};
 use crate::wire::{Layout, TokenOrName, Tree};
 use crate::{Result, copy, share};
 

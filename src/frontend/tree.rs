@@ -5,7 +5,7 @@ use super::{StreamChoice, TorchRuntime};
 use crate::Result;
 use crate::share::{self, ShareOptions};
 use crate::tensor::{LocalValue, Storage, refusal};
-use crate::wire::{Layout, MAX_DEPTH, MAX_MANIFEST, MAX_NODES, Meta, Name, Node, Tree};
+use crate::wire::{Layout, MAX_DEPTH, MAX_MANIFEST, MAX_NODES, Name, Node, Tree};
 
 /// Takes a value's parts in pre-order. It stops a cycle or a huge tree early, and the core then
 /// checks the exact limits.
@@ -67,8 +67,8 @@ impl ValueBuilder {
         self.level -= 1;
     }
 
-    pub fn into_meta(self) -> Meta {
-        Some(Box::new(self.value.tree))
+    pub fn into_meta(self) -> Box<Tree> {
+        Box::new(self.value.tree)
     }
 
     pub fn share(self, options: ShareOptions) -> Result<String> {

@@ -6,7 +6,7 @@ use crate::cuda::Place;
 use crate::os::{Deadline, Local, PerProcess, exit};
 use crate::tensor::Opened;
 use crate::torch::ipc;
-use crate::wire::{Layout, Meta, Name};
+use crate::wire::{Label, Layout, Name};
 use crate::{Kind, Result, channel};
 
 pub struct Writer {
@@ -16,7 +16,7 @@ pub struct Writer {
 
 /// A process that ends normally has closed its channels, and has not died in the middle of them.
 fn close_all() {
-    let deadline = exit::deadline();
+    let deadline = exit::last_chance();
     channel::Writer::all_open().iter().for_each(|writer| _ = writer.close(deadline));
 }
 
@@ -66,20 +66,14 @@ impl Writer {
         torch: Option<&'static dyn TorchRuntime>,
     ) -> Result<ValueBuilder> {
         let mut builder = ValueBuilder::new(chosen, torch);
-        if self.core()?.device().is_some_and(|device| device != Place::Host) {
+        if self.core()?.0.device.is_some_and(|device| device != Place::Host) {
             builder.streams.fallback()?;
         }
         Ok(builder)
     }
 
-    pub fn send(
-        &self,
-        frame: ValueBuilder,
-        meta: Meta,
-        timestamp_ns: Option<i64>,
-        timeout: Option<f64>,
-    ) -> Result<u64> {
-        frame.streams.run(|pick| self.core()?.send(frame.value, meta, timestamp_ns, timeout, pick))
+    pub fn send(&self, frame: ValueBuilder, label: Label, timeout: Option<f64>) -> Result<u64> {
+        frame.streams.run(|pick| self.core()?.send(frame.value, label, timeout, pick))
     }
 
     pub fn loan(
@@ -102,7 +96,7 @@ impl Writer {
     /// What a drop does, for a binding that must first let go of its own lock.
     pub fn end(&mut self) {
         if std::mem::take(&mut self.closes_on_drop) {
-            let _ = self.core().and_then(|writer| writer.close(exit::deadline()));
+            let _ = self.core().and_then(|writer| writer.close(exit::last_chance()));
         }
     }
 }
@@ -120,8 +114,8 @@ pub struct Loan {
 
 impl Loan {
     #[inline]
-    pub fn send(self, meta: Meta, timestamp_ns: Option<i64>) -> Result<u64> {
+    pub fn send(self, label: Label) -> Result<u64> {
         let (loan, stream) = (self.core.into_inner("loan")?, &self.stream);
-        stream.outlast(loan.commit(meta, timestamp_ns, &|gpu| stream.pick(gpu)))
+        stream.outlast(loan.commit(label, &|gpu| stream.pick(gpu)))
     }
 }

@@ -6,13 +6,10 @@ use std::sync::{Arc, MutexGuard};
 
 use super::tidy_soon;
 use crate::memory::{Part, own_id};
-use crate::os::socket::Socket;
-use crate::os::{Deadline, Fd, Mutex, PerProcess};
+use crate::os::{Deadline, Fd, Mutex, PerProcess, Socket};
 use crate::peer::{RequestSocket, Service, Watched, bad_answer, owner_gone};
-use crate::protocol::fence::FencePage;
-use crate::protocol::{Holds, Table};
-use crate::wire::message::{KnownRequests, MEETING_VERSION, Reply, Request};
-use crate::wire::{PeerId, SegmentId};
+use crate::protocol::{FencePage, Holds, Table};
+use crate::wire::{KnownRequests, MEETING_VERSION, PeerId, Reply, Request, SegmentId};
 use crate::{Kind, Result};
 
 const MAX_PARTS: u32 = 1 << 16;

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use super::KeepAlive;
 use crate::Result;
-use crate::os::thread::Ticker;
-use crate::os::{Mutex, PerProcess, exit};
+use crate::os::{Mutex, PerProcess, Ticker, exit};
 
 struct Dropper {
     queue: Mutex<Vec<KeepAlive>>,

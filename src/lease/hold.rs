@@ -3,9 +3,7 @@
 use std::sync::Arc;
 
 use super::OwnerConnection;
-use crate::os::deadline::now;
-use crate::os::trace::step;
-use crate::os::{Deadline, prefetch};
+use crate::os::{Deadline, now, prefetch, step};
 use crate::protocol::{
     Adoption, Entry, MAX_BODY, StateWord, Status, damaged, lower_hold, raise_hold,
 };

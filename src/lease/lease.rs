@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use super::dropper::Deferred;
-use super::kept::{Counted, Owners, StreamList};
-use super::{KeepAlive, Kept, reaper};
+use super::{Counted, KeepAlive, Kept, Owners, StreamList, reaper};
 use crate::Result;
 use crate::cuda::{Event, Stream};
 use crate::os::Mutex;

@@ -6,7 +6,7 @@ use super::OwnerConnection;
 use crate::Result;
 use crate::cuda::{DeviceWord, Stream};
 use crate::os::Deadline;
-use crate::protocol::fence::{FencePage, Progress};
+use crate::protocol::{FencePage, Progress};
 use crate::wire::{Fence, PeerId};
 
 /// A stream's wait for a fence, past all that could refuse it.

@@ -4,13 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::kept::{Remains, StreamList};
 use super::schedule::{QUIET, REAPER, TIDY_INTERVAL, reap_within};
-use super::{OwnerConnection, tidy_soon};
+use super::{OwnerConnection, Remains, StreamList, tidy_soon};
 use crate::cuda::{Event, Stream};
-use crate::os::deadline::now;
-use crate::os::thread::Ticker;
-use crate::os::{Hooks, Mutex, PerProcess, exit, singleton};
+use crate::os::{Hooks, Mutex, PerProcess, Ticker, exit, now, singleton};
 use crate::wire::Few;
 use crate::{Result, memory};
 

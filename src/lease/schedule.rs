@@ -3,8 +3,7 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use crate::os::PerProcess;
-use crate::os::thread::Ticker;
+use crate::os::{PerProcess, Ticker};
 
 pub const TIDY_INTERVAL: Duration = Duration::from_millis(100);
 pub static REAPER: PerProcess<Ticker> = PerProcess::new();

@@ -8,8 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, MutexGuard};
 
 use super::Segment;
-use crate::os::deadline::now;
-use crate::os::{Mutex, PerProcess};
+use crate::os::{Mutex, PerProcess, now};
 use crate::wire::SegmentId;
 
 struct Cached {

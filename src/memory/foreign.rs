@@ -9,9 +9,7 @@ use cudarc::driver::sys::CUresult;
 
 use super::segment::Mapping;
 use super::{Part, Role, Segment, cache};
-use crate::cuda::memory::{Allocation, Allocator, buffer_id, extent, ipc_handle};
-use crate::cuda::vmm::Chunk;
-use crate::cuda::{Gpu, Place, Scope};
+use crate::cuda::{Allocation, Allocator, Chunk, Gpu, Place, Scope, buffer_id, extent, ipc_handle};
 use crate::os::{Mutex, PerProcess};
 use crate::wire::{Route, SegmentId};
 use crate::{Error, Result};

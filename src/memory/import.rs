@@ -7,10 +7,8 @@ use cudarc::driver::sys::CUresult;
 
 use super::segment::Mapping;
 use super::{Part, Role, Segment, cache};
-use crate::cuda::memory::IpcMapping;
-use crate::cuda::vmm::{Chunk, VmmMapping};
-use crate::cuda::{Failure, Place};
-use crate::os::pages::Mmap;
+use crate::cuda::{Chunk, Failure, IpcMapping, Place, VmmMapping};
+use crate::os::Mmap;
 use crate::wire::{Route, SegmentRef};
 use crate::{Error, Result};
 

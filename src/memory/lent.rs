@@ -5,8 +5,7 @@
 use std::collections::BTreeMap;
 
 use crate::Result;
-use crate::cuda::Gpu;
-use crate::cuda::vmm::{self, Chunk, VmmMapping};
+use crate::cuda::{Chunk, Gpu, VmmMapping, vmm};
 use crate::os::{Mutex, PerProcess};
 
 static LENT: PerProcess<Mutex<BTreeMap<usize, VmmMapping>>> = PerProcess::new();

@@ -8,10 +8,8 @@ use std::sync::{Arc, MutexGuard};
 use super::segment::Mapping;
 use super::{Part, Role, Segment, cache};
 use crate::Result;
-use crate::cuda::Place;
-use crate::cuda::vmm::{self, Chunk, VmmMapping};
-use crate::os::pages::{self, Mmap};
-use crate::os::{Mutex, PerProcess};
+use crate::cuda::{Chunk, Place, VmmMapping, vmm};
+use crate::os::{Mmap, Mutex, PerProcess, pages};
 use crate::wire::{Route, SegmentId};
 
 const SMALLEST_BLOCK: usize = 512;

@@ -9,11 +9,8 @@ use std::time::Duration;
 
 use super::pool::possible;
 use crate::Result;
-use crate::cuda::Gpu;
-use crate::cuda::memory::Registration;
-use crate::os::deadline::now;
-use crate::os::pages::{self, Mmap};
-use crate::os::{Mutex, PerProcess};
+use crate::cuda::{Gpu, Registration};
+use crate::os::{Mmap, Mutex, PerProcess, now, pages};
 
 const SMALLEST: usize = 64 << 10;
 /// What has gone unused for this long is freed when new memory is needed.

@@ -6,10 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::own_id;
 use crate::Result;
-use crate::cuda::memory::Registration;
-use crate::cuda::{Place, Scope};
-use crate::os::pages::Mmap;
-use crate::os::{Fd, Mutex};
+use crate::cuda::{Place, Registration, Scope};
+use crate::os::{Fd, Mmap, Mutex};
 use crate::wire::{Route, SegmentId};
 
 /// A descriptor for some of a segment's bytes.

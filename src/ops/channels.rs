@@ -16,7 +16,7 @@ fn readers() -> MutexGuard<'static, BTreeMap<Pattern, (Arc<Reader>, ReaderOption
 }
 
 pub fn open_writer(name: Name, depth: i64) -> Result<()> {
-    let found = Writer::find_or_open(name.clone(), depth)?.core()?.depth();
+    let found = Writer::find_or_open(name.clone(), depth)?.core()?.0.page.depth();
     if found as i64 != depth {
         bail!(
             InvalidArgument,

@@ -15,9 +15,11 @@ use crate::frontend::{
 };
 use crate::status::{guard, last_error, write_text};
 use crate::tensor::{Opened, ViewHandle};
-use crate::torch::tables::{Core, Dense, Entries, Opaque, Sink, Text, TextBuffer, VERSION, slice};
+use crate::torch::tables::{
+    Core, Dense, Entries, Maybe, Opaque, Sink, Text, TextBuffer, VERSION, slice,
+};
 use crate::torch::{self, Shim, stream};
-use crate::wire::{Layout, Name, Node, Pattern, TokenOrName, Tree};
+use crate::wire::{Few, Label, Layout, Name, Node, Pattern, TokenOrName, Tree};
 
 /// Loads the shim, which registers the operators, unless that has been done.
 #[inline]
@@ -39,8 +41,8 @@ impl TorchRuntime for LoadedTorch {
     }
 }
 
-fn target(wanted: Wanted) -> Target<Wanted> {
-    Target::new(wanted, Some(&LoadedTorch), None)
+fn target(sink: &Sink) -> Target<Wanted> {
+    Target::new(if sink.is_dict { Wanted::Dict } else { Wanted::Tensor }, Some(&LoadedTorch), None)
 }
 
 static CORE: Core = Core {
@@ -59,11 +61,6 @@ static CORE: Core = Core {
     send,
     recv,
     close,
-    share_dict,
-    open_dict,
-    send_dict,
-    recv_dict,
-    recv_exactly,
 };
 
 // The next functions are unsafe for one reason. Their pointers are the arguments and result places
@@ -71,84 +68,40 @@ static CORE: Core = Core {
 
 unsafe fn layout(raw: &Dense) -> Result<Layout> {
     // SAFETY: the operator's argument outlives the call.
-    Ok(Layout::new(
-        shim()?.dtype(raw.scalar_type)?,
-        unsafe { slice(raw.shape, raw.dimensions) },
-        None,
-    ))
+    let shape = unsafe { slice(raw.shape, raw.dimensions) };
+    Ok(Layout::new(shim()?.dtype(raw.scalar_type)?, shape, None))
 }
 
-fn builder() -> ValueBuilder {
-    ValueBuilder::new(Some(StreamChoice::Torch(&LoadedTorch)), None)
-}
-
-unsafe fn add(value: &mut ValueBuilder, tensor: Opaque) -> Result<()> {
-    // SAFETY: the operator's argument outlives the call.
-    let (layout, storage) = unsafe { shim()?.describe(tensor) }?;
-    value.tensor(layout, storage, None)
-}
-
-unsafe fn value(tensor: Opaque) -> Result<ValueBuilder> {
-    let mut value = builder();
-    // SAFETY: as above.
-    unsafe { add(&mut value, tensor) }.map(|()| value)
-}
-
-unsafe fn dict(entries: &Entries) -> Result<ValueBuilder> {
-    let mut value = builder();
-    value.begin(Node::Dict, entries.count)?;
-    // SAFETY: as above.
+unsafe fn value(x: &Entries) -> Result<ValueBuilder> {
+    let mut value = ValueBuilder::new(Some(StreamChoice::Torch(&LoadedTorch)), None);
+    x.is_dict.then(|| value.begin(Node::Dict, x.count)).transpose()?;
+    // SAFETY: as above. A dict has a key for each tensor.
     unsafe {
-        let tensors = slice(entries.tensors, entries.count);
-        for (key, &tensor) in slice(entries.keys, entries.count).iter().zip(tensors) {
-            let Ok(key) = str::from_utf8(key.bytes()) else {
-                bail!(NotShareable, "a key of this dict is not UTF-8 text. Rename it.");
-            };
-            value.scalar(Node::Str(key.into()))?;
-            add(&mut value, tensor)?;
+        for (at, &tensor) in slice(x.tensors, x.count).iter().enumerate() {
+            if x.is_dict {
+                let Ok(key) = str::from_utf8(x.keys.add(at).read().bytes()) else {
+                    bail!(NotShareable, "a key of this dict is not UTF-8 text. Rename it.");
+                };
+                value.scalar(Node::Str(key.into()))?;
+            }
+            let (layout, storage) = shim()?.describe(tensor)?;
+            value.tensor(layout, storage, None)?;
         }
     }
     Ok(value)
 }
 
-unsafe fn give(Opened { tree, mut views }: Opened, result: *mut Opaque) -> Result<()> {
-    let (shim, layout) = (shim()?, &tree.tensors[0]);
-    let storage = shim.storage(views.swap_remove(layout.storage as usize))?;
-    // SAFETY: the shim passes a place for the result.
-    shim.tensor(&storage, layout).map(|tensor| unsafe { result.write(tensor) })
-}
-
-unsafe fn give_dict(Opened { tree, views }: Opened, sink: &Sink) -> Result<()> {
+unsafe fn give(Opened { tree, views }: Opened, sink: &Sink) -> Result<()> {
     let shim = shim()?;
-    let storages = views.into_iter().map(|view| shim.storage(view)).collect::<Result<Vec<_>>>()?;
-    let keys = tree.nodes.iter().filter_map(|node| match node {
-        Node::Str(key) => Some(Text { data: key.as_ptr(), size: key.len() }),
-        _ => None,
-    });
-    keys.zip(&tree.tensors).try_for_each(|(key, layout)| {
+    let storages = views.into_iter().map(|view| shim.storage(view)).collect::<Result<Few<_>>>()?;
+    tree.tensors.iter().enumerate().try_for_each(|(at, layout)| {
+        let key = if let Some(Node::Str(key)) = tree.nodes.get(2 * at + 1) { key } else { "" };
         let tensor = shim.tensor(&storages[layout.storage as usize], layout)?;
         // SAFETY: the sink is the shim's, and takes over the tensor.
-        shim.outcome(unsafe { (sink.put)(sink.dict, key, tensor) })
-            .map_err(|why| error!(Resource, "torch could not make the dict: {why}"))
+        let status =
+            unsafe { (sink.put)(sink, Text { data: key.as_ptr(), size: key.len() }, tensor) };
+        shim.outcome(status).map_err(|why| error!(Resource, "torch could not make the dict: {why}"))
     })
-}
-
-unsafe fn share_value(
-    value: ValueBuilder,
-    (readers, ttl, copy): (Option<&i64>, Option<&f64>, Option<&bool>),
-    token: TextBuffer,
-) -> Result<()> {
-    let (readers, ttl, copy) = (readers.copied(), ttl.copied(), copy.copied());
-    let text = value.share(ShareOptions { readers, ttl, copy, readonly: false })?;
-    // SAFETY: the shim passes a buffer, which every token fits.
-    unsafe { write_text(&text, token.cast()) };
-    Ok(())
-}
-
-unsafe fn send_value(channel: Text, value: ValueBuilder) -> Result<u64> {
-    // SAFETY: the operator's argument outlives the call.
-    Writer::find_or_open(Name::parse(unsafe { channel.bytes() })?, DEFAULT_DEPTH)?
-        .send(value, None, None, None)
 }
 
 unsafe extern "C" fn release(view: Opaque) {
@@ -158,83 +111,49 @@ unsafe extern "C" fn release(view: Opaque) {
 }
 
 unsafe extern "C" fn share(
-    tensor: Opaque,
-    readers: Option<&i64>,
-    ttl: Option<&f64>,
-    copy: Option<&bool>,
+    x: &Entries,
+    readers: Maybe<i64>,
+    ttl: Maybe<f64>,
+    copy: Maybe<bool>,
     token: TextBuffer,
 ) -> c_int {
+    let (readers, ttl, copy) = (readers.copied(), ttl.copied(), copy.copied());
+    let options = ShareOptions { readers, ttl, copy, readonly: false };
     // SAFETY: see the top of the file.
-    guard(|| unsafe { share_value(value(tensor)?, (readers, ttl, copy), token) })
+    guard(|| unsafe { value(x)?.share(options).map(|text| write_text(&text, token)) })
 }
 
-unsafe extern "C" fn share_dict(
-    entries: &Entries,
-    readers: Option<&i64>,
-    ttl: Option<&f64>,
-    copy: Option<&bool>,
-    token: TextBuffer,
-) -> c_int {
-    // SAFETY: see the top of the file.
-    guard(|| unsafe { share_value(dict(entries)?, (readers, ttl, copy), token) })
-}
-
-unsafe extern "C" fn open_dict(source: Text, timeout: Option<&f64>, sink: &Sink) -> c_int {
+unsafe extern "C" fn open(source: Text, timeout: Maybe<f64>, sink: &Sink) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        let source = TokenOrName::parse(source.bytes())?;
-        give_dict(target(Wanted::Dict).open(&source, timeout.copied())?, sink)
+        give(target(sink).open(&TokenOrName::parse(source.bytes())?, timeout.copied())?, sink)
     })
 }
 
-unsafe extern "C" fn open(source: Text, timeout: Option<&f64>, result: *mut Opaque) -> c_int {
+unsafe extern "C" fn publish(name: Text, x: &Entries, copy: Maybe<bool>, out: *mut i64) -> c_int {
+    let options = ShareOptions { copy: copy.copied(), ..ShareOptions::DEFAULT };
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        let source = TokenOrName::parse(source.bytes())?;
-        give(target(Wanted::Tensor).open(&source, timeout.copied())?, result)
+        value(x)?.publish(&Name::parse(name.bytes())?, options).map(|n| out.write(n as i64))
     })
 }
 
-unsafe extern "C" fn publish(
-    text: Text,
-    tensor: Opaque,
-    copy: Option<&bool>,
-    version: *mut i64,
-) -> c_int {
+unsafe extern "C" fn unpublish(name: Text) -> c_int {
+    // SAFETY: see the top of the file.
+    guard(|| frontend::unpublish(&Name::parse(unsafe { name.bytes() })?))
+}
+
+unsafe extern "C" fn empty(dense: &Dense, device: Text, sink: &Sink) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        let (name, options) = (
-            Name::parse(text.bytes())?,
-            ShareOptions { copy: copy.copied(), ..ShareOptions::DEFAULT },
-        );
-        value(tensor)?.publish(&name, options).map(|published| version.write(published as i64))
+        let place = target(sink).place(&String::from_utf8_lossy(device.bytes()))?;
+        give(target(sink).empty(layout(dense)?, place)?, sink)
     })
 }
 
-unsafe extern "C" fn unpublish(text: Text) -> c_int {
-    // SAFETY: see the top of the file.
-    guard(|| frontend::unpublish(&Name::parse(unsafe { text.bytes() })?))
-}
-
-unsafe extern "C" fn empty(dense: &Dense, device: Text, result: *mut Opaque) -> c_int {
-    // SAFETY: see the top of the file.
-    guard(|| unsafe {
-        let target = target(Wanted::Tensor);
-        let place = target.place(&String::from_utf8_lossy(device.bytes()))?;
-        give(target.empty(layout(dense)?, place)?, result)
-    })
-}
-
-unsafe extern "C" fn from_pointer(
-    address: usize,
-    dense: &Dense,
-    copy: bool,
-    result: *mut Opaque,
-) -> c_int {
+unsafe extern "C" fn from_pointer(address: usize, dense: &Dense, copy: bool, sink: &Sink) -> c_int {
     // SAFETY: see the top of the file. The operator's caller keeps the memory alive.
-    guard(|| unsafe {
-        give(target(Wanted::Tensor).wrap(address, layout(dense)?, None, copy)?, result)
-    })
+    guard(|| unsafe { give(target(sink).wrap(address, layout(dense)?, None, copy)?, sink) })
 }
 
 unsafe extern "C" fn open_ipc_handle(
@@ -242,15 +161,12 @@ unsafe extern "C" fn open_ipc_handle(
     offset: i64,
     dense: &Dense,
     device: i64,
-    result: *mut Opaque,
+    sink: &Sink,
 ) -> c_int {
+    let ordinal = device.try_into().unwrap_or(i32::MAX);
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        let (handle, ordinal) = (handle.bytes(), device.try_into().unwrap_or(i32::MAX));
-        give(
-            target(Wanted::Tensor).open_ipc_handle(handle, offset, layout(dense)?, ordinal)?,
-            result,
-        )
+        give(target(sink).open_ipc_handle(handle.bytes(), offset, layout(dense)?, ordinal)?, sink)
     })
 }
 
@@ -268,56 +184,33 @@ unsafe extern "C" fn open_reader(channel: Text, mode: Text, reconnect: bool) -> 
     })
 }
 
-unsafe extern "C" fn send(channel: Text, tensor: Opaque) -> c_int {
-    // SAFETY: see the top of the file.
-    guard(|| unsafe { send_value(channel, value(tensor)?).map(drop) })
-}
-
-unsafe extern "C" fn send_dict(channel: Text, entries: &Entries, seq: *mut i64) -> c_int {
-    // SAFETY: see the top of the file.
-    guard(|| unsafe { send_value(channel, dict(entries)?).map(|sent| seq.write(sent as i64)) })
-}
-
-unsafe extern "C" fn recv(channel: Text, timeout: Option<&f64>, result: *mut Opaque) -> c_int {
+unsafe extern "C" fn send(channel: Text, x: &Entries, seq: *mut i64) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        give(
-            channels::recv(
-                Pattern::parse(channel.bytes())?,
-                timeout.copied(),
-                &target(Wanted::Tensor),
-            )?
-            .data,
-            result,
-        )
+        let (frame, name) = (value(x)?, Name::parse(channel.bytes())?);
+        let writer = Writer::find_or_open(name, DEFAULT_DEPTH)?;
+        writer.send(frame, Label::new(None, None)?, None).map(|sent| seq.write(sent as i64))
     })
 }
 
-unsafe extern "C" fn recv_dict(
+unsafe extern "C" fn recv(
     channel: Text,
-    timeout: Option<&f64>,
+    timeout: Maybe<f64>,
+    exactly: Maybe<Dense>,
     sink: &Sink,
     source: TextBuffer,
     seq: *mut i64,
 ) -> c_int {
-    // SAFETY: see the top of the file. Every name fits the buffer.
-    guard(|| unsafe {
-        let frame = channels::recv(
-            Pattern::parse(channel.bytes())?,
-            timeout.copied(),
-            &target(Wanted::Dict),
-        )?;
-        write_text(frame.completion.source.as_str(), source.cast());
-        seq.write(frame.seq as i64);
-        give_dict(frame.data, sink)
-    })
-}
-
-unsafe extern "C" fn recv_exactly(channel: Text, dense: &Dense, result: *mut Opaque) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        let wanted = Wanted::Exactly(layout(dense)?);
-        give(channels::recv(Pattern::parse(channel.bytes())?, None, &target(wanted))?.data, result)
+        let mut target = target(sink);
+        if let Some(dense) = exactly {
+            target.format = Wanted::Exactly(layout(dense)?);
+        }
+        let frame = channels::recv(Pattern::parse(channel.bytes())?, timeout.copied(), &target)?;
+        write_text(frame.completion.source.as_str(), source);
+        seq.write(frame.seq as i64);
+        give(frame.data, sink)
     })
 }
 

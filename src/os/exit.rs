@@ -48,7 +48,7 @@ impl Gate {
 static FLUSHES: Hooks<fn()> = Hooks::none();
 
 /// How long a process that ends, or an object that is dropped, waits for its GPU work.
-pub fn deadline() -> Deadline {
+pub fn last_chance() -> Deadline {
     Deadline::after(Duration::from_secs(10))
 }
 

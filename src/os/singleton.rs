@@ -1,7 +1,6 @@
 //! One core per process. Two would each keep their own leases and register the operators twice.
 
-use super::PerProcess;
-use super::pages::{self, Mmap};
+use super::{Mmap, PerProcess, pages};
 use crate::Result;
 
 /// The name of a mapping that every release of the core makes, and looks for.

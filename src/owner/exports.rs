@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use crate::Result;
 use crate::lease::{KeepAlive, Kept};
-use crate::os::deadline::now;
-use crate::os::prefetch;
-use crate::protocol::fence::{FencePage, Progress};
-use crate::protocol::{EntryState, Holds, MAX_ENTRIES, StateWord, Status, Table, is_held};
-use crate::wire::message::{KnownRequests, Request};
-use crate::wire::report::{EntryReport, MemoryUse, Subject};
-use crate::wire::{Fence, Few, Name, PeerId};
+use crate::os::{now, prefetch};
+use crate::protocol::{
+    EntryState, FencePage, Holds, MAX_ENTRIES, Progress, StateWord, Status, Table, is_held,
+};
+use crate::wire::{
+    EntryReport, Fence, Few, KnownRequests, MemoryUse, Name, PeerId, Request, Subject,
+};
 
 /// A killed process's kernels can run on for some milliseconds, so its holds outlast it by this.
 pub const GRACE: Duration = Duration::from_millis(200);

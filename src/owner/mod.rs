@@ -3,5 +3,5 @@
 mod exports;
 mod owner;
 
-pub use exports::{Export, GRACE, Standing};
+pub use exports::{Export, Exports, GRACE, Standing};
 pub use owner::Owner;

@@ -3,19 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::exports::Exports;
-use super::{Export, Standing};
+use super::{Export, Exports, Standing};
 use crate::Result;
 use crate::lease::reaper;
 use crate::memory::own_id;
-use crate::os::thread::Ticker;
-use crate::os::{Fd, Mutex, PerProcess, exit};
-use crate::peer::directory::Directory;
-use crate::peer::{ReaderHandler, Service, report};
-use crate::protocol::fence::OwnFences;
-use crate::protocol::{Holds, Table};
-use crate::wire::message::{KnownRequests, Request};
-use crate::wire::{EntryId, Few, PeerId, Token};
+use crate::os::{Fd, Mutex, PerProcess, Ticker, exit};
+use crate::peer::{Directory, ReaderHandler, Service, report};
+use crate::protocol::{Holds, OwnFences, Table};
+use crate::wire::{EntryId, Few, KnownRequests, PeerId, Request, Token};
 
 /// Each share adds one entry, so visiting several keeps the dead ones a fraction of the live.
 const VISITS_PER_SHARE: usize = 4;

@@ -15,8 +15,7 @@ use rustix::fs::{FlockOperation, Mode, OFlags, flock};
 use rustix::io::Errno;
 
 use crate::memory::own_id;
-use crate::os::socket::Socket;
-use crate::os::{Fd, Mutex, PerProcess, exit};
+use crate::os::{Fd, Mutex, PerProcess, Socket, exit};
 use crate::wire::PeerId;
 use crate::{Doing, Result};
 

@@ -9,5 +9,7 @@ pub mod report;
 mod service;
 mod request_socket;
 
+pub use directory::{Directory, FOLLOWER, PEER, SEEN, VALUE};
+pub use report::command_of;
 pub use request_socket::{RequestSocket, bad_answer, owner_gone};
 pub use service::{ChannelHandler, JoinRequest, ReaderHandler, Service, Watched};

@@ -2,7 +2,7 @@
 
 use crate::memory::{Role, cache};
 use crate::os::{Fd, Hooks, pages};
-use crate::wire::report::{ChannelReport, Report};
+use crate::wire::{ChannelReport, Report};
 use crate::{Doing, Result};
 
 const MAX_SIZE: u64 = 64 << 20;

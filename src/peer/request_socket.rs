@@ -5,12 +5,9 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
-use super::directory::{Directory, PEER};
-use crate::os::deadline::{SIGNAL_INTERVAL, check_signals};
-use crate::os::socket::Socket;
-use crate::os::{Deadline, Fd, Mutex};
-use crate::wire::PeerId;
-use crate::wire::message::{self, Reply, Request};
+use super::{Directory, PEER};
+use crate::os::{Deadline, Fd, Mutex, SIGNAL_INTERVAL, Socket, check_signals};
+use crate::wire::{PeerId, Reply, Request, message};
 use crate::{Doing, Error, Result};
 
 /// Even with `timeout=0`, which means "do not wait for a name", an owner gets this long to answer.

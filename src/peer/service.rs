@@ -10,15 +10,13 @@ use std::time::Duration;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 
-use super::directory::{Directory, PEER};
-use super::report;
+use super::{Directory, PEER, report};
 use crate::memory::{cache, own_id};
-use crate::os::socket::{MAX_FILES, Socket};
-use crate::os::{Fd, Mutex, PerProcess, singleton, thread};
+use crate::os::{Fd, MAX_FILES, Mutex, PerProcess, Socket, singleton, thread};
 use crate::protocol::{Holds, fence};
-use crate::wire::PeerId;
-use crate::wire::message::{self, KnownRequests, MEETING_VERSION, Mode, Reply, Request};
-use crate::wire::report::ChannelReport;
+use crate::wire::{
+    ChannelReport, KnownRequests, MEETING_VERSION, Mode, PeerId, Reply, Request, message,
+};
 use crate::{Doing, Result};
 
 /// Something that has a socket of its own. Its methods and its drop run on the service thread,

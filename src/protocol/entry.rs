@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::state::EntryState;
 use crate::Result;
-use crate::os::pages::{AtomicCell, SharedArray};
+use crate::os::{AtomicCell, SharedArray};
 
 pub const MAX_ENTRIES: usize = 1 << 22;
 const BODY_WORDS: usize = 60;

@@ -3,15 +3,13 @@
 
 use std::sync::Arc;
 
-use super::explain::explain;
+use super::explain;
 use crate::Result;
 use crate::copy::{BlockPlan, Fit, plan_blocks};
 use crate::cuda::{Place, Stream};
-use crate::lease::reaper::{self, TidyGuard};
-use crate::lease::{Lease, PeerFence};
+use crate::lease::{Lease, PeerFence, TidyGuard, reaper};
 use crate::memory::{PoolBlock, Role, Segment, export_foreign};
-use crate::os::trace::step;
-use crate::os::{Deadline, debug};
+use crate::os::{Deadline, debug, step};
 use crate::owner::{Export, Owner};
 use crate::protocol::MAX_BODY;
 use crate::tensor::{BlockRequest, Claim, LocalValue, Numbering, PickStream, Storage, View};

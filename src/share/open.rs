@@ -9,7 +9,7 @@ use crate::cuda::{Gpu, Place, Stream};
 use crate::lease::{Hold, Kept, Lease, OwnerConnection, PeerFence, StreamWait, Tally, reaper};
 use crate::memory::Segment;
 use crate::os::Deadline;
-use crate::peer::directory::Directory;
+use crate::peer::Directory;
 use crate::protocol::StateWord;
 use crate::tensor::{Claim, Located, Opened, Receiver, View};
 use crate::wire::{Few, Layout, Manifest, StorageRef, Token, TokenOrName};

@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::versions::highest;
-use super::{Listing, ShareOptions, share};
+use super::{Listing, ShareOptions, highest, share};
 use crate::os::{Deadline, Mutex, PerProcess, exit};
 use crate::owner::Owner;
-use crate::peer::directory::{Directory, VALUE};
+use crate::peer::{Directory, VALUE};
 use crate::tensor::{LocalValue, PickStream};
 use crate::wire::{Name, Token};
 use crate::{Error, Kind, Result};

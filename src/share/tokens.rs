@@ -3,8 +3,7 @@
 use crate::Result;
 use crate::os::Deadline;
 use crate::owner::{Owner, Standing};
-use crate::protocol::Status;
-use crate::protocol::fence::Progress;
+use crate::protocol::{Progress, Status};
 use crate::wire::{EntryId, Token};
 
 fn owner_of(token: Token) -> Result<&'static Owner> {

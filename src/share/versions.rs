@@ -8,8 +8,7 @@ use std::collections::BTreeMap;
 use crate::Result;
 use crate::memory::own_id;
 use crate::os::{Deadline, Mutex, PerProcess, exit};
-use crate::peer::Service;
-use crate::peer::directory::{Directory, SEEN, VALUE};
+use crate::peer::{Directory, SEEN, Service, VALUE};
 use crate::wire::{Name, PeerId};
 
 /// The highest version that this process was given, by the link that says so.

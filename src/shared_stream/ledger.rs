@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::turns::{SIZE, Turns};
 use crate::Result;
-use crate::os::deadline::now;
+use crate::os::now;
 use crate::wire::{Fence, PeerId};
 
 pub const LEDGER_VERSION: u32 = 1;

@@ -9,11 +9,10 @@ use super::ledger::{Ledger, MAX_UNFINISHED, Unfinished, is_marked, mark_finished
 use super::turns::{Turns, remove_leftovers};
 use crate::cuda::{Gpu, Stream};
 use crate::lease::{OwnerConnection, PeerFence, reaper};
-use crate::os::thread::Ticker;
-use crate::os::{Deadline, Mutex, PerProcess, exit};
+use crate::os::{Deadline, Mutex, PerProcess, Ticker, exit};
 use crate::owner::{GRACE, Owner};
-use crate::peer::directory::Directory;
-use crate::protocol::fence::Progress;
+use crate::peer::Directory;
+use crate::protocol::Progress;
 use crate::wire::{Fence, Name};
 use crate::{Error, Kind, Result};
 
@@ -54,7 +53,7 @@ fn mark() -> bool {
 
 /// Waits for this process's blocks, so that its end is no death in the middle of one.
 fn leave_all() {
-    let _ = exit::deadline().until(|| Ok((!mark()).then_some(())));
+    let _ = exit::last_chance().until(|| Ok((!mark()).then_some(())));
     let members: Vec<_> = process().members.values().filter_map(Weak::upgrade).collect();
     members.iter().for_each(|member| member.turns.leave());
 }

@@ -9,11 +9,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::fs::{self, FallocateFlags, Mode, OFlags};
 use rustix::io::{Errno, pread, pwrite};
 
-use crate::os::deadline::{SIGNAL_INTERVAL, check_signals, now};
-use crate::os::locks::{self, Lock};
-use crate::os::pages::Mmap;
-use crate::os::{Deadline, Fd, futex};
-use crate::peer::directory::Directory;
+use crate::os::{Deadline, Fd, Lock, Mmap, SIGNAL_INTERVAL, check_signals, futex, locks, now};
+use crate::peer::Directory;
 use crate::wire::Name;
 use crate::{Doing, Result};
 

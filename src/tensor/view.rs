@@ -8,8 +8,7 @@ use crate::Result;
 use crate::cuda::Place;
 use crate::lease::{Hold, Kept, Lease};
 use crate::memory::{PoolBlock, Segment};
-use crate::os::fork::Epoch;
-use crate::os::{Mutex, PerProcess};
+use crate::os::{Epoch, Mutex, PerProcess};
 use crate::wire::Few;
 
 /// What an export keeps, in place of the tensor, so that the bytes are not reused. It leaves out

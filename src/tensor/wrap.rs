@@ -7,8 +7,7 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 
 use super::{Claim, Opened, Receiver, View, ViewHandle};
-use crate::cuda::memory::{Allocation, Allocator, IpcHandle, extent};
-use crate::cuda::{Gpu, Place, Scope};
+use crate::cuda::{Allocation, Allocator, Gpu, IpcHandle, Place, Scope, extent};
 use crate::lease::{KeepAlive, Kept, Lease, reaper};
 use crate::memory::{Segment, import};
 use crate::wire::{Layout, PeerId, Route, SegmentId, SegmentRef, Tree};

@@ -9,6 +9,8 @@ pub mod ipc;
 mod tensor;
 
 pub use compile::compile;
-pub use find::{Libtorch, loaded_symbol};
+pub use find::{Libtorch, file_at, loaded_symbol};
+pub use ipc::{StorageHandle, TorchExport};
 pub use shim::Shim;
+pub use stream::Switch;
 pub use tensor::{Described, TorchStorage, accept};

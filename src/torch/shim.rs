@@ -7,9 +7,8 @@ use std::sync::OnceLock;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
-use super::find::file_at;
 use super::tables::{self, Core, ShimStart};
-use super::{Libtorch, compile};
+use super::{Libtorch, compile, file_at};
 use crate::os::{Mutex, PerProcess, debug, singleton};
 use crate::wire::Dtype;
 use crate::{Kind, Result};

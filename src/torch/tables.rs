@@ -3,8 +3,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-pub const VERSION: u32 = 3;
-pub const TOKEN_CAPACITY: usize = 513;
+pub const VERSION: u32 = 4;
 
 /// A `c10::TensorImpl`, a `c10::Storage`, a Python object or a boxed `ViewHandle`.
 pub type Opaque = *mut c_void;
@@ -44,6 +43,7 @@ pub struct Text {
 
 #[repr(C)]
 pub struct Entries {
+    pub is_dict: bool,
     pub count: usize,
     pub keys: *const Text,
     pub tensors: *const Opaque,
@@ -51,46 +51,35 @@ pub struct Entries {
 
 #[repr(C)]
 pub struct Sink {
-    pub dict: Opaque,
-    pub put: unsafe extern "C" fn(Opaque, Text, Opaque) -> c_int,
+    pub is_dict: bool,
+    pub result: Opaque,
+    pub put: unsafe extern "C" fn(&Sink, Text, Opaque) -> c_int,
 }
 
-pub type TextBuffer = *mut [u8; TOKEN_CAPACITY];
+/// Room for a token or a name, and its terminator.
+pub type TextBuffer = *mut u8;
+/// An optional argument.
+pub type Maybe<'a, T> = Option<&'a T>;
 
 #[repr(C)]
 pub struct Core {
     pub version: u32,
     pub last_error: extern "C" fn() -> *const c_char,
     pub release: unsafe extern "C" fn(Opaque),
-    pub share: unsafe extern "C" fn(
-        Opaque,
-        Option<&i64>,
-        Option<&f64>,
-        Option<&bool>,
-        TextBuffer,
-    ) -> c_int,
-    pub open: unsafe extern "C" fn(Text, Option<&f64>, *mut Opaque) -> c_int,
-    pub publish: unsafe extern "C" fn(Text, Opaque, Option<&bool>, *mut i64) -> c_int,
+    pub share:
+        unsafe extern "C" fn(&Entries, Maybe<i64>, Maybe<f64>, Maybe<bool>, TextBuffer) -> c_int,
+    pub open: unsafe extern "C" fn(Text, Maybe<f64>, &Sink) -> c_int,
+    pub publish: unsafe extern "C" fn(Text, &Entries, Maybe<bool>, *mut i64) -> c_int,
     pub unpublish: unsafe extern "C" fn(Text) -> c_int,
-    pub empty: unsafe extern "C" fn(&Dense, Text, *mut Opaque) -> c_int,
-    pub from_pointer: unsafe extern "C" fn(usize, &Dense, bool, *mut Opaque) -> c_int,
-    pub open_ipc_handle: unsafe extern "C" fn(Text, i64, &Dense, i64, *mut Opaque) -> c_int,
+    pub empty: unsafe extern "C" fn(&Dense, Text, &Sink) -> c_int,
+    pub from_pointer: unsafe extern "C" fn(usize, &Dense, bool, &Sink) -> c_int,
+    pub open_ipc_handle: unsafe extern "C" fn(Text, i64, &Dense, i64, &Sink) -> c_int,
     pub open_writer: unsafe extern "C" fn(Text, i64) -> c_int,
     pub open_reader: unsafe extern "C" fn(Text, Text, bool) -> c_int,
-    pub send: unsafe extern "C" fn(Text, Opaque) -> c_int,
-    pub recv: unsafe extern "C" fn(Text, Option<&f64>, *mut Opaque) -> c_int,
+    pub send: unsafe extern "C" fn(Text, &Entries, *mut i64) -> c_int,
+    pub recv:
+        unsafe extern "C" fn(Text, Maybe<f64>, Maybe<Dense>, &Sink, TextBuffer, *mut i64) -> c_int,
     pub close: unsafe extern "C" fn(Text) -> c_int,
-    pub share_dict: unsafe extern "C" fn(
-        &Entries,
-        Option<&i64>,
-        Option<&f64>,
-        Option<&bool>,
-        TextBuffer,
-    ) -> c_int,
-    pub open_dict: unsafe extern "C" fn(Text, Option<&f64>, &Sink) -> c_int,
-    pub send_dict: unsafe extern "C" fn(Text, &Entries, *mut i64) -> c_int,
-    pub recv_dict: unsafe extern "C" fn(Text, Option<&f64>, &Sink, TextBuffer, *mut i64) -> c_int,
-    pub recv_exactly: unsafe extern "C" fn(Text, &Dense, *mut Opaque) -> c_int,
 }
 
 #[repr(C)]

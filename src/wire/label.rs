@@ -4,6 +4,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Few, Node, Tree};
 use crate::Result;
+use crate::os::now;
 
 const MAX_META: usize = 64 << 10;
 /// The encoding of one node, which is `None`, and no tensors.
@@ -33,8 +34,9 @@ fn from_tree<'de, D: Deserializer<'de>>(input: D) -> Result<Meta, D::Error> {
 
 impl Label {
     #[inline]
-    pub fn new(timestamp_ns: i64, meta: Meta) -> Result<Self> {
-        let label = Self { timestamp_ns, meta };
+    /// The time defaults to now.
+    pub fn new(timestamp_ns: Option<i64>, meta: Meta) -> Result<Self> {
+        let label = Self { timestamp_ns: timestamp_ns.unwrap_or_else(|| now() as i64), meta };
         label.check().map_err(|why| {
             error!(
                 InvalidArgument,
@@ -87,7 +89,7 @@ mod tests {
     fn its_short_ways_agree_with_postcard() {
         let text = Tree { nodes: [Node::Str("meta".into())].into(), tensors: Few::new() };
         for (time, meta) in [(i64::MIN, None), (7, None), (7, Some(Box::new(text)))] {
-            let (label, mut bytes) = (Label::new(time, meta).unwrap(), Vec::new());
+            let (label, mut bytes) = (Label::new(Some(time), meta).unwrap(), Vec::new());
             label.append_to(&mut bytes);
             assert_eq!(bytes, postcard::to_stdvec(&label).unwrap());
             assert_eq!(Label::decode(&bytes[..bytes.len() - 1]), None);

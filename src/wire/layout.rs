@@ -5,8 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::Dtype;
-use super::bounded::at_most;
+use super::{Dtype, at_most};
 
 pub const MAX_DIMENSIONS: usize = 64;
 pub type Dims = SmallVec<[i64; 4]>;

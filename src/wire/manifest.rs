@@ -5,9 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::bounded::at_most;
-use super::tree::MAX_LEAVES;
-use super::{EntryId, Few, Label, Layout, PeerId, Tree};
+use super::{EntryId, Few, Label, Layout, MAX_LEAVES, PeerId, Tree, at_most};
 use crate::Result;
 
 pub const MAX_MANIFEST: usize = 64 << 20;

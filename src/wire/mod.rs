@@ -9,12 +9,12 @@ mod tree;
 mod label;
 mod manifest;
 pub mod message;
-pub mod report;
+mod report;
 
 #[cfg(test)]
 mod tests;
 
-pub use bounded::Few;
+pub use bounded::{Few, at_most, bounded};
 pub use dtype::{DlType, Dtype};
 pub use label::{Label, Meta};
 pub use layout::{Dims, Layout, MAX_DIMENSIONS};
@@ -22,6 +22,8 @@ pub use manifest::{
     Body, FENCE_WORDS, Fence, GpuRef, MAX_MANIFEST, Manifest, Route, SegmentId, SegmentRef,
     StorageRef,
 };
+pub use message::{KnownRequests, MEETING_VERSION, Mode, Reply, Request};
 pub use name::{Name, Pattern, TokenOrName, decode_text};
-pub use token::{EntryId, PeerId, Token};
-pub use tree::{MAX_DEPTH, MAX_NODES, Node, Reach, Tree};
+pub use report::{ChannelReport, EntryReport, MemoryUse, ReaderReport, Report, Subject};
+pub use token::{EntryId, PREFIX, PeerId, Token};
+pub use tree::{MAX_DEPTH, MAX_LEAVES, MAX_NODES, Node, Reach, Tree};

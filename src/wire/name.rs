@@ -5,8 +5,7 @@ use std::fmt;
 
 use sha2::{Digest, Sha256};
 
-use super::Token;
-use super::token::PREFIX;
+use super::{PREFIX, Token};
 use crate::Result;
 
 const MAX_LENGTH: usize = 200;

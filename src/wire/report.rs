@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::message::Mode;
-use super::{Few, PeerId};
+use super::{Few, Mode, PeerId};
 use crate::cuda::{Place, Uuid};
 
 /// A manifest's most GPUs, and the CPU. Summing is quadratic in their number.

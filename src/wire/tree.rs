@@ -5,8 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Deserializer, Serialize};
 use smallvec::smallvec;
 
-use super::bounded::{at_most, bounded};
-use super::{Few, Layout};
+use super::{Few, Layout, at_most, bounded};
 
 pub const MAX_LEAVES: usize = 1_000_000;
 /// Leaves, keys and containers together.

@@ -35,7 +35,7 @@ fn seeds() -> Vec<Vec<u8>> {
         Node::None,
     ];
     let meta = Tree { nodes: [&scalars[..], &[Node::None]].concat().into(), tensors: Few::new() };
-    let label = Label::new(1, Some(Box::new(meta))).unwrap();
+    let label = Label::new(Some(1), Some(Box::new(meta))).unwrap();
     let spilled = Body::Spilled { segment: id, offset: 0, size: 900, checksum: 1 };
     let mut seeds = vec![spilled.encode()];
     for (route, dtype, shape, strides) in [

@@ -2,7 +2,7 @@
 #![no_main]
 
 use cudashare::os::pages;
-use cudashare::wire::report::{
+use cudashare::wire::{
     ChannelReport, EntryReport, MemoryUse, ReaderReport, Report, Subject,
 };
 use cudashare::wire::message::{KnownRequests, Mode, Reply, Request, decode, encode};

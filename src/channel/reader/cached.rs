@@ -7,8 +7,8 @@ use crate::channel::plain::BodyPrefix;
 use crate::cuda::{Gpu, Place};
 use crate::lease::{Hold, Kept, Lease, PeerFence, Tally};
 use crate::memory::cache;
-use crate::os::trace::step;
-use crate::protocol::fence::Progress;
+use crate::os::step;
+use crate::protocol::Progress;
 use crate::tensor::{Claim, Opened, Receiver, View};
 use crate::wire::{Fence, Few, Manifest, Node, SegmentId, Tree};
 

@@ -12,13 +12,10 @@ use crate::channel::names::WriterId;
 use crate::channel::pages::{DEPTHS, ReaderBell, RingPage, SEATS};
 use crate::channel::upstream::Upstream;
 use crate::memory::{Part, Segment, own_id};
-use crate::os::socket::Socket;
-use crate::os::{Deadline, Fd, Mutex};
+use crate::os::{Deadline, Fd, Mutex, Socket};
 use crate::peer::{RequestSocket, Service, Watched, bad_answer};
-use crate::protocol::fence::{FencePage, Progress};
-use crate::protocol::ring::Seat;
-use crate::wire::message::{self, Mode, Reply, Request};
-use crate::wire::{Fence, PeerId};
+use crate::protocol::{FencePage, Progress, Seat};
+use crate::wire::{Fence, Mode, PeerId, Reply, Request, message};
 
 /// Notices in one turn, so that a faulty writer cannot keep the service thread.
 const NOTICES_AT_ONCE: usize = 1024;

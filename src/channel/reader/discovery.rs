@@ -7,9 +7,8 @@ use std::time::Duration;
 use super::state::ReaderState;
 use super::subscription::Subscription;
 use crate::channel::names::{self, Follower, WriterId};
-use crate::os::deadline::{SIGNAL_INTERVAL, check_signals, now};
-use crate::os::{Deadline, thread};
-use crate::peer::directory::Directory;
+use crate::os::{Deadline, SIGNAL_INTERVAL, check_signals, now, thread};
+use crate::peer::Directory;
 use crate::wire::{Name, Pattern};
 use crate::{Doing, Error, Kind, Result};
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::Result;
 use crate::cuda::Place;
-use crate::wire::message::Mode;
+use crate::wire::Mode;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ReaderOptions {

@@ -5,11 +5,9 @@ use std::collections::VecDeque;
 use super::Frame;
 use super::subscription::{Readiness, Subscription};
 use crate::channel::waiting::Step;
-use crate::os::Deadline;
-use crate::os::deadline::now;
+use crate::os::{Deadline, now};
 use crate::tensor::Receiver;
-use crate::wire::Name;
-use crate::wire::message::Mode;
+use crate::wire::{Mode, Name};
 use crate::{Error, Result};
 
 /// The writers of one name.

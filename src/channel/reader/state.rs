@@ -11,8 +11,7 @@ use super::subscription::Subscription;
 use crate::channel::pages::ReaderBell;
 use crate::channel::waiting::{Step, wait};
 use crate::lease::reaper;
-use crate::os::socket::Socket;
-use crate::os::{Deadline, Fd, Mutex};
+use crate::os::{Deadline, Fd, Mutex, Socket};
 use crate::{Doing, Error, Result};
 
 /// Even with `timeout=0`, a call waits so long for another thread's attempt to end.

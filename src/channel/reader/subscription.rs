@@ -12,15 +12,12 @@ use crate::channel::pages::ReaderBell;
 use crate::cuda::Stream;
 use crate::lease::{Hold, OwnerConnection, Tally, reaper};
 use crate::memory::Part;
-use crate::os::trace::step;
-use crate::os::{Deadline, Fd, prefetch};
+use crate::os::{Deadline, Fd, prefetch, step};
 use crate::peer::bad_answer;
-use crate::protocol::MAX_BODY;
-use crate::protocol::fence::Progress;
+use crate::protocol::{MAX_BODY, Progress};
 use crate::share::{Description, Opening};
 use crate::tensor::Receiver;
-use crate::wire::message::Mode;
-use crate::wire::{Body, EntryId, Few, Label, Manifest, Name, SegmentId};
+use crate::wire::{Body, EntryId, Few, Label, Manifest, Mode, Name, SegmentId};
 use crate::{Error, Kind, Result};
 
 /// Enough for the slots of a usual depth. A search through more would cost what it saves.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use crate::cuda::Place;
 use crate::memory::{PoolBlock, Segment};
-use crate::os::deadline::now;
-use crate::wire::report::MemoryUse;
+use crate::os::now;
+use crate::wire::MemoryUse;
 
 /// A slot that no frame has needed for this many nanoseconds is spare.
 const SPARE_AFTER: u64 = 1_000_000_000;

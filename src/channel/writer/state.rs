@@ -17,18 +17,13 @@ use crate::channel::upstream::Upstream;
 use crate::cuda::Place;
 use crate::lease::{PeerFence, reaper};
 use crate::memory::PoolBlock;
-use crate::os::deadline::now;
-use crate::os::socket::Socket;
-use crate::os::trace::step;
-use crate::os::{Fd, Mutex, debug};
+use crate::os::{Fd, Mutex, Socket, debug, now, step};
 use crate::owner::Owner;
 use crate::peer::{ChannelHandler, JoinRequest, Service, Watched};
-use crate::protocol::fence::Progress;
+use crate::protocol::Progress;
 use crate::share::describe;
 use crate::tensor::{BlockRequest, allocate};
-use crate::wire::message::{self, Mode, Reply};
-use crate::wire::report::ChannelReport;
-use crate::wire::{EntryId, Name, PeerId};
+use crate::wire::{ChannelReport, EntryId, Mode, Name, PeerId, Reply, message};
 use crate::{Error, Result};
 
 #[derive(Default)]

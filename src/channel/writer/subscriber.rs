@@ -7,12 +7,9 @@ use std::sync::atomic::Ordering;
 
 use super::slots::SlotSet;
 use crate::channel::pages::{ReaderBell, RingPage};
-use crate::os::Fd;
-use crate::os::socket::MAX_FILES;
+use crate::os::{Fd, MAX_FILES};
 use crate::peer::Watched;
-use crate::wire::PeerId;
-use crate::wire::message::{self, Mode, Reply};
-use crate::wire::report::ReaderReport;
+use crate::wire::{Mode, PeerId, ReaderReport, Reply, message};
 
 pub struct Subscriber {
     /// It keeps a closed channel's last frames there to be drained.

@@ -6,7 +6,7 @@ use crate::Result;
 use crate::channel::plain::BodyPrefix;
 use crate::cuda::Stream;
 use crate::lease::tidy_soon;
-use crate::os::trace::step;
+use crate::os::step;
 use crate::owner::{Export, Owner};
 use crate::protocol::MAX_BODY;
 use crate::tensor::{Claim, View};

@@ -12,13 +12,12 @@ use crate::channel::pages::DEPTHS;
 use crate::channel::waiting::{Step, wait};
 use crate::cuda::Place;
 use crate::lease::{reaper, tidy_soon};
-use crate::os::deadline::now;
 use crate::os::{Deadline, Mutex, PerProcess};
 use crate::owner::Export;
 use crate::peer::Service;
 use crate::share::{ManifestBuilder, Placement};
 use crate::tensor::{BlockRequest, LocalValue, Opened, PickStream, Receiver, Storage, ViewHandle};
-use crate::wire::{EntryId, Label, Layout, Meta, Name, Tree};
+use crate::wire::{EntryId, Label, Layout, Name, Tree};
 
 pub const DEFAULT_DEPTH: i64 = 4;
 /// How long a writer looks for room before it sleeps.
@@ -32,7 +31,7 @@ fn open_writers() -> MutexGuard<'static, BTreeMap<Name, Writer>> {
 
 /// It stays open until `close`.
 #[derive(Clone)]
-pub struct Writer(Arc<WriterState>);
+pub struct Writer(pub Arc<WriterState>);
 
 /// Room in the ring for one frame.
 struct Room {
@@ -67,10 +66,6 @@ impl Room {
     }
 }
 
-fn label(meta: Meta, timestamp_ns: Option<i64>) -> Result<Label> {
-    Label::new(timestamp_ns.unwrap_or_else(|| now() as i64), meta)
-}
-
 impl Writer {
     /// `device` is where frames go. With `None` each tensor stays on its own.
     pub fn open(name: Name, depth: i64, device: Option<Place>) -> Result<Self> {
@@ -97,18 +92,6 @@ impl Writer {
         open_writers().values().cloned().collect()
     }
 
-    pub fn name(&self) -> &Name {
-        &self.0.name
-    }
-
-    pub fn depth(&self) -> usize {
-        self.0.page.depth()
-    }
-
-    pub fn device(&self) -> Option<Place> {
-        self.0.device
-    }
-
     fn room(&self, is_loan: bool, timeout: Option<f64>) -> Result<Room> {
         let (deadline, mut obstacle) = (Deadline::seconds("timeout", timeout)?, Obstacle::Threads);
         let attempt = || {
@@ -121,7 +104,7 @@ impl Writer {
             ))
         };
         if wait(self.0.page.bell(), deadline, SPIN, attempt)?.is_none() {
-            let (name, depth) = (self.name(), self.depth());
+            let (name, depth) = (&self.0.name, self.0.page.depth());
             let why = match obstacle {
                 Obstacle::Reader => format!(
                     "a reader in mode \"all\" is {depth} frames behind. Give it mode \"queue\" or \
@@ -139,12 +122,10 @@ impl Writer {
     pub fn send(
         &self,
         value: LocalValue,
-        meta: Meta,
-        timestamp_ns: Option<i64>,
+        label: Label,
         timeout: Option<f64>,
         streams: PickStream,
     ) -> Result<u64> {
-        let label = label(meta, timestamp_ns)?;
         self.room(false, timeout)?.fill(value, label, streams)
     }
 
@@ -157,8 +138,8 @@ impl Writer {
         receiver: &dyn Receiver,
     ) -> Result<(Box<Loan>, Opened)> {
         let (tree, _tidy) = (Tree::of(layout.clone()), reaper::tidy_guard()?);
-        let place = place.or(self.device()).unwrap_or(Place::Host);
-        let is_staging = self.device().is_some_and(|device| device != place);
+        let place = place.or(self.0.device).unwrap_or(Place::Host);
+        let is_staging = self.0.device.is_some_and(|device| device != place);
         let request =
             BlockRequest { is_staging, ..BlockRequest::for_tensor(&tree, place, receiver)? };
         let room = self.room(true, timeout)?;
@@ -184,7 +165,7 @@ impl Writer {
                 Timeout,
                 "{} has {seen} of the {count} readers that it waited for. Check their name and \
                  their CUDASHARE_DIR, or give a longer timeout.",
-                self.name()
+                &self.0.name
             )
         })
     }
@@ -192,9 +173,9 @@ impl Writer {
     /// Frees the name, lets the readers drain, and waits until the last frames are finished.
     pub fn close(&self, deadline: Deadline) -> Result<()> {
         let mut open = open_writers();
-        if open.get(self.name()).is_some_and(|writer| Arc::ptr_eq(&writer.0, &self.0)) {
-            open.remove(self.name());
-            names::give_up(self.name());
+        if open.get(&*self.0.name).is_some_and(|writer| Arc::ptr_eq(&writer.0, &self.0)) {
+            open.remove(&*self.0.name);
+            names::give_up(&self.0.name);
             self.0.close();
         }
         drop(open);
@@ -213,14 +194,8 @@ pub struct Loan {
 
 impl Loan {
     /// Sends the slot, behind the work of its stream and of every stream that it was used on.
-    pub fn commit(
-        mut self: Box<Self>,
-        meta: Meta,
-        timestamp_ns: Option<i64>,
-        streams: PickStream,
-    ) -> Result<u64> {
+    pub fn commit(mut self: Box<Self>, label: Label, streams: PickStream) -> Result<u64> {
         let view = self.view.live().expect("a forked child cannot reach a loan");
-        let label = label(meta, timestamp_ns)?;
         let stream = view.place.gpu().map(streams).transpose()?;
         if let Some(stream) = stream {
             view.lease.streams().into_iter().try_for_each(|other| stream.follow(other))?;

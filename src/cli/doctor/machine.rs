@@ -2,13 +2,14 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 
 use super::report::{Check, Diagnosis};
 use crate::cuda::{self, Gpu, Stream};
 use crate::os::Deadline;
 use crate::owner::Owner;
-use crate::peer::directory::Directory;
-use crate::protocol::fence::Progress;
+use crate::peer::Directory;
+use crate::protocol::Progress;
 use crate::torch::Libtorch;
 use crate::{Result, ops};
 
@@ -18,10 +19,8 @@ pub fn examine(report: &mut Diagnosis) -> Option<&'static Gpu> {
     match Libtorch::loaded() {
         Ok(torch) => {
             let abi = if torch.cxx11_abi { "C++11" } else { "old" };
-            report.add(Check::ok(
-                "torch",
-                format_args!("{} with the {abi} string ABI", torch.version),
-            ));
+            let found = format!("{} with the {abi} string ABI", torch.version);
+            report.add(Check::ok("torch", found));
             report.add(shim(false));
             report.add(allocator(&torch));
         }
@@ -36,7 +35,7 @@ pub fn examine(report: &mut Diagnosis) -> Option<&'static Gpu> {
 }
 
 fn gpus(report: &mut Diagnosis) -> Option<&'static Gpu> {
-    match cuda::driver_version().and_then(|version| Ok((version, Gpu::all()?))) {
+    let failure = match cuda::driver_version().and_then(|version| Ok((version, Gpu::all()?))) {
         Ok(((major, minor), gpus)) => {
             report.add(Check::ok("driver", format_args!("for CUDA {major}.{minor}")));
             let list: Vec<_> = gpus.iter().map(|gpu| format!("{gpu:?} {}", gpu.name())).collect();
@@ -44,16 +43,13 @@ fn gpus(report: &mut Diagnosis) -> Option<&'static Gpu> {
             return gpus.first();
         }
         Err(error) if cuda::is_absent() => {
-            report.add(Check::warning(
-                "driver",
-                format_args!("only CPU memory can be shared: {error}"),
-            ));
+            Check::warning("driver", format_args!("only CPU memory can be shared: {error}"))
         }
-        Err(error) => report.add(Check::failed(
-            "driver",
-            format_args!("{error} A new pid namespace also needs a /proc of its own."),
-        )),
-    }
+        Err(error) => {
+            Check::failed("driver", error.and("A new pid namespace also needs a /proc of its own."))
+        }
+    };
+    report.add(failure);
     None
 }
 
@@ -61,9 +57,7 @@ pub fn shim(required: bool) -> Check {
     match ops::shim() {
         Ok(shim) => Check::ok("shim", format_args!("{:?}", shim.path)),
         Err(error) if required => Check::failed("shim", error),
-        Err(error) => {
-            Check::warning("shim", format_args!("{error} The Python calls work without one."))
-        }
+        Err(error) => Check::warning("shim", error.and("The Python calls work without one.")),
     }
 }
 
@@ -91,14 +85,10 @@ fn directory() -> Result<Check> {
     let (uid, mode) =
         fs::metadata(directory.path()).map_or((0, 0), |it| (it.uid(), it.mode() & 0o7777));
     let found = format!("{directory}, mode {mode:o}, of uid {uid}");
+    let risk = "any user who can reach it can use the shared memory. Prefer mode 700 or 2770.";
     Ok(match mode & 0o001 {
         0 => Check::ok("directory", found),
-        _ => Check::warning(
-            "directory",
-            format_args!(
-                "{found}: any user who can reach it can use the shared memory. Prefer mode 700 or 2770."
-            ),
-        ),
+        _ => Check::warning("directory", format_args!("{found}: {risk}")),
     })
 }
 
@@ -115,13 +105,12 @@ fn namespaces() -> Check {
 fn fence(gpu: &'static Gpu) -> Result<Check> {
     let (fences, stream) = (&Owner::get()?.fences, Stream::legacy(gpu));
     let scope = stream.enter()?;
-    let (fence, deadline) = (fences.signal(&scope, stream)?, Deadline::seconds("", Some(10.0))?);
+    let (fence, deadline) =
+        (fences.signal(&scope, stream)?, Deadline::after(Duration::from_secs(10)));
     stream.wait_word(&scope, fences.page.locate(scope.gpu, fence)?, fence.value)?;
     if stream.finish(&scope, deadline)? && fences.page.progress(fence) == Progress::Finished {
-        return Ok(Check::ok(
-            "fence",
-            format_args!("cuda:{} writes and awaits a host word", gpu.ordinal),
-        ));
+        let found = format!("cuda:{} writes and awaits a host word", gpu.ordinal);
+        return Ok(Check::ok("fence", found));
     }
     fences.page.fail_all();
     bail!(Cuda, "a stream's write to host memory did not arrive in 10 s. Update the NVIDIA driver.")

@@ -8,6 +8,7 @@ mod round_trip;
 use std::ffi::OsString;
 use std::process::{Command, Stdio};
 
+use crate::cuda::Place;
 use crate::memory::own_id;
 use crate::wire::Name;
 use crate::{Doing, Result};
@@ -40,8 +41,8 @@ pub fn run(options: &DoctorOptions, relaunch: &[OsString]) -> i32 {
         report.add(machine::shim(true));
         return report.finish();
     }
-    let gpu = machine::examine(&mut report);
-    let timeout = options.timeout.into();
+    let gpu = machine::examine(&mut report).map(Place::Gpu);
+    let timeout = std::time::Duration::from_secs(options.timeout.into());
     if report.is_fine("directory") {
         let outcome = match &options.peer {
             Some(name) => round_trip::run(name, gpu, timeout, &mut report),

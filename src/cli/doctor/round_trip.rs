@@ -2,14 +2,14 @@
 //!
 //! Each publishes a list of strings: a token to open when done, and a token for each route.
 
-use super::pattern::{BYTES, TestMemory, TestPattern, token};
+use std::time::Duration;
+
+use super::pattern::{TestPattern, question};
 use super::report::{Check, Diagnosis};
-use crate::cuda::{Gpu, Place};
-use crate::peer::directory::Directory;
-use crate::share::{self, ShareOptions};
-use crate::tensor::LocalValue;
-use crate::wire::{Name, Node, TokenOrName};
-use crate::{Kind, Result};
+use crate::cuda::Place;
+use crate::peer::Directory;
+use crate::wire::Name;
+use crate::{Kind, OpenOptions, Result, ShareOptions, Shareable, Tensor, Value, wait_opened};
 
 const ROUTES: [&str; 3] = ["host", "vmm", "ipc"];
 
@@ -17,75 +17,67 @@ pub fn meeting_point(name: &str, side: u8) -> Result<Name> {
     Name::parse(format!("cudashare-doctor/{name}/{side}").as_bytes())
 }
 
-fn strings(strings: &[&str]) -> LocalValue {
-    let mut value = LocalValue::default();
-    value.tree.nodes.push(Node::List(strings.len() as u32));
-    value.tree.nodes.extend(strings.iter().map(|&text| Node::Str(text.into())));
-    value
+/// A token for one open.
+fn token(value: &impl Shareable) -> Result<String> {
+    ShareOptions::new().ttl(None).copy(false).share(value)
 }
 
 /// Publishes our list on whichever side is free, and returns the other side's.
-fn meet(name: &str, ours: &[&str], timeout: f64) -> Result<[String; 4]> {
-    let publish = |side| {
-        share::publish(&meeting_point(name, side)?, strings(ours), ShareOptions::DEFAULT, BYTES.0)
-    };
+fn meet(name: &str, ours: Value, timeout: Duration) -> Result<[String; 4]> {
+    let publish = |side| crate::publish(meeting_point(name, side)?.as_str(), &ours);
     let other_side = match publish(0) {
         Err(error) if error.kind == Kind::NameTaken => publish(1).map(|_| 0),
         other => other.map(|_| 1),
     };
-    let theirs = match share::open(
-        &TokenOrName::Name(meeting_point(name, other_side?)?),
-        Some(timeout),
-        &BYTES,
-    ) {
+    let open = |at: Name| OpenOptions::new().timeout(timeout).open(at.as_str());
+    let theirs = match open(meeting_point(name, other_side?)?) {
         Err(error) if error.kind == Kind::NotFound => bail!(
             NotFound,
-            "no other doctor named {name:?} came to {} in {timeout} s. Start it in time, with that \
+            "no other doctor named {name:?} came to {} in {} s. Start it in time, with that \
              directory in common: --ipc=host for both containers, or -v cudashare:/cudashare \
              -e CUDASHARE_DIR=/cudashare.",
-            Directory::get()?
+            Directory::get()?,
+            timeout.as_secs()
         ),
-        other => other?.tree.nodes,
+        Ok(Value::List(strings)) => strings,
+        other => other.map(|_| Vec::new())?,
     };
-    Ok(std::array::from_fn(|at| match theirs.get(at + 1) {
-        Some(Node::Str(text)) => text.to_string(),
-        _ => String::new(),
-    }))
+    Ok(std::array::from_fn(|at| theirs.get(at).and_then(Value::as_str).unwrap_or("").into()))
 }
 
-fn answer(token: &str, timeout: f64) -> Result<()> {
-    let buffer = TestMemory::open(token, timeout)?;
-    let read = buffer.expect(TestPattern::Question, "its owner");
-    read.and(buffer.write(TestPattern::Answer))
+fn answer(token: &str, timeout: Duration) -> Result<()> {
+    let memory = OpenOptions::new().timeout(timeout).open(token)?.into_tensor()?;
+    let read = TestPattern::Question.expect(&memory, "its owner");
+    read.and(memory.copy_from_slice(&TestPattern::Answer.bytes()))
 }
 
 pub fn run(
     name: &str,
-    gpu: Option<&'static Gpu>,
-    timeout: f64,
+    gpu: Option<Place>,
+    timeout: Duration,
     report: &mut Diagnosis,
 ) -> Result<()> {
     let ours = ROUTES.map(|route| {
-        let place = if route == "host" { Some(Place::Host) } else { gpu.map(Place::Gpu) };
-        place.map(|place| TestMemory::share(place, route == "ipc"))
+        let place = if route == "host" { Some(Place::Host) } else { gpu };
+        place.map(|place| question(place, route == "ipc").and_then(|x| Ok((token(&x)?, x))))
     });
-    let done = token(strings(&[]))?;
-    let tokens = ours.iter().map(|shared| match shared {
-        Some(Ok((_, token))) => token.as_str(),
-        _ => "",
-    });
+    let done = token(&Value::None)?;
+    let token =
+        |shared: &Option<Result<(String, _)>>| Some(shared.as_ref()?.as_ref().ok()?.0.clone());
+    let tokens =
+        [done.clone()].into_iter().chain(ours.iter().map(|x| token(x).unwrap_or_default()));
     let [their_done, theirs @ ..] =
-        meet(name, &[done.as_str()].into_iter().chain(tokens).collect::<Vec<_>>(), timeout)?;
+        meet(name, Value::List(tokens.map(Value::Str).collect()), timeout)?;
     let both = |at: usize| ours[at].is_some() && !theirs[at].is_empty();
     let answered = [0, 1, 2].map(|at| both(at).then(|| answer(&theirs[at], timeout)));
 
-    share::open(
-        &TokenOrName::Token(TokenOrName::token(their_done.as_bytes())?),
-        Some(timeout),
-        &BYTES,
-    )?;
-    if !share::wait_opened(Some(TokenOrName::token(done.as_bytes())?), Some(timeout))? {
-        bail!(Timeout, "the other doctor did not finish in {timeout} s. See what it printed.");
+    OpenOptions::new().timeout(timeout).open(their_done)?;
+    if !wait_opened(Some(&done), timeout)? {
+        bail!(
+            Timeout,
+            "the other doctor did not finish in {} s. See what it printed.",
+            timeout.as_secs()
+        );
     }
     for (at, (route, answered)) in ROUTES.into_iter().zip(answered).enumerate() {
         report.add(match (&ours[at], answered) {
@@ -102,7 +94,7 @@ pub fn run(
                 Check::warning(route, error)
             }
             (_, Some(Err(error))) => Check::failed(route, error),
-            (Some(Ok((buffer, token))), Some(Ok(()))) => match was_answered(buffer, token) {
+            (Some(Ok((token, buffer))), Some(Ok(()))) => match was_answered(buffer, token) {
                 Ok(()) => Check::ok(route, "a known pattern went both ways"),
                 Err(error) => Check::failed(route, error),
             },
@@ -111,9 +103,9 @@ pub fn run(
     Ok(())
 }
 
-fn was_answered(buffer: &TestMemory, token: &str) -> Result<()> {
-    if !share::wait_opened(Some(TokenOrName::token(token.as_bytes())?), Some(0.5))? {
+fn was_answered(buffer: &Tensor, token: &str) -> Result<()> {
+    if !wait_opened(Some(token), Duration::from_millis(500))? {
         bail!(NotShareable, "the other process could not open our memory. Its report says why.");
     }
-    buffer.expect(TestPattern::Answer, "the other process")
+    TestPattern::Answer.expect(buffer, "the other process")
 }

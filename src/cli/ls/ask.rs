@@ -7,13 +7,9 @@ use rustix::io::Errno;
 use serde::Serialize;
 
 use crate::Result;
-use crate::os::Deadline;
-use crate::os::socket::Socket;
-use crate::peer::directory::{Directory, PEER};
-use crate::peer::report;
-use crate::wire::PeerId;
-use crate::wire::message::{self, Reply, Request};
-use crate::wire::report::Report;
+use crate::os::{Deadline, Socket};
+use crate::peer::{Directory, PEER, report};
+use crate::wire::{PeerId, Reply, Report, Request, message};
 
 const TIME_TO_ANSWER: Duration = Duration::from_millis(500);
 /// Each takes a descriptor.

@@ -6,11 +6,9 @@ use serde::Serialize;
 
 use super::ask::{self, Answer, Presence};
 use crate::cuda::spell_uuid;
-use crate::peer::directory::{Directory, VALUE};
-use crate::peer::report::command_of;
+use crate::peer::{Directory, VALUE, command_of};
 use crate::share::Listing;
-use crate::wire::report::{ChannelReport, MemoryUse, ReaderReport, Report, Subject};
-use crate::wire::{Name, PeerId};
+use crate::wire::{ChannelReport, MemoryUse, Name, PeerId, ReaderReport, Report, Subject};
 use crate::{Result, channel};
 
 /// A process, as the other rows name it.
@@ -174,6 +172,10 @@ impl Answers {
 
     fn holds(&self, id: PeerId, report: &Report) -> Vec<HoldRow> {
         let mut holds = Vec::new();
+        let mut add = |holder: Option<PeerId>, owner, kind, name, memory| {
+            let (holder, size) = (holder.map(|id| self.who(id)), Size::from(memory));
+            holds.push(HoldRow { holder, owner: self.who(owner), kind, name, size });
+        };
         for (subject, entries) in &report.entries {
             let (kind, name) = match subject {
                 Subject::Tokens => ("tokens", None),
@@ -181,26 +183,13 @@ impl Answers {
                 Subject::OldValues(name) => ("old_values", Some(name)),
                 Subject::Frames(name) => ("frames", Some(name)),
             };
-            for (holder, memory) in &entries.holders {
-                let (holder, owner) = (holder.map(|id| self.who(id)), self.who(id));
-                holds.push(HoldRow {
-                    holder,
-                    owner,
-                    kind,
-                    name: name.cloned(),
-                    size: memory.into(),
-                });
-            }
+            entries
+                .holders
+                .iter()
+                .for_each(|(by, memory)| add(*by, id, kind, name.cloned(), memory));
         }
         for (&owner, memory) in report.mapped.iter().filter(|(id, _)| !self.0.contains_key(id)) {
-            let (holder, owner) = (Some(self.who(id)), self.who(owner));
-            holds.push(HoldRow {
-                holder,
-                owner,
-                kind: "orphaned",
-                name: None,
-                size: memory.into(),
-            });
+            add(Some(id), owner, "orphaned", None, memory);
         }
         holds
     }

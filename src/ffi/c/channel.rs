@@ -10,7 +10,7 @@ use super::arguments::{
 use super::streams::stream;
 use super::tensor::{RawLayout, layout};
 use crate::status::guard;
-use crate::wire::message::Mode;
+use crate::wire::Mode;
 use crate::{
     Frame, Loan, Reader, ReaderOptions, Result, SendOptions, Tensor, Value, Writer, WriterOptions,
 };

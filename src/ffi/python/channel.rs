@@ -15,12 +15,12 @@ use super::torch::Torch;
 use super::unpack::unpack;
 use crate::Result;
 use crate::frontend::{self, ReaderOptions, TIME_TO_APPEAR, Target, ValueBuilder};
-use crate::os::Mutex;
-use crate::os::trace::step;
-use crate::wire::{Meta, Name, Pattern};
+use crate::os::{Mutex, step};
+use crate::wire::{Label, Name, Pattern};
 
-fn meta_tree(meta: Option<&Object>) -> PyResult<Meta> {
-    meta.map(|meta| pack(meta, None)).transpose().map(|meta| meta.and_then(ValueBuilder::into_meta))
+fn label(meta: Option<&Object>, timestamp_ns: Option<i64>) -> PyResult<Label> {
+    let meta = meta.map(|meta| pack(meta, None)).transpose()?;
+    Ok(Label::new(timestamp_ns, meta.map(ValueBuilder::into_meta))?)
 }
 
 /// Sends frames to any number of readers, through a ring of `depth` frames.
@@ -50,12 +50,12 @@ impl Writer {
 
     #[getter]
     fn name(&self) -> Result<&str> {
-        Ok(self.0.core()?.name().as_str())
+        Ok(self.0.core()?.0.name.as_str())
     }
 
     #[getter]
     fn depth(&self) -> Result<usize> {
-        Ok(self.0.core()?.depth())
+        Ok(self.0.core()?.0.page.depth())
     }
 
     /// Copies `x`, a tensor or a tree, into a slot on `stream`, and returns the frame's `seq`.
@@ -71,8 +71,8 @@ impl Writer {
         stream: Option<&Object>,
     ) -> PyResult<u64> {
         let builder = self.0.builder(stream.map(given).transpose()?, Torch::runtime())?;
-        let (meta, frame) = (meta_tree(meta)?, pack_into(builder, x)?);
-        Ok(x.py().detach(|| self.0.send(frame, meta, timestamp_ns, timeout))?)
+        let (frame, label) = (pack_into(builder, x)?, label(meta, timestamp_ns)?);
+        Ok(x.py().detach(|| self.0.send(frame, label, timeout))?)
     }
 
     /// A slot to fill in a `with` block. It is sent when the block ends without an error.
@@ -122,7 +122,7 @@ impl Writer {
     }
 
     fn __repr__(&self) -> Result<String> {
-        Ok(format!("cudashare.Writer({}, depth={})", self.0.core()?.name(), self.depth()?))
+        Ok(format!("cudashare.Writer({}, depth={})", self.0.core()?.0.name, self.depth()?))
     }
 }
 
@@ -161,8 +161,8 @@ impl Loan {
         step("Python");
         let (py, loan) = (kind.py(), self.state.lock().loan.take());
         let Some(loan) = loan.filter(|_| kind.is_none()) else { return Ok(()) };
-        let meta = meta_tree(self.meta.as_ref().map(|meta| meta.bind(py)))?;
-        let seq = py.detach(|| loan.send(meta, self.timestamp_ns))?;
+        let label = label(self.meta.as_ref().map(|meta| meta.bind(py)), self.timestamp_ns)?;
+        let seq = py.detach(|| loan.send(label))?;
         self.state.lock().seq = Some(seq);
         Ok(())
     }

@@ -6,7 +6,7 @@ use pyo3::types::PyBytes;
 use super::framework::target;
 use super::objects::{Object, layout};
 use super::unpack::unpack;
-use crate::torch::ipc::{StorageHandle, TorchExport};
+use crate::torch::{StorageHandle, TorchExport};
 use crate::wire::Layout;
 
 type Bytes = Option<Vec<u8>>;

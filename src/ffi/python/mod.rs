@@ -76,6 +76,6 @@ mod _core {
 
     #[pymodule_init]
     fn init() {
-        crate::os::deadline::on_signals(super::errors::interrupted);
+        crate::os::on_signals(super::errors::interrupted);
     }
 }

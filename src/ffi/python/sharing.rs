@@ -9,7 +9,7 @@ use super::pack::{leaves, pack};
 use super::streams::given;
 use super::unpack::unpack;
 use crate::frontend::{self, ShareOptions};
-use crate::os::trace::step;
+use crate::os::step;
 use crate::tensor;
 use crate::wire::{Name, TokenOrName};
 

@@ -11,7 +11,7 @@ use super::framework::Framework;
 use super::objects::{Object, adapters};
 use super::torch::Torch;
 use crate::frontend;
-use crate::os::trace::step;
+use crate::os::step;
 use crate::tensor::{Opened, ViewHandle};
 use crate::wire::{Dtype, Few, Layout, Node, Tree};
 

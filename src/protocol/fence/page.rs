@@ -6,10 +6,8 @@ use std::sync::{Arc, MutexGuard, Weak};
 
 use super::{Progress, word};
 use crate::Result;
-use crate::cuda::memory::Registration;
-use crate::cuda::{DeviceWord, Gpu};
-use crate::os::pages::{self, Mmap};
-use crate::os::{Fd, Mutex, PerProcess};
+use crate::cuda::{DeviceWord, Gpu, Registration};
+use crate::os::{Fd, Mmap, Mutex, PerProcess, pages};
 use crate::wire::{FENCE_WORDS, Fence, PeerId};
 
 const BYTES: usize = FENCE_WORDS * 8;

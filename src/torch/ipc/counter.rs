@@ -15,8 +15,7 @@ use std::time::Duration;
 use crate::Result;
 use crate::cuda::Stream;
 use crate::lease::Lease;
-use crate::os::deadline::now;
-use crate::os::{Mutex, PerProcess, exit};
+use crate::os::{Mutex, PerProcess, exit, now};
 
 const HEADER: u64 = 64;
 const SLOTS: u64 = 10_000;

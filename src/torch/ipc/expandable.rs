@@ -7,9 +7,8 @@ use std::sync::{Arc, Weak};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
-use super::handle::Chunks;
-use crate::cuda::Gpu;
-use crate::cuda::vmm::{Chunk, VmmMapping};
+use super::Chunks;
+use crate::cuda::{Chunk, Gpu, VmmMapping};
 use crate::os::{Fd, Mutex, PerProcess};
 use crate::{Doing, Error, Result};
 

@@ -2,7 +2,7 @@
 //!
 //! Before torch 2.5 it is the driver's 64 bytes. Since then it is a generation, a kind and a body.
 
-use crate::cuda::memory::IpcHandle;
+use crate::cuda::IpcHandle;
 use crate::{Error, Result};
 
 const LATEST: u8 = 3;

@@ -5,6 +5,6 @@ mod handle;
 mod expandable;
 mod open;
 
-pub use counter::settle;
-pub use handle::StorageHandle;
+pub use counter::{Counter, CounterSlot, settle};
+pub use handle::{Chunks, StorageHandle};
 pub use open::{TorchExport, open};

@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::CUresult;
 
-use super::counter::{Counter, CounterSlot};
-use super::{StorageHandle, expandable};
-use crate::cuda::{Failure, Gpu, IpcEvent, Place};
+use super::{Counter, CounterSlot, StorageHandle, expandable};
+use crate::cuda::{Event, Failure, Gpu, Place};
 use crate::lease::{Kept, Lease, reaper};
 use crate::tensor::{Opened, Receiver, foreign_view, map_ipc_handle};
 use crate::wire::{Layout, Tree};
@@ -58,9 +57,10 @@ pub fn open(export: &TorchExport, layout: Layout, receiver: &dyn Receiver) -> Re
     }
     let stream = receiver.stream(gpu)?;
     let scope = stream.enter()?;
-    let event = event.map(|event| IpcEvent::open(&scope, &event)).transpose().map_err(explain)?;
-    if let Some(event) = event.filter(|event| !event.has_passed(&scope)) {
-        event.order(&scope, stream)?;
+    let event = event.map(|event| Event::open(&scope, &event)).transpose().map_err(explain)?;
+    if let Some(event) = event.filter(|event| !matches!(event.has_passed(), Ok(true))) {
+        stream.wait_event(&scope, &event)?;
+        // It must last until the stream has passed it.
         kept.others.push(Box::new(event));
     }
     let lease = Arc::new_cyclic(|lease| {
