@@ -25,21 +25,26 @@ pub enum Kind {
 impl Kind {
     /// The Python class, which also starts the message of an operator's error.
     pub fn class(self) -> &'static str {
+        self.names().0
+    }
+
+    /// That class, and the `cudashare_status` of `cudashare.h`.
+    pub(crate) fn names(self) -> (&'static str, i32) {
         match self {
-            Self::BadToken => "BadTokenError",
-            Self::NotFound => "NotFoundError",
-            Self::NotShareable => "NotShareableError",
-            Self::Unsupported => "UnsupportedError",
-            Self::NameTaken => "NameTakenError",
-            Self::Timeout => "TimeoutError",
-            Self::Closed => "ClosedError",
-            Self::PeerDied => "PeerDiedError",
-            Self::TooManyHeld => "TooManyHeldError",
-            Self::Protocol => "ProtocolError",
-            Self::Cuda => "CudaError",
-            Self::InvalidArgument => "InvalidArgumentError",
-            Self::Resource => "ResourceError",
-            Self::Interrupted => "KeyboardInterrupt",
+            Self::Unsupported => ("UnsupportedError", 1),
+            Self::BadToken => ("BadTokenError", 2),
+            Self::NotFound => ("NotFoundError", 3),
+            Self::NotShareable => ("NotShareableError", 4),
+            Self::NameTaken => ("NameTakenError", 5),
+            Self::Timeout => ("TimeoutError", 6),
+            Self::Closed => ("ClosedError", 7),
+            Self::PeerDied => ("PeerDiedError", 8),
+            Self::TooManyHeld => ("TooManyHeldError", 9),
+            Self::Protocol => ("ProtocolError", 10),
+            Self::Cuda => ("CudaError", 11),
+            Self::InvalidArgument => ("InvalidArgumentError", 12),
+            Self::Resource => ("ResourceError", 13),
+            Self::Interrupted => ("KeyboardInterrupt", 14),
         }
     }
 }

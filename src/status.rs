@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::{Kind, Result};
+use crate::Result;
 
 const BUG: c_int = 15;
 
@@ -13,31 +13,11 @@ thread_local! {
     static MESSAGE: RefCell<CString> = RefCell::default();
 }
 
-/// The `cudashare_status` of `cudashare.h`.
-fn status(kind: Kind) -> c_int {
-    match kind {
-        Kind::Unsupported => 1,
-        Kind::BadToken => 2,
-        Kind::NotFound => 3,
-        Kind::NotShareable => 4,
-        Kind::NameTaken => 5,
-        Kind::Timeout => 6,
-        Kind::Closed => 7,
-        Kind::PeerDied => 8,
-        Kind::TooManyHeld => 9,
-        Kind::Protocol => 10,
-        Kind::Cuda => 11,
-        Kind::InvalidArgument => 12,
-        Kind::Resource => 13,
-        Kind::Interrupted => 14,
-    }
-}
-
 /// Runs a call from C, and returns 0 on success.
 pub fn guard(work: impl FnOnce() -> Result<()>) -> c_int {
     let (status, message) = match catch_unwind(AssertUnwindSafe(work)) {
         Ok(Ok(())) => return 0,
-        Ok(Err(error)) => (status(error.kind), format!("{}: {error}", error.kind.class())),
+        Ok(Err(error)) => (error.kind.names().1, format!("{}: {error}", error.kind.class())),
         Err(_) => (BUG, "Error: cudashare has a bug; standard error has the details".into()),
     };
     let message = CString::new(message.replace('\0', "\\0")).unwrap_or_default();

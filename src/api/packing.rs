@@ -27,12 +27,8 @@ impl Shareable for Value {
             Self::List(items) => return container(builder, Node::List, items.len(), items),
             Self::Tuple(items) => return container(builder, Node::Tuple, items.len(), items),
             Self::Dict(all) => {
-                return container(
-                    builder,
-                    Node::Dict,
-                    all.len(),
-                    all.iter().flat_map(|(k, v)| [k, v]),
-                );
+                let items = all.iter().flat_map(|(key, value)| [key, value]);
+                return container(builder, Node::Dict, all.len(), items);
             }
             Self::None => Node::None,
             Self::Bool(flag) => Node::Bool(*flag),

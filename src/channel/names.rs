@@ -8,7 +8,7 @@ use rustix::io::Errno;
 
 use crate::Result;
 use crate::memory::random_id;
-use crate::os::{Deadline, Mutex, PerProcess, Socket, now};
+use crate::os::{Deadline, Global, Socket, now};
 use crate::peer::{Directory, FOLLOWER};
 use crate::wire::{Name, PeerId};
 
@@ -17,12 +17,12 @@ const KIND: &str = "channel";
 const TIME_TO_JOIN: Duration = Duration::from_millis(250);
 const TIME_TO_JOIN_AGAIN: Duration = Duration::from_millis(10);
 
-/// One writer, for good: its process, and the number of its door there.
+/// One writer, for good: its process, and its number there.
 pub type WriterId = (PeerId, u64);
 
-pub fn claim(name: &Name, door: u64) -> Result<()> {
+pub fn claim(name: &Name, number: u64) -> Result<()> {
     let directory = Directory::get()?;
-    if !directory.claim_link(&name.file(KIND), &format!("{door} {}", name.as_str()))? {
+    if !directory.claim_link(&name.file(KIND), &format!("{number} {}", name.as_str()))? {
         bail!(
             NameTaken,
             "the channel {name} has a live writer in {directory}. Close that one, end its \
@@ -38,9 +38,9 @@ pub fn give_up(name: &Name) {
 
 fn read(link: &str) -> Result<Option<(Name, WriterId)>> {
     Ok(Directory::get()?.read_owned_link(link)?.and_then(|(owner, text)| {
-        let (door, name) = text.split_once(' ')?;
+        let (number, name) = text.split_once(' ')?;
         let name = Name::parse(name.as_bytes()).ok().filter(|name| name.file(KIND) == link)?;
-        Some((name, (owner, door.parse().ok()?)))
+        Some((name, (owner, number.parse().ok()?)))
     }))
 }
 
@@ -56,9 +56,8 @@ pub fn all() -> Result<Vec<(Name, WriterId)>> {
 
 /// Has every follower look at the directory, and waits a little until they have.
 pub fn knock() -> Result<()> {
-    static SILENT: PerProcess<Mutex<BTreeSet<String>>> = PerProcess::new();
-    let (directory, silent) = (Directory::get()?, SILENT.get_or(Mutex::default));
-    let mut knocks = Vec::new();
+    static SILENT: Global<BTreeSet<String>> = Global::new();
+    let (directory, mut knocks) = (Directory::get()?, Vec::new());
     for id in directory.list(FOLLOWER)? {
         match directory.connect(FOLLOWER, &id) {
             Ok(socket) => knocks.push((id, socket)),
@@ -66,13 +65,13 @@ pub fn knock() -> Result<()> {
             Err(_) => {}
         }
     }
-    let (start, before) = (now(), silent.lock().clone());
+    let (start, before) = (now(), SILENT.lock().clone());
     knocks.retain(|(id, socket)| {
         let time = if before.contains(id) { TIME_TO_JOIN_AGAIN } else { TIME_TO_JOIN };
         socket.wait(Deadline { at: start + time.as_nanos() as u64 }.left());
         !socket.is_closed()
     });
-    *silent.lock() = knocks.into_iter().map(|(id, _)| id).collect();
+    *SILENT.lock() = knocks.into_iter().map(|(id, _)| id).collect();
     Ok(())
 }
 

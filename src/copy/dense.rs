@@ -4,7 +4,7 @@
 use super::finish::finish_copies;
 use super::strides::{Squeezed, Strides, Walk, visit};
 use crate::Result;
-use crate::cuda::{MAX_PITCH, Place, Stream};
+use crate::cuda::{Address, MAX_PITCH, Place, Stream};
 use crate::lease::SharedKeepAlive;
 use crate::memory::Scratch;
 use crate::tensor::{Storage, wait};
@@ -67,14 +67,8 @@ impl DenseBuffer {
         }
         let offset = if size == 0 { 0 } else { layout.offset as usize * layout.dtype.size() };
         let (address, writable) = (storage.range.start + offset, storage.is_writable());
-        Ok(Self {
-            layout,
-            address,
-            size,
-            writable,
-            keep_alive: SharedKeepAlive::new(storage),
-            detour: None,
-        })
+        let keep_alive = SharedKeepAlive::new(storage);
+        Ok(Self { layout, address, size, writable, keep_alive, detour: None })
     }
 
     /// Bytes that are ready for the borrower. `stream` is given if the tensor is on a GPU.
@@ -133,16 +127,14 @@ impl DenseBuffer {
     }
 
     fn fetch(&self) -> Result<()> {
-        // SAFETY: the anchor keeps every form, and each has the size that its walk needs.
+        // SAFETY: `keep_alive` keeps every form, and each has the size that its walk needs.
         unsafe {
             match self.detour {
                 None => return Ok(()),
                 Some(Detour::Cpu(ref walk, first)) => walk.copy(self.address, first),
                 Some(Detour::Gpu { stream, ref plan, packed, start }) => {
                     let (to, from) = ((Place::Host, packed), (Place::Gpu(stream.gpu), start));
-                    finish_copies(&self.keep_alive, &[stream], || {
-                        enqueue(stream, &plan.squeeze, to, from)
-                    })?;
+                    self.transfer(stream, &plan.squeeze, to, from)?;
                     if packed != self.address {
                         plan.arrange.copy(self.address, packed + plan.first);
                     }
@@ -165,14 +157,39 @@ impl DenseBuffer {
                         plan.arrange.reversed().copy(packed + plan.first, self.address);
                     }
                     let (to, from) = ((Place::Gpu(stream.gpu), start), (Place::Host, packed));
-                    let walk = plan.squeeze.reversed();
-                    finish_copies(&self.keep_alive, &[stream], || {
-                        enqueue(stream, &walk, to, from)
-                    })?;
+                    self.transfer(stream, &plan.squeeze.reversed(), to, from)?;
                 }
             }
         }
         Ok(())
+    }
+
+    /// Copies from the walk's far side to its near one, with its longest axis as rows, and waits.
+    ///
+    /// # Safety
+    /// `keep_alive` keeps both sides, and the one on the CPU is pinned.
+    unsafe fn transfer(
+        &self,
+        stream: Stream,
+        walk: &Walk,
+        to: Address,
+        from: Address,
+    ) -> Result<()> {
+        let (scope, width, mut axes) = (stream.enter()?, walk.width, walk.axes.clone());
+        let is_pitch = |step: isize| (width..=MAX_PITCH).contains(&(step as usize));
+        let usable = (0..axes.len()).filter(|&n| is_pitch(axes[n].near) && is_pitch(axes[n].far));
+        let rows = usable.max_by_key(|&n| axes[n].count).map(|n| axes.remove(n));
+        // SAFETY: the caller's promise.
+        let copy = |near, far| unsafe {
+            match rows {
+                None => stream.transfer(&scope, (to.0, near), (from.0, far), width),
+                Some(rows) => {
+                    let (to, from) = ((near, rows.near as usize), (far, rows.far as usize));
+                    stream.copy_rows(&scope, to, from, (width, rows.count))
+                }
+            }
+        };
+        finish_copies(&self.keep_alive, &[stream], || visit(&axes, to.1, from.1, &copy))
     }
 
     /// Turns a lazy view's memory into its values, or back.
@@ -200,30 +217,4 @@ fn sign_bits(layout: &Layout) -> Result<Vec<usize>> {
         }
     };
     Ok(parts.into_iter().filter_map(|(flipped, byte)| flipped.then_some(byte)).collect())
-}
-
-/// Enqueues the copy from the walk's far side to its near one, with its longest axis as rows.
-///
-/// # Safety
-/// Both sides stay allocated until the copies have run, and the one on the CPU is pinned.
-unsafe fn enqueue(
-    stream: Stream,
-    walk: &Walk,
-    to: (Place, usize),
-    from: (Place, usize),
-) -> Result<()> {
-    let (scope, width, mut axes) = (stream.enter()?, walk.width, walk.axes.clone());
-    let is_pitch = |step: isize| (width..=MAX_PITCH).contains(&(step as usize));
-    let usable = (0..axes.len()).filter(|&n| is_pitch(axes[n].near) && is_pitch(axes[n].far));
-    let rows = usable.max_by_key(|&n| axes[n].count).map(|n| axes.remove(n));
-    // SAFETY: the caller's promise.
-    visit(&axes, to.1, from.1, &|near, far| unsafe {
-        match rows {
-            None => stream.transfer(&scope, (to.0, near), (from.0, far), width),
-            Some(rows) => {
-                let (to, from) = ((near, rows.near as usize), (far, rows.far as usize));
-                stream.copy_rows(&scope, to, from, (width, rows.count))
-            }
-        }
-    })
 }

@@ -122,7 +122,7 @@ impl PackedValue {
         Ok(Self::new(tree, views.iter().map(start).collect(), SharedKeepAlive::new(views)))
     }
 
-    /// The parcel that a description announces, and the room for its payload, which the caller
+    /// The value that a description announces, and the room for its payload, which the caller
     /// fills. `gpu` is where the pieces from a GPU will go, if that can be known.
     pub fn announced(
         description: &[u8],
@@ -229,7 +229,7 @@ impl PackedValue {
         let copy = |(piece, &(place, start)): (&Piece, &Address)| {
             let to = (place, start + piece.lead);
             let (from, size) = ((piece.place, piece.range.start), piece.range.len());
-            // SAFETY: the anchors keep both ends until the copy has run.
+            // SAFETY: `both` keeps the two ends until the copy has run.
             unsafe {
                 let Some(stream) = to.0.gpu().or(from.0.gpu()).map(on) else {
                     std::ptr::copy_nonoverlapping(from.1 as *const u8, to.1 as *mut u8, size);

@@ -41,8 +41,7 @@ pub fn relocate(
         lease.copies.push(Arc::new(stream.mark(&stream.gpu.enter()?)?));
         for (index, range) in plan.storages {
             let backing = (Arc::clone(&block.segment), Claim::Block(Arc::clone(&block)));
-            let range = block.address() + range.start..block.address() + range.end;
-            located[index] = (to, range, Some(backing));
+            located[index] = (to, block.addresses(range), Some(backing));
         }
     }
     Ok(())

@@ -114,11 +114,8 @@ impl Strides {
         let mut near = element as isize;
         for (&count, &stride) in layout.shape.iter().zip(&layout.strides).rev() {
             if count > 1 {
-                axes.push(Axis {
-                    count: count as usize,
-                    near,
-                    far: stride as isize * element as isize,
-                });
+                let far = stride as isize * element as isize;
+                axes.push(Axis { count: count as usize, near, far });
                 near *= count as isize;
             }
         }

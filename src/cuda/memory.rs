@@ -63,12 +63,8 @@ impl Allocation {
             _ => Allocator::Mapped,
         };
         let on_gpu = kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as u64 || managed != 0;
-        Ok(on_gpu.then_some(Self {
-            buffer_id,
-            ordinal: ordinal as i32,
-            allocator,
-            context: context as usize,
-        }))
+        let (ordinal, context) = (ordinal as i32, context as usize);
+        Ok(on_gpu.then_some(Self { buffer_id, ordinal, allocator, context }))
     }
 
     /// Waits for the context that made it, if that is not the scope's: no stream orders the two.

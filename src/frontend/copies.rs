@@ -26,10 +26,8 @@ pub fn copy_of(layout: Layout, storage: Storage, to: Place) -> Result<Opened> {
 pub struct LentBuffer(pub DenseBuffer, CallStreams);
 
 impl LentBuffer {
-    pub fn lend(
-        ValueBuilder { mut value, streams, .. }: ValueBuilder,
-        access: Access,
-    ) -> Result<Self> {
+    pub fn lend(tensor: ValueBuilder, access: Access) -> Result<Self> {
+        let ValueBuilder { mut value, streams, .. } = tensor;
         let (layout, storage) = (value.tree.tensors.remove(0), value.storages.remove(0));
         let dense = streams.run(|pick| {
             let stream = storage.place.gpu().map(pick).transpose()?;
@@ -80,11 +78,8 @@ impl<F: Format> IncomingCopy<F> {
 
     /// That of where it wants the value. `None` if it has no GPU for it.
     pub fn neighbourhood(&self, on_gpu: bool) -> Neighbourhood {
-        neighbourhood(if on_gpu {
-            self.gpu_place().ok()?.gpu()
-        } else {
-            self.device.and_then(Place::gpu)
-        })
+        let place = if on_gpu { Some(self.gpu_place().ok()?) } else { self.device };
+        neighbourhood(place.and_then(Place::gpu))
     }
 
     /// Opens the token, or says that it cannot. After `false` the token is not spent.

@@ -47,7 +47,7 @@ impl TensorMemory {
 
     /// Our view of it, unless it is foreign.
     pub fn view(&self) -> Result<Option<&Arc<View>>> {
-        if let Self::View(view) = self { view.get().map(Some) } else { Ok(None) }
+        if let Self::View(view) = self { view.get("tensor").map(Some) } else { Ok(None) }
     }
 
     pub fn storage(&self) -> Result<Storage> {
@@ -56,7 +56,7 @@ impl TensorMemory {
             Self::Foreign(foreign) => unsafe {
                 Storage::new(foreign.place, foreign.range.clone(), Box::new(Arc::clone(foreign)))
             },
-            Self::View(view) => Storage::of(Arc::clone(view.get()?)),
+            Self::View(view) => Storage::of(Arc::clone(view.get("tensor")?)),
         })
     }
 

@@ -40,11 +40,8 @@ impl<F: Format> Target<F> {
         torch: Option<&'static dyn TorchRuntime>,
         chosen: Option<StreamChoice>,
     ) -> Self {
-        Self {
-            format,
-            torch,
-            stream: chosen.or(torch.map(StreamChoice::Torch)).unwrap_or_default(),
-        }
+        let stream = chosen.or(torch.map(StreamChoice::Torch)).unwrap_or_default();
+        Self { format, torch, stream }
     }
 
     pub fn current_gpu(&self) -> Result<&'static Gpu> {

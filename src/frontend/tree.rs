@@ -72,9 +72,7 @@ impl ValueBuilder {
     }
 
     pub fn share(self, options: ShareOptions) -> Result<String> {
-        self.streams
-            .run(|pick| share::share(None, self.value, options, pick))
-            .map(|token| token.text())
+        Ok(self.streams.run(|pick| share::share(None, self.value, options, pick))?.text())
     }
 
     pub fn publish(self, name: &Name, options: ShareOptions) -> Result<u64> {

@@ -31,10 +31,8 @@ impl Writer {
     pub fn open(name: Name, depth: i64, device: Option<Place>) -> Result<Self> {
         static HOOKED: PerProcess<()> = PerProcess::new();
         HOOKED.get_or(|| exit::flush_at_exit(close_all));
-        Ok(Self {
-            core: Local::new(channel::Writer::open(name, depth, device)?),
-            closes_on_drop: true,
-        })
+        let core = Local::new(channel::Writer::open(name, depth, device)?);
+        Ok(Self { core, closes_on_drop: true })
     }
 
     /// This process's open writer of that name, whoever opened it. A drop leaves it open.

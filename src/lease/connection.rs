@@ -1,12 +1,12 @@
 //! A reader's connection to an owner. It lasts until one of the two dies.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, MutexGuard};
 
 use super::tidy_soon;
 use crate::memory::{Part, own_id};
-use crate::os::{Deadline, Fd, Mutex, PerProcess, Socket};
+use crate::os::{Deadline, Fd, Global, Socket};
 use crate::peer::{RequestSocket, Service, Watched, bad_answer, owner_gone};
 use crate::protocol::{FencePage, Holds, Table};
 use crate::wire::{KnownRequests, MEETING_VERSION, PeerId, Reply, Request, SegmentId};
@@ -14,11 +14,7 @@ use crate::{Kind, Result};
 
 const MAX_PARTS: u32 = 1 << 16;
 
-fn connections() -> MutexGuard<'static, BTreeMap<PeerId, Arc<OwnerConnection>>> {
-    static CONNECTIONS: PerProcess<Mutex<BTreeMap<PeerId, Arc<OwnerConnection>>>> =
-        PerProcess::new();
-    CONNECTIONS.get_or(Mutex::default).lock()
-}
+static CONNECTIONS: Global<BTreeMap<PeerId, Arc<OwnerConnection>>> = Global::new();
 
 pub struct OwnerConnection {
     pub id: PeerId,
@@ -34,7 +30,7 @@ pub struct OwnerConnection {
 impl OwnerConnection {
     /// The link to a live owner. `NotFound` means that there is no such process.
     pub fn to(owner: PeerId, deadline: Deadline) -> Result<Arc<Self>> {
-        let known = connections().get(&owner).cloned();
+        let known = CONNECTIONS.lock().get(&owner).cloned();
         let connection = known.map_or_else(|| Self::meet(owner, deadline), Ok)?;
         if connection.is_dead() { Err(owner_gone()) } else { Ok(connection) }
     }
@@ -68,7 +64,7 @@ impl OwnerConnection {
             Arc::new(Self { id: owner, fences, knows, line, table, holds, dead: false.into() });
         service.watch(&connection, false)?;
         // If another thread came first, ours holds nothing yet and may be closed.
-        Ok(Arc::clone(connections().entry(owner).or_insert_with(|| Arc::clone(&connection))))
+        Ok(Arc::clone(CONNECTIONS.lock().entry(owner).or_insert_with(|| Arc::clone(&connection))))
     }
 
     pub fn is_dead(&self) -> bool {
@@ -86,10 +82,8 @@ impl OwnerConnection {
     /// Closes the dead links that nothing uses, which may stall the process. Returns whether a
     /// dead one is still in use.
     pub fn trim() -> bool {
-        let mut connections = connections();
-        let unused = |_: &PeerId, connection: &mut Arc<Self>| {
-            connection.is_dead() && Arc::strong_count(connection) == 1
-        };
+        let mut connections = CONNECTIONS.lock();
+        let unused = |_: &PeerId, one: &mut Arc<Self>| one.is_dead() && Arc::strong_count(one) == 1;
         let closed: Vec<_> = connections.extract_if(.., unused).collect();
         let any_left = connections.values().any(|connection| connection.is_dead());
         drop(connections);
@@ -120,9 +114,7 @@ impl OwnerConnection {
     /// Gets a dead process's fence page from this one, which shares its memory onward.
     pub fn fetch_fences(&self, owner: PeerId, deadline: Deadline) -> Result<FencePage> {
         match self.ask(&Request::Fences { owner }, deadline)? {
-            (Reply::Fences, mut files) if files.len() == 1 => {
-                FencePage::open(owner, files.remove(0))
-            }
+            (Reply::Fences, mut page) if page.len() == 1 => FencePage::open(owner, page.remove(0)),
             _ => Err(bad_answer()),
         }
     }
@@ -137,7 +129,7 @@ impl Watched for OwnerConnection {
     fn attend(self: Arc<Self>) -> bool {
         self.fences.fail_all();
         // The lock orders the flag before the reaper's next look.
-        let connections = connections();
+        let connections = CONNECTIONS.lock();
         self.dead.store(true, Ordering::Relaxed);
         drop(connections);
         tidy_soon();

@@ -1,7 +1,6 @@
 //! What a lease keeps, and hands to the reaper at its end.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use smallvec::SmallVec;
 
@@ -24,33 +23,18 @@ pub struct Kept {
     pub others: Vec<Box<dyn Send + Sync>>,
 }
 
-/// Counts a lease on an opened value. Relaxed throughout: it guards no data.
-pub struct Counted(());
-
-fn counter() -> &'static AtomicUsize {
-    static COUNT: PerProcess<AtomicUsize> = PerProcess::new();
-    COUNT.get_or(|| {
+/// Each lease on an opened value has a clone.
+pub fn lease_counter() -> &'static Arc<()> {
+    static COUNTER: PerProcess<Arc<()>> = PerProcess::new();
+    COUNTER.get_or(|| {
         report::PARTS.add(|report| report.leases = lease_count() as u64);
-        AtomicUsize::new(0)
+        Arc::default()
     })
 }
 
 /// The leases on opened values that have not ended.
 pub fn lease_count() -> usize {
-    counter().load(Ordering::Relaxed)
-}
-
-impl Counted {
-    pub fn begin() -> Self {
-        counter().fetch_add(1, Ordering::Relaxed);
-        Self(())
-    }
-}
-
-impl Drop for Counted {
-    fn drop(&mut self) {
-        counter().fetch_sub(1, Ordering::Relaxed);
-    }
+    Arc::strong_count(lease_counter()) - 1
 }
 
 pub type StreamList = SmallVec<[Stream; 2]>;
@@ -59,4 +43,4 @@ pub type StreamList = SmallVec<[Stream; 2]>;
 pub type Owners = Vec<(usize, Deferred)>;
 
 /// What is left of a lease while its streams finish: with its part in the count and in a tally.
-pub type Remains = (Kept, Owners, Option<Counted>, Option<Arc<()>>);
+pub type Remains = (Kept, Owners, Option<Arc<()>>, Option<Arc<()>>);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::dropper::Deferred;
-use super::{Counted, KeepAlive, Kept, Owners, StreamList, reaper};
+use super::{KeepAlive, Kept, Owners, StreamList, lease_counter, reaper};
 use crate::Result;
 use crate::cuda::{Event, Stream};
 use crate::os::Mutex;
@@ -32,12 +32,12 @@ pub struct Lease {
     pub copies: Vec<Arc<Event>>,
     pub tally: Option<Tally>,
     streams: Mutex<(StreamList, Owners)>,
-    counted: Option<Counted>,
+    counted: Option<Arc<()>>,
 }
 
 impl Lease {
     pub fn new(kept: Kept) -> Self {
-        let counted = (!kept.holds.is_empty()).then(Counted::begin);
+        let counted = (!kept.holds.is_empty()).then(|| Arc::clone(lease_counter()));
         Self { kept, copies: Vec::new(), tally: None, streams: Mutex::default(), counted }
     }
 

@@ -13,7 +13,7 @@ mod lease;
 pub use connection::OwnerConnection;
 pub use hold::Hold;
 pub use keep_alive::{KeepAlive, SharedKeepAlive};
-pub use kept::{Counted, Kept, Owners, Remains, StreamList, lease_count};
+pub use kept::{Kept, Owners, Remains, StreamList, lease_count, lease_counter};
 pub use lease::{Lease, Tally};
 pub use peer_fence::{PeerFence, StreamWait};
 pub use reaper::TidyGuard;

@@ -35,30 +35,21 @@ pub struct PeerFence {
 
 impl PeerFence {
     pub fn new(connection: &Arc<OwnerConnection>, fence: Fence) -> Self {
-        Self {
-            owner: connection.id,
-            fence,
-            page: Arc::clone(&connection.fences),
-            connection: Some(Arc::clone(connection)),
-        }
+        let page = Arc::clone(&connection.fences);
+        Self { owner: connection.id, fence, page, connection: Some(Arc::clone(connection)) }
     }
 
     /// A fence of an earlier owner, which reached us through `middle`.
     pub fn inherit(
         middle: &OwnerConnection,
-        owner: PeerId,
-        fence: Fence,
+        (owner, fence): (PeerId, Fence),
         deadline: Deadline,
     ) -> Result<Self> {
         if let Some(connection) = OwnerConnection::if_alive(owner, deadline)? {
             return Ok(Self::new(&connection, fence));
         }
-        Ok(Self {
-            owner,
-            fence,
-            page: Arc::new(middle.fetch_fences(owner, deadline)?),
-            connection: None,
-        })
+        let page = Arc::new(middle.fetch_fences(owner, deadline)?);
+        Ok(Self { owner, fence, page, connection: None })
     }
 
     /// What puts the stream's later work behind the fence, unless the work has finished.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::schedule::{QUIET, REAPER, TIDY_INTERVAL, reap_within};
 use super::{OwnerConnection, Remains, StreamList, tidy_soon};
 use crate::cuda::{Event, Stream};
-use crate::os::{Hooks, Mutex, PerProcess, Ticker, exit, now, singleton};
+use crate::os::{Global, Hooks, Ticker, exit, now, singleton};
 use crate::wire::Few;
 use crate::{Result, memory};
 
@@ -28,10 +28,7 @@ struct Ending {
 /// Run at each tidying. One that returns true has unfinished work, and keeps the pace up.
 pub static CHORES: Hooks<fn() -> bool> = Hooks::none();
 
-fn endings() -> &'static Mutex<Vec<Ending>> {
-    static ENDINGS: PerProcess<Mutex<Vec<Ending>>> = PerProcess::new();
-    ENDINGS.get_or(Mutex::default)
-}
+static ENDINGS: Global<Vec<Ending>> = Global::new();
 
 /// Has the reaper look at the caches when it is dropped. Every call that adds to them holds one.
 pub struct TidyGuard(());
@@ -62,7 +59,7 @@ pub fn tidy_guard() -> Result<TidyGuard> {
 }
 
 pub fn queue(streams: StreamList, events: Few<Arc<Event>>, remains: Remains) {
-    endings().lock().push(Ending { streams, events, _remains: remains });
+    ENDINGS.lock().push(Ending { streams, events, _remains: remains });
     reap_within(POLL_INTERVAL);
 }
 
@@ -86,7 +83,7 @@ enum Mark {
 fn mark(stream: Stream, is_callers: bool) -> Mark {
     let attempt = || -> Result<Mark> {
         let scope = stream.gpu.enter()?;
-        if stream.is_capturing(&scope)? {
+        if stream.is_capturing()? {
             return Ok(Mark::Later);
         }
         // A query gives the GPU no work, but would break a capture that another thread begins.
@@ -95,7 +92,7 @@ fn mark(stream: Stream, is_callers: bool) -> Mark {
         }
         let event = stream.mark(&scope)?;
         // If a capture began in between, the record is part of the graph and marks nothing.
-        Ok(if stream.is_capturing(&scope)? { Mark::Later } else { Mark::At(Arc::new(event)) })
+        Ok(if stream.is_capturing()? { Mark::Later } else { Mark::At(Arc::new(event)) })
     };
     attempt().unwrap_or_else(|_| match Event::context_has_faulted(stream.gpu) {
         true => Mark::Passed,
@@ -114,7 +111,7 @@ pub fn reap_now(callers: &[Stream]) {
 
 /// Ends the leases whose streams have passed. Returns whether it found any, ended or not.
 fn reap(callers: &[Stream]) -> bool {
-    let mut batch = std::mem::take(&mut *endings().lock());
+    let mut batch = std::mem::take(&mut *ENDINGS.lock());
     let found = !batch.is_empty();
     let mut marks: Vec<(Stream, Mark)> = Vec::new();
     let mut last_query: Option<(Arc<Event>, bool)> = None;
@@ -137,6 +134,6 @@ fn reap(callers: &[Stream]) -> bool {
         });
         !(ending.streams.is_empty() && ending.events.is_empty())
     });
-    endings().lock().append(&mut batch);
+    ENDINGS.lock().append(&mut batch);
     found
 }

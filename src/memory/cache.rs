@@ -5,10 +5,10 @@
 //! lock is never held across a driver call.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 
 use super::Segment;
-use crate::os::{Mutex, PerProcess, now};
+use crate::os::{Global, now};
 use crate::wire::SegmentId;
 
 struct Cached {
@@ -16,41 +16,36 @@ struct Cached {
     idle_since: Option<u64>,
 }
 
-type Cache = BTreeMap<(SegmentId, bool), Cached>;
-
-fn cache() -> MutexGuard<'static, Cache> {
-    static CACHE: PerProcess<Mutex<Cache>> = PerProcess::new();
-    CACHE.get_or(Mutex::default).lock()
-}
+static CACHE: Global<BTreeMap<(SegmentId, bool), Cached>> = Global::new();
 
 /// Finds a segment, which counts as a use.
 pub fn get(id: SegmentId, readonly: bool) -> Option<Arc<Segment>> {
-    let mut cache = cache();
+    let mut cache = CACHE.lock();
     let cached = cache.get_mut(&(id, readonly))?;
     cached.idle_since = None;
     Some(Arc::clone(&cached.segment))
 }
 
 pub(super) fn has(id: SegmentId) -> bool {
-    cache().contains_key(&(id, false))
+    CACHE.lock().contains_key(&(id, false))
 }
 
 /// Returns the segment to use, which is another thread's if that came first.
 pub(super) fn insert(segment: Segment) -> Arc<Segment> {
     let key = (segment.id, segment.readonly);
     let segment = Arc::new(segment);
-    let mut cache = cache();
+    let mut cache = CACHE.lock();
     let new = || Cached { segment: Arc::clone(&segment), idle_since: None };
     Arc::clone(&cache.entry(key).or_insert_with(new).segment)
 }
 
 pub fn for_each(mut visit: impl FnMut(&Segment)) {
-    cache().values().for_each(|cached| visit(&cached.segment));
+    CACHE.lock().values().for_each(|cached| visit(&cached.segment));
 }
 
 /// Removes the segments idle for `idle` nanoseconds, and says whether others are left.
 pub(super) fn take_idle(idle: u64) -> (Vec<Arc<Segment>>, bool) {
-    let (mut cache, now, mut expired) = (cache(), now(), Vec::new());
+    let (mut cache, now, mut expired) = (CACHE.lock(), now(), Vec::new());
     cache.retain(|_, cached| {
         // With no other reference, a new one can only come through this lock.
         let unused = Arc::strong_count(&cached.segment) == 1;

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::ops::Range;
-use std::sync::{Arc, MutexGuard, Weak};
+use std::sync::{Arc, Weak};
 
 use cudarc::driver::sys::CUresult;
 
 use super::segment::Mapping;
 use super::{Part, Role, Segment, cache};
 use crate::cuda::{Allocation, Allocator, Chunk, Gpu, Place, Scope, buffer_id, extent, ipc_handle};
-use crate::os::{Mutex, PerProcess};
+use crate::os::Global;
 use crate::wire::{Route, SegmentId};
 use crate::{Error, Result};
 
@@ -21,13 +21,10 @@ struct ExportedChunks {
     runs: BTreeMap<Vec<u64>, SegmentId>,
 }
 
-fn chunks() -> MutexGuard<'static, ExportedChunks> {
-    static CHUNKS: PerProcess<Mutex<ExportedChunks>> = PerProcess::new();
-    CHUNKS.get_or(Mutex::default).lock()
-}
+static CHUNKS: Global<ExportedChunks> = Global::new();
 
 pub(super) fn forget_trimmed() {
-    let mut chunks = chunks();
+    let mut chunks = CHUNKS.lock();
     chunks.parts.retain(|_, part| part.strong_count() > 0);
     chunks.runs.retain(|_, id| cache::has(*id));
 }
@@ -104,18 +101,18 @@ fn export_chunks(scope: &Scope, range: &Range<usize>) -> Result<Arc<Segment>> {
         next = chunk.end;
         extents.push(chunk);
     }
-    let known = chunks().runs.get(&ids).copied();
+    let known = CHUNKS.lock().runs.get(&ids).copied();
     if let Some(segment) = known.and_then(|id| cache::get(id, false)) {
         return Ok(segment);
     }
     let mut segment = foreign(scope.gpu, Segment::next_id(), Route::Vmm, extents[0].start..next);
     for (&id, chunk) in ids.iter().zip(extents) {
-        let known = chunks().parts.get(&id).and_then(Weak::upgrade);
+        let known = CHUNKS.lock().parts.get(&id).and_then(Weak::upgrade);
         let part = known.map_or_else(|| export_chunk(scope, chunk), Ok)?;
-        chunks().parts.insert(id, Arc::downgrade(&part));
+        CHUNKS.lock().parts.insert(id, Arc::downgrade(&part));
         segment.parts.push(part);
     }
-    chunks().runs.insert(ids, segment.id);
+    CHUNKS.lock().runs.insert(ids, segment.id);
     Ok(cache::insert(segment))
 }
 

@@ -6,21 +6,21 @@ use std::collections::BTreeMap;
 
 use crate::Result;
 use crate::cuda::{Chunk, Gpu, VmmMapping, vmm};
-use crate::os::{Mutex, PerProcess};
+use crate::os::Global;
 
-static LENT: PerProcess<Mutex<BTreeMap<usize, VmmMapping>>> = PerProcess::new();
+static LENT: Global<BTreeMap<usize, VmmMapping>> = Global::new();
 
 pub fn lend(gpu: &'static Gpu, size: usize) -> Result<usize> {
     let scope = gpu.enter()?;
     let size = size.min(1 << 62).next_multiple_of(vmm::granularity(&scope)?);
     let mapping = VmmMapping::new(&scope, &[(Chunk::create(&scope, size)?, size)], true)?;
     let address = mapping.range.start;
-    LENT.get_or(Mutex::default).lock().insert(address, mapping);
+    LENT.lock().insert(address, mapping);
     Ok(address)
 }
 
 /// Like `cudaFree`, on which torch relies here, it first waits for all of the GPU's work.
 pub fn take_back(gpu: &'static Gpu, address: usize) -> Result<()> {
-    let mapping = LENT.get_or(Mutex::default).lock().remove(&address);
+    let mapping = LENT.lock().remove(&address);
     mapping.map_or(Ok(()), |_unmapped_afterwards| gpu.enter()?.synchronize())
 }

@@ -3,13 +3,14 @@
 //! Small blocks share a segment, since each costs a descriptor and at least 2 MiB.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, MutexGuard};
+use std::ops::Range;
+use std::sync::Arc;
 
 use super::segment::Mapping;
 use super::{Part, Role, Segment, cache};
 use crate::Result;
 use crate::cuda::{Chunk, Place, VmmMapping, vmm};
-use crate::os::{Mmap, Mutex, PerProcess, pages};
+use crate::os::{Global, Mmap, pages};
 use crate::wire::{Route, SegmentId};
 
 const SMALLEST_BLOCK: usize = 512;
@@ -17,15 +18,10 @@ const SEGMENT_STEP: usize = 2 << 20;
 const MAX_BLOCK: usize = 1 << 46;
 
 /// Free blocks by ordinal and size, the latest last, so that spare segments fall idle.
-type FreeLists = BTreeMap<(i32, usize), Vec<(SegmentId, usize)>>;
-
-fn free_lists() -> MutexGuard<'static, FreeLists> {
-    static FREE: PerProcess<Mutex<FreeLists>> = PerProcess::new();
-    FREE.get_or(Mutex::default).lock()
-}
+static FREE: Global<BTreeMap<(i32, usize), Vec<(SegmentId, usize)>>> = Global::new();
 
 pub(super) fn forget_trimmed() {
-    free_lists().retain(|_, blocks| {
+    FREE.lock().retain(|_, blocks| {
         blocks.retain(|&(id, _)| cache::has(id));
         !blocks.is_empty()
     });
@@ -57,7 +53,7 @@ impl PoolBlock {
     /// A free block of at least `size` bytes and not much more, if there is one.
     pub fn reuse(place: Place, size: usize) -> Option<Self> {
         let (ordinal, least) = (place.ordinal(), block_size(size));
-        let mut lists = free_lists();
+        let mut lists = FREE.lock();
         let mut fitting = lists.range_mut((ordinal, least)..=(ordinal, least + least / 4));
         fitting.find_map(|(&(_, size), blocks)| {
             std::iter::from_fn(|| blocks.pop()).find_map(|(id, offset)| {
@@ -71,12 +67,16 @@ impl PoolBlock {
         let size = block_size(possible(size)?);
         let segment = cache::insert(create_segment(place, size.max(SEGMENT_STEP))?);
         let others = (1..segment.range.len() / size).rev().map(|n| (segment.id, n * size));
-        free_lists().entry((place.ordinal(), size)).or_default().extend(others);
+        FREE.lock().entry((place.ordinal(), size)).or_default().extend(others);
         Ok(Self { segment, offset: 0, size })
     }
 
     pub fn size(&self) -> usize {
         self.size
+    }
+
+    pub fn addresses(&self, offsets: Range<usize>) -> Range<usize> {
+        self.address() + offsets.start..self.address() + offsets.end
     }
 
     pub fn address(&self) -> usize {
@@ -87,7 +87,7 @@ impl PoolBlock {
 impl Drop for PoolBlock {
     fn drop(&mut self) {
         let key = (self.segment.place.ordinal(), self.size);
-        free_lists().entry(key).or_default().push((self.segment.id, self.offset));
+        FREE.lock().entry(key).or_default().push((self.segment.id, self.offset));
     }
 }
 

@@ -4,13 +4,13 @@
 //! the process. So unlike a pooled segment, this outlasts a pause: it goes only to make way for
 //! another size.
 
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::pool::possible;
 use crate::Result;
 use crate::cuda::{Gpu, Registration};
-use crate::os::{Mmap, Mutex, PerProcess, now, pages};
+use crate::os::{Global, Mmap, now, pages};
 
 const SMALLEST: usize = 64 << 10;
 /// What has gone unused for this long is freed when new memory is needed.
@@ -22,10 +22,7 @@ struct Pages {
 }
 
 /// With the time of their last use, the latest last.
-fn spare() -> MutexGuard<'static, Vec<(Pages, u64)>> {
-    static SPARE: PerProcess<Mutex<Vec<(Pages, u64)>>> = PerProcess::new();
-    SPARE.get_or(Mutex::default).lock()
-}
+static SPARE: Global<Vec<(Pages, u64)>> = Global::new();
 
 /// Dropping it frees it for the next user at once, so GPU work on it must have finished.
 pub struct Scratch(Option<Pages>);
@@ -44,7 +41,7 @@ impl Scratch {
     }
 
     fn reuse(size: usize) -> Option<Pages> {
-        let mut spare = spare();
+        let mut spare = SPARE.lock();
         let fits = |(pages, _): &(Pages, u64)| (size..=2 * size).contains(&pages.map.size());
         spare.iter().rposition(fits).map(|at| spare.remove(at).0)
     }
@@ -52,7 +49,7 @@ impl Scratch {
     fn create(size: usize) -> Result<Pages> {
         let limit = now().saturating_sub(STALE.as_nanos() as u64);
         // Collected first, since unpinning must not happen under the lock.
-        let stale: Vec<_> = spare().extract_if(.., |(_, used)| *used < limit).collect();
+        let stale: Vec<_> = SPARE.lock().extract_if(.., |(_, used)| *used < limit).collect();
         drop(stale);
         let map = Mmap::new(&pages::create("cudashare-scratch", size)?, 0, size, true)?;
         Ok(Pages { map: Arc::new(map), registration: None })
@@ -65,6 +62,6 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        spare().extend(self.0.take().map(|pages| (pages, now())));
+        SPARE.lock().extend(self.0.take().map(|pages| (pages, now())));
     }
 }

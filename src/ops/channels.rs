@@ -1,19 +1,15 @@
 //! The channels of the operators, which name one in every call and keep no handle.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 
 use super::results::Wanted;
 use crate::Result;
 use crate::frontend::{Frame, Reader, ReaderOptions, TIME_TO_APPEAR, Target, Writer};
-use crate::os::{Deadline, Mutex, PerProcess};
+use crate::os::{Deadline, Global};
 use crate::wire::{Name, Pattern};
 
-fn readers() -> MutexGuard<'static, BTreeMap<Pattern, (Arc<Reader>, ReaderOptions)>> {
-    static READERS: PerProcess<Mutex<BTreeMap<Pattern, (Arc<Reader>, ReaderOptions)>>> =
-        PerProcess::new();
-    READERS.get_or(Mutex::default).lock()
-}
+static READERS: Global<BTreeMap<Pattern, (Arc<Reader>, ReaderOptions)>> = Global::new();
 
 pub fn open_writer(name: Name, depth: i64) -> Result<()> {
     let found = Writer::find_or_open(name.clone(), depth)?.core()?.0.page.depth();
@@ -32,11 +28,11 @@ pub fn reader(
     options: Option<ReaderOptions>,
     timeout: Option<f64>,
 ) -> Result<Arc<Reader>> {
-    let known = readers().get(&name).cloned();
+    let known = READERS.lock().get(&name).cloned();
     let open = || -> Result<_> {
         let (options, timeout) = (options.unwrap_or_default(), timeout.or(Some(TIME_TO_APPEAR)));
         let new = (Arc::new(Reader::open(vec![name.clone()], options, timeout)?), options);
-        Ok(readers().entry(name.clone()).or_insert_with(|| new.clone()).clone())
+        Ok(READERS.lock().entry(name.clone()).or_insert_with(|| new.clone()).clone())
     };
     let (reader, opened_with) = known.map_or_else(open, Ok)?;
     if options.is_some_and(|options| options != opened_with) {
@@ -56,7 +52,7 @@ pub fn recv(name: Pattern, timeout: Option<f64>, target: &Target<Wanted>) -> Res
 
 /// Closes the reader and the writer of that name, as far as there are any.
 pub fn close(name: &Pattern) -> Result<()> {
-    let reader = readers().remove(name);
+    let reader = READERS.lock().remove(name);
     reader.inspect(|(reader, _)| reader.close());
     name.exact().and_then(Writer::find).map_or(Ok(()), |writer| writer.close())
 }

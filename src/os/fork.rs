@@ -73,14 +73,22 @@ impl<T> Local<T> {
 
     /// `what` names it in the error, which only a forked child gets.
     pub fn get(&self, what: &str) -> crate::Result<&T> {
-        self.value.as_ref().filter(|_| self.epoch.is_current()).ok_or_else(|| {
+        self.live().ok_or_else(|| {
             error!(Unsupported, "this {what} was inherited through fork. Make one in this process.")
         })
     }
 
+    /// Even in a forked child, which may only read plain fields of it.
+    pub fn peek(&self) -> &T {
+        self.value.as_ref().expect("only its end takes it")
+    }
+
+    pub fn live(&self) -> Option<&T> {
+        self.value.as_ref().filter(|_| self.epoch.is_current())
+    }
+
     pub fn get_mut(&mut self) -> Option<&mut T> {
-        self.get("value").ok()?;
-        self.value.as_mut()
+        self.value.as_mut().filter(|_| self.epoch.is_current())
     }
 
     pub fn into_inner(mut self, what: &str) -> crate::Result<T> {
@@ -194,5 +202,14 @@ impl Drop for Fd {
             // SAFETY: we own it. Closing can be slow for GPU memory, so the lock is not held.
             unsafe { libc::close(self.raw) };
         }
+    }
+}
+
+/// State under a lock, which starts empty in each process.
+pub type Global<T> = PerProcess<Mutex<T>>;
+
+impl<T: Default + Send> Global<T> {
+    pub fn lock(&self) -> MutexGuard<'static, T> {
+        self.get_or(Mutex::default).lock()
     }
 }

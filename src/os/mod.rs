@@ -17,7 +17,7 @@ pub mod exit;
 pub mod thread;
 
 pub use deadline::{Deadline, SIGNAL_INTERVAL, check_signals, now, on_signals};
-pub use fork::{Epoch, Fd, Local, PerProcess};
+pub use fork::{Fd, Global, Local, PerProcess};
 pub use hooks::Hooks;
 pub use locks::Lock;
 pub(crate) use log::debug;

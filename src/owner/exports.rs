@@ -6,13 +6,12 @@ use std::time::Duration;
 
 use crate::Result;
 use crate::lease::{KeepAlive, Kept};
+use crate::memory::own_id;
 use crate::os::{now, prefetch};
 use crate::protocol::{
     EntryState, FencePage, Holds, MAX_ENTRIES, Progress, StateWord, Status, Table, is_held,
 };
-use crate::wire::{
-    EntryReport, Fence, Few, KnownRequests, MemoryUse, Name, PeerId, Request, Subject,
-};
+use crate::wire::{EntryId, EntryReport, Fence, Few, MemoryUse, Name, PeerId, Subject};
 
 /// A killed process's kernels can run on for some milliseconds, so its holds outlast it by this.
 pub const GRACE: Duration = Duration::from_millis(200);
@@ -57,30 +56,29 @@ struct TableRow {
 
 struct Holder {
     id: Option<PeerId>,
-    knows: KnownRequests,
     holds: Arc<Holds>,
     dies_at: u64,
 }
 
 pub struct Exports {
-    pub table: Arc<Table>,
+    table: Arc<Table>,
     slots: Vec<TableRow>,
-    /// Index and generation, in the order of the next visits. Some may have been freed since.
-    rota: VecDeque<(u32, u32)>,
+    /// In the order of the next visits. Some may have been freed since.
+    pub rota: VecDeque<EntryId>,
     vacant: VecDeque<u32>,
     /// Frames have entries of their own, since they would soon crowd out the tokens' endings.
     vacant_for_frames: Vec<u32>,
     for_tokens: usize,
     readers: BTreeMap<u64, Holder>,
-    live: usize,
+    pub live: usize,
 }
 
 fn progress(export: &Export, page: &FencePage) -> Progress {
     page.progress_of_all(export.fences.iter().copied())
 }
 
-fn state(table: &Table, index: u32) -> &EntryState {
-    &table.get(index).expect("`insert` has mapped it").state
+fn state(table: &Table, id: EntryId) -> &EntryState {
+    &table.get(id.index).expect("`insert` has mapped it").state
 }
 
 impl Exports {
@@ -89,18 +87,14 @@ impl Exports {
         Self { table, slots, rota, vacant, vacant_for_frames, for_tokens: 0, readers, live: 0 }
     }
 
-    pub fn live(&self) -> usize {
-        self.live
-    }
-
     /// Takes the next frame's entry back from the caches of the readers of its last.
     pub fn prefetch_for_frame(&self) {
         let next = self.vacant_for_frames.last().and_then(|&index| self.table.get(index).ok());
         next.inspect(|entry| entry.prefetch(prefetch::to_write));
     }
 
-    /// Opens an entry, taking the export only on success. Returns its index and generation.
-    pub fn insert(&mut self, export: &mut Export, body: &[u8]) -> Result<(u32, u32)> {
+    /// Opens an entry, taking the export only on success.
+    pub fn insert(&mut self, export: &mut Export, body: &[u8]) -> Result<EntryId> {
         let reused = match export.is_frame {
             true => self.vacant_for_frames.pop(),
             false if self.for_tokens < ROTATION => None,
@@ -123,44 +117,35 @@ impl Exports {
         entry.write(slot.generation, export.deadline, body);
         entry.state.open(slot.generation, export.opens);
         slot.export = Some(std::mem::take(export));
-        self.rota.push_back((index, slot.generation));
+        let id = EntryId { owner: own_id(), index, generation: slot.generation };
+        self.rota.push_back(id);
         self.live += 1;
-        Ok((index, slot.generation))
+        Ok(id)
     }
 
-    fn export(&self, index: u32, generation: u32) -> Option<&Export> {
+    pub fn export(&self, EntryId { index, generation, .. }: EntryId) -> Option<&Export> {
         self.slots.get(index as usize).filter(|slot| slot.generation == generation)?.export.as_ref()
     }
 
-    pub fn is_live(&self, index: u32, generation: u32) -> bool {
-        self.export(index, generation).is_some()
+    pub fn revoke(&self, id: EntryId) {
+        self.export(id)
+            .inspect(|_| _ = state(&self.table, id).close(id.generation, Status::Revoked));
     }
 
-    pub fn revoke(&self, index: u32, generation: u32) {
-        if self.is_live(index, generation) {
-            state(&self.table, index).close(generation, Status::Revoked);
-        }
+    pub fn standing(&self, id: EntryId, page: &FencePage) -> Result<Standing> {
+        let progress = self.export(id).map_or(Progress::Finished, |export| progress(export, page));
+        Ok(Standing { state: self.table.get(id.index)?.state.of(id.generation), progress })
     }
 
-    pub fn standing(&self, index: u32, generation: u32, page: &FencePage) -> Result<Standing> {
-        let export = self.export(index, generation);
-        let progress = export.map_or(Progress::Finished, |export| progress(export, page));
-        Ok(Standing { state: self.table.get(index)?.state.of(generation), progress })
-    }
-
-    pub fn counted(&self) -> Vec<(u32, u32)> {
-        let counted = |&(index, generation): &(u32, u32)| {
-            self.export(index, generation).is_some_and(|export| export.opens.is_some())
-        };
-        self.rota.iter().copied().filter(counted).collect()
+    pub fn all(&self) -> impl Iterator<Item = (EntryId, &Export)> {
+        self.rota.iter().filter_map(|&id| Some((id, self.export(id)?)))
     }
 
     /// Sums up the live entries, and who holds them.
     pub fn entries(&self) -> BTreeMap<Subject, EntryReport> {
         let mut all = BTreeMap::<_, EntryReport>::new();
-        for &(index, generation) in &self.rota {
-            let Some(export) = self.export(index, generation) else { continue };
-            let is_open = state(&self.table, index).of(generation).status() == Status::Open;
+        for (id, export) in self.all() {
+            let is_open = state(&self.table, id).of(id.generation).status() == Status::Open;
             let subject = match export.name.as_ref().map(|name| name.as_str().into()) {
                 None => Subject::Tokens,
                 Some(name) if export.is_frame => Subject::Frames(name),
@@ -171,7 +156,7 @@ impl Exports {
             entries.count += 1;
             entries.memory.add_all(&export.memory);
             let alive = self.readers.values().filter(|reader| reader.dies_at == u64::MAX);
-            for reader in alive.filter(|reader| reader.holds.get(index).is_ok_and(is_held)) {
+            for reader in alive.filter(|reader| reader.holds.get(id.index).is_ok_and(is_held)) {
                 entries.holders.entry(reader.id).or_default().add_all(&export.memory);
             }
         }
@@ -179,16 +164,12 @@ impl Exports {
     }
 
     /// Expires or frees one entry if it is due. What it lets go of is added to `dropped`.
-    pub fn visit(
-        &mut self,
-        (index, generation): (u32, u32),
-        page: &FencePage,
-        dropped: &mut Few<Export>,
-    ) {
+    pub fn visit(&mut self, id: EntryId, page: &FencePage, dropped: &mut Few<Export>) {
+        let EntryId { index, generation, .. } = id;
         let slot = self.slots.get_mut(index as usize).filter(|slot| slot.generation == generation);
         let Some(slot) = slot else { return };
         let Some(export) = &mut slot.export else { return };
-        let (state, now) = (state(&self.table, index), now());
+        let (state, now) = (state(&self.table, id), now());
         if now >= export.deadline {
             state.close(generation, Status::Expired);
         }
@@ -210,14 +191,9 @@ impl Exports {
             }
             self.live -= 1;
         } else if !export.sources.is_empty() {
-            dropped
-                .push(Export { sources: std::mem::take(&mut export.sources), ..Export::default() });
+            let sources = std::mem::take(&mut export.sources);
+            dropped.push(Export { sources, ..Export::default() });
         }
-    }
-
-    /// The number of visits that a whole sweep takes.
-    pub fn rota(&self) -> usize {
-        self.rota.len()
     }
 
     /// Visits the next `count` entries in turn.
@@ -225,25 +201,14 @@ impl Exports {
         for _ in 0..count.min(self.rota.len()) {
             let Some(next) = self.rota.pop_front() else { break };
             self.visit(next, page, dropped);
-            if self.is_live(next.0, next.1) {
+            if self.export(next).is_some() {
                 self.rota.push_back(next);
             }
         }
     }
 
-    pub fn add_reader(
-        &mut self,
-        key: u64,
-        id: Option<PeerId>,
-        knows: KnownRequests,
-        holds: Arc<Holds>,
-    ) {
-        self.readers.insert(key, Holder { id, knows, holds, dies_at: u64::MAX });
-    }
-
-    pub fn readers_that_know(&self, request: &Request) -> impl Iterator<Item = PeerId> {
-        let knows = |reader: &&Holder| reader.dies_at == u64::MAX && reader.knows.has(request);
-        self.readers.values().filter(knows).filter_map(|reader| reader.id)
+    pub fn add_reader(&mut self, key: u64, id: Option<PeerId>, holds: Arc<Holds>) {
+        self.readers.insert(key, Holder { id, holds, dies_at: u64::MAX });
     }
 
     pub fn reader_died(&mut self, key: u64) {

@@ -10,7 +10,7 @@ use crate::memory::own_id;
 use crate::os::{Fd, Mutex, PerProcess, Ticker, exit};
 use crate::peer::{Directory, ReaderHandler, Service, report};
 use crate::protocol::{Holds, OwnFences, Table};
-use crate::wire::{EntryId, Few, KnownRequests, PeerId, Request, Token};
+use crate::wire::{EntryId, Few, PeerId, Report, Token};
 
 /// Each share adds one entry, so visiting several keeps the dead ones a fraction of the live.
 const VISITS_PER_SHARE: usize = 4;
@@ -59,19 +59,20 @@ impl Owner {
             let owner = Arc::new(Self { id, fences, table, directory, exports, sweeper });
             service.readers.get_or_init(|| Arc::clone(&owner) as _);
             reaper::CHORES.add(|| Self::existing().is_some_and(|own| own.fences.fail_faulted()));
-            report::PARTS.add(|report| {
-                report
-                    .entries
-                    .extend(Self::existing().iter().flat_map(|own| own.exports.lock().entries()))
-            });
+
+            report::PARTS.add(Self::describe);
             Ok(owner)
         };
         OWNER.get_or_try(start).map(Arc::as_ref)
     }
 
+    fn describe(report: &mut Report) {
+        Self::existing().inspect(|owner| report.entries = owner.exports.lock().entries());
+    }
+
     /// Returns whether there was anything to look after.
     fn tick(&self) -> bool {
-        let visits = self.exports.lock().rota();
+        let visits = self.exports.lock().rota.len();
         let mut due = visits.min(VISITS_PER_TICK.max(visits / TICKS_PER_ROUND));
         for _ in 0..visits.div_ceil(VISITS_AT_ONCE) {
             // A batch that frees something is not counted, so many entries end in one tick.
@@ -91,9 +92,8 @@ impl Owner {
     fn freeing<T>(&self, work: impl FnOnce(&mut Exports, &mut Few<Export>) -> T) -> T {
         let mut dropped = Few::new();
         let mut exports = self.exports.lock();
-        let result = work(&mut exports, &mut dropped);
-        drop(exports);
-        result
+        // Locals are dropped in reverse order.
+        work(&mut exports, &mut dropped)
     }
 
     fn sweep(&self, count: usize) {
@@ -115,25 +115,22 @@ impl Owner {
 
     /// Opens an entry with that body. The export is taken only on success.
     pub fn insert(&self, export: &mut Export, body: &[u8]) -> Result<Token> {
-        let (index, generation) = self.exports.lock().insert(export, body)?;
+        let entry = self.exports.lock().insert(export, body)?;
         self.sweeper.ring(SWEEP_INTERVAL);
-        Ok(Token {
-            entry: EntryId { owner: self.id, index, generation },
-            directory: self.directory,
-        })
+        Ok(Token { entry, directory: self.directory })
     }
 
     /// Frees the entry if it is due, and says whether it is gone.
-    pub fn release(&self, EntryId { index, generation, .. }: EntryId) -> bool {
+    pub fn release(&self, entry: EntryId) -> bool {
         self.freeing(|exports, dropped| {
-            exports.visit((index, generation), &self.fences.page, dropped);
-            !exports.is_live(index, generation)
+            exports.visit(entry, &self.fences.page, dropped);
+            exports.export(entry).is_none()
         })
     }
 
     /// Ends the entry's opens. It drops nothing, so any thread may call it.
     pub fn close(&self, entry: EntryId) {
-        self.exports.lock().revoke(entry.index, entry.generation);
+        self.exports.lock().revoke(entry);
     }
 
     pub fn revoke(&self, entry: EntryId) {
@@ -142,22 +139,16 @@ impl Owner {
     }
 
     pub fn standing(&self, entry: EntryId) -> Result<Standing> {
-        self.exports.lock().standing(entry.index, entry.generation, &self.fences.page)
+        self.exports.lock().standing(entry, &self.fences.page)
     }
 
     /// The live entries that have a number of opens.
     pub fn counted(&self) -> Vec<EntryId> {
-        let id = |(index, generation)| EntryId { owner: self.id, index, generation };
-        self.exports.lock().counted().into_iter().map(id).collect()
+        self.exports.lock().all().filter_map(|(id, export)| export.opens.and(Some(id))).collect()
     }
 
     pub fn live(&self) -> usize {
-        self.exports.lock().live()
-    }
-
-    /// The live readers that know a request, as far as they have said who they are.
-    pub fn readers_that_know(&self, request: &Request) -> Vec<PeerId> {
-        self.exports.lock().readers_that_know(request).collect()
+        self.exports.lock().live
     }
 }
 
@@ -166,9 +157,9 @@ impl ReaderHandler for Owner {
         [self.table.file(), &self.fences.page.file]
     }
 
-    fn admit(&self, key: u64, reader: Option<PeerId>, knows: KnownRequests) -> Result<Arc<Holds>> {
+    fn admit(&self, key: u64, reader: Option<PeerId>) -> Result<Arc<Holds>> {
         let holds = Arc::new(Holds::create("cudashare-holds")?);
-        self.exports.lock().add_reader(key, reader, knows, Arc::clone(&holds));
+        self.exports.lock().add_reader(key, reader, Arc::clone(&holds));
         Ok(holds)
     }
 

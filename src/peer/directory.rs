@@ -3,6 +3,7 @@
 //! It holds sockets, and a symbolic link for each name. Neither needs a data page, so a full
 //! `/dev/shm` does not matter to them.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::ErrorKind;
@@ -45,6 +46,8 @@ impl Drop for DirectoryLock {
 pub struct Directory {
     path: PathBuf,
     drafting: Mutex<()>,
+    /// The links that this process removes when it exits.
+    own_links: Mutex<BTreeSet<String>>,
 }
 
 impl fmt::Display for Directory {
@@ -75,7 +78,7 @@ impl Directory {
                     found.mode() & 0o7777
                 );
             }
-            Ok(Self { path, drafting: Mutex::default() })
+            Ok(Self { path, drafting: Mutex::default(), own_links: Mutex::default() })
         })
     }
 
@@ -114,7 +117,7 @@ impl Directory {
             Ok(socket)
         };
         if kind == PEER {
-            exit::register(remove_own_socket);
+            exit::register(remove_own_files);
         }
         listen().doing(format_args!("make a socket in {self}"))
     }
@@ -136,13 +139,10 @@ impl Directory {
                     bail!(Timeout, "a stopped process holds the lock on {self}. Resume or end it.")
                 }
                 Err(Errno::AGAIN) => std::thread::sleep(Duration::from_millis(1)),
-                other => {
-                    return other
-                        .map(|()| DirectoryLock(directory))
-                        .doing(format_args!("lock {self}"));
-                }
+                other => break other.doing(format_args!("lock {self}"))?,
             }
         }
+        Ok(DirectoryLock(directory))
     }
 
     /// The process that made a link, and its text.
@@ -203,7 +203,13 @@ impl Directory {
         create()
     }
 
+    /// For a link of ours. It takes effect once this process listens.
+    pub fn remove_at_exit(&self, link: &str) {
+        self.own_links.lock().insert(link.into());
+    }
+
     pub fn remove(&self, name: &str) {
+        self.own_links.lock().remove(name);
         let _ = fs::remove_file(self.path.join(name));
     }
 
@@ -231,7 +237,10 @@ impl Directory {
     }
 }
 
-extern "C" fn remove_own_socket() {
+/// The socket goes last, since others take a process without one for dead.
+extern "C" fn remove_own_files() {
+    let Some(directory) = DIRECTORY.get() else { return exit::close_gates() };
+    directory.own_links.lock().retain(|link| fs::remove_file(directory.path.join(link)).is_err());
     exit::close_gates();
-    DIRECTORY.get().inspect(|directory| directory.remove(&format!("{PEER}-{}", own_id())));
+    directory.remove(&format!("{PEER}-{}", own_id()));
 }

@@ -27,9 +27,8 @@ pub trait Watched: Send + Sync {
     fn attend(self: Arc<Self>) -> bool;
 }
 
-/// A reader's request to join a channel, with the connection that it came on.
+/// A reader's request to join a channel.
 pub struct JoinRequest {
-    pub socket: Socket,
     pub number: u32,
     pub mode: Mode,
     pub reader: Option<PeerId>,
@@ -38,7 +37,7 @@ pub struct JoinRequest {
 
 /// Takes over the connections to a channel, under the same rules as [`Watched`].
 pub trait ChannelHandler: Send + Sync {
-    fn admit(self: Arc<Self>, visit: JoinRequest);
+    fn admit(self: Arc<Self>, socket: Socket, request: JoinRequest);
     fn describe(&self) -> ChannelReport;
 }
 
@@ -47,24 +46,22 @@ pub trait ReaderHandler: Send + Sync {
     /// The table and the fence page.
     fn pages(&self) -> [&Fd; 2];
     /// Makes the connection's hold cells.
-    fn admit(&self, key: u64, reader: Option<PeerId>, knows: KnownRequests) -> Result<Arc<Holds>>;
+    fn admit(&self, key: u64, reader: Option<PeerId>) -> Result<Arc<Holds>>;
     fn dismiss(&self, key: u64);
 }
 
 enum Party {
     Listener(Socket),
-    /// It is never hung up on, whatever it sends, since end-of-file would tell it that we died.
-    Reader {
-        socket: Socket,
-        welcomed: bool,
-    },
+    /// With the requests that it knows, once it is welcomed. It is never hung up on, whatever it
+    /// sends, since end-of-file would tell it that we died.
+    Reader(Socket, Option<KnownRequests>),
     Other(Weak<dyn Watched>),
 }
 
 pub struct Service {
     epoll: Fd,
     parties: Mutex<BTreeMap<u64, Party>>,
-    doors: Mutex<BTreeMap<u64, Weak<dyn ChannelHandler>>>,
+    channels: Mutex<BTreeMap<u64, Weak<dyn ChannelHandler>>>,
     pub readers: OnceLock<Arc<dyn ReaderHandler>>,
     next_key: AtomicU64,
 }
@@ -75,8 +72,8 @@ impl Service {
         let start = || {
             singleton::claim()?;
             let epoll = Fd::open(|| epoll::create(CreateFlags::CLOEXEC)).doing("make an epoll")?;
-            let (parties, doors, readers, next_key) = Default::default();
-            let service = Arc::new(Self { epoll, parties, doors, readers, next_key });
+            let (parties, channels, readers, next_key) = Default::default();
+            let service = Arc::new(Self { epoll, parties, channels, readers, next_key });
             let running = Arc::clone(&service);
             thread::spawn("cudashare-serve", move || running.run()).map(|_| service)
         };
@@ -108,8 +105,8 @@ impl Service {
     }
 
     fn report(&self) -> Result<Fd> {
-        let doors: Vec<_> = self.doors.lock().values().filter_map(Weak::upgrade).collect();
-        report::to_file(doors.iter().map(|door| door.describe()).collect())
+        let channels: Vec<_> = self.channels.lock().values().filter_map(Weak::upgrade).collect();
+        report::to_file(channels.iter().map(|channel| channel.describe()).collect())
     }
 
     /// Watches for end-of-file, for as long as something else keeps it alive, and for `messages`
@@ -123,11 +120,11 @@ impl Service {
         Ok(())
     }
 
-    /// Returns the number by which readers ask for the door, for as long as it lives.
-    pub fn open_door(&self, door: Weak<dyn ChannelHandler>) -> u64 {
-        let (key, mut doors) = (self.new_key(), self.doors.lock());
-        doors.retain(|_, door| door.strong_count() > 0);
-        doors.insert(key, door);
+    /// Returns the number by which readers ask for the channel, for as long as it lives.
+    pub fn add_channel(&self, channel: Weak<dyn ChannelHandler>) -> u64 {
+        let (key, mut channels) = (self.new_key(), self.channels.lock());
+        channels.retain(|_, channel| channel.strong_count() > 0);
+        channels.insert(key, channel);
         key
     }
 
@@ -149,43 +146,21 @@ impl Service {
     }
 
     /// Returns the party if it is still there.
-    fn attend(&self, key: u64, mut party: Party, events: EventFlags) -> Option<Party> {
-        match &mut party {
-            Party::Listener(listener) => self.accept(listener),
-            Party::Reader { socket, .. } if events.contains(EventFlags::HUP) => {
+    fn attend(&self, key: u64, party: Party, events: EventFlags) -> Option<Party> {
+        match party {
+            Party::Listener(ref listener) => self.accept(listener),
+            Party::Reader(socket, _) if events.contains(EventFlags::HUP) => {
                 let _ = epoll::delete(&self.epoll, socket);
                 self.readers.get()?.dismiss(key);
                 return None;
             }
-            Party::Reader { socket, .. } if events.contains(EventFlags::RDHUP) => {
+            Party::Reader(ref socket, _) if events.contains(EventFlags::RDHUP) => {
                 // It will ask nothing more, but lives on and may hold memory.
-                let _ =
-                    epoll::modify(&self.epoll, socket, EventData::new_u64(key), EventFlags::HUP);
+                let data = EventData::new_u64(key);
+                let _ = epoll::modify(&self.epoll, socket, data, EventFlags::HUP);
             }
-            Party::Reader { socket, welcomed } => {
-                let Ok(message) = socket.receive() else { return Some(party) };
-                let (number, request) = message::decode(&message.bytes);
-                let (&Some(Request::Join { channel, mode, reader }), false) = (&request, *welcomed)
-                else {
-                    answer(self, key, socket, welcomed, number, request);
-                    return Some(party);
-                };
-                let Party::Reader { socket, .. } = party else { unreachable!("it matched above") };
-                let _ = epoll::delete(&self.epoll, &socket);
-                let door = self.doors.lock().get(&channel).and_then(Weak::upgrade);
-                match door {
-                    Some(door) => door.admit(JoinRequest {
-                        socket,
-                        number,
-                        mode,
-                        reader,
-                        files: message.files,
-                    }),
-                    None => _ = socket.send(&message::encode(number, &Reply::Gone), &[]),
-                }
-                return None;
-            }
-            Party::Other(watched) => {
+            Party::Reader(socket, knows) => return self.answer(key, socket, knows),
+            Party::Other(ref watched) => {
                 let watched = watched.upgrade()?;
                 if !Arc::clone(&watched).attend() {
                     let _ = epoll::delete(&self.epoll, watched.socket());
@@ -196,67 +171,74 @@ impl Service {
         Some(party)
     }
 
+    /// Answers one request. `None` if a channel has taken the connection over.
+    fn answer(&self, key: u64, socket: Socket, mut known: Option<KnownRequests>) -> Option<Party> {
+        let Ok(message) = socket.receive() else { return Some(Party::Reader(socket, known)) };
+        let (number, request) = message::decode(&message.bytes);
+        // A reader that does not read its replies loses them.
+        let send =
+            |reply, files: &[BorrowedFd]| _ = socket.send(&message::encode(number, &reply), files);
+        let refuse = |why: &str| send(Reply::Refused { why: why.into() }, &[]);
+        match (request, known, self.readers.get()) {
+            (Some(Request::Join { channel, mode, reader }), None, _) => {
+                let _ = epoll::delete(&self.epoll, &socket);
+                let (handler, files) = (self.channels.lock().get(&channel).cloned(), message.files);
+                match handler.as_ref().and_then(Weak::upgrade) {
+                    Some(handler) => {
+                        handler.admit(socket, JoinRequest { number, mode, reader, files })
+                    }
+                    None => send(Reply::Gone, &[]),
+                }
+                return None;
+            }
+            (
+                Some(Request::Hello { version: MEETING_VERSION.., reader, knows }),
+                None,
+                Some(owner),
+            ) => match owner.admit(key, reader) {
+                Ok(holds) => {
+                    known = Some(knows);
+                    let ([table, fences], knows) = (owner.pages(), KnownRequests::OURS);
+                    let welcome =
+                        Reply::Welcome { version: MEETING_VERSION, owner: own_id(), knows };
+                    send(welcome, &[table, fences, holds.file()].map(Fd::as_fd));
+                }
+                Err(error) => refuse(&error.message),
+            },
+            (Some(Request::Parts { segment, first }), ..) => {
+                match cache::get(segment, false).or_else(|| cache::get(segment, true)) {
+                    Some(segment) => {
+                        let parts = segment.parts.iter().skip(first as usize).take(MAX_FILES);
+                        let (files, sizes): (Vec<_>, _) =
+                            parts.map(|part| (part.file.as_fd(), part.size as u64)).unzip();
+                        send(Reply::Parts { total: segment.parts.len() as u32, sizes }, &files);
+                    }
+                    None => refuse("it has no such segment"),
+                }
+            }
+            (Some(Request::Fences { owner }), ..) => match fence::file_of(owner) {
+                Some(file) => send(Reply::Fences, &[file.as_fd()]),
+                None => refuse("it has no such fence page"),
+            },
+            (Some(Request::Report), ..) => match self.report() {
+                Ok(file) => send(Reply::Report, &[file.as_fd()]),
+                Err(error) => refuse(&error.message),
+            },
+            _ => refuse("it did not understand the request, or did not expect it"),
+        }
+        Some(Party::Reader(socket, known))
+    }
+
     fn accept(&self, listener: &Socket) {
         match listener.accept() {
             Ok(socket) => {
                 if let Ok(key) = self.enrol(&socket, EventFlags::IN | EventFlags::RDHUP) {
-                    self.parties.lock().insert(key, Party::Reader { socket, welcomed: false });
+                    self.parties.lock().insert(key, Party::Reader(socket, None));
                 }
             }
             Err(Errno::AGAIN) => {}
             // Out of descriptors. The connection stays queued, so do not spin on it.
             Err(_) => std::thread::sleep(Duration::from_millis(5)),
         }
-    }
-}
-
-fn answer(
-    service: &Service,
-    key: u64,
-    socket: &Socket,
-    welcomed: &mut bool,
-    number: u32,
-    request: Option<Request>,
-) {
-    // A reader that does not read its replies loses them.
-    let send = |reply: Reply, files: &[BorrowedFd]| {
-        let _ = socket.send(&message::encode(number, &reply), files);
-    };
-    let refuse = |why: &str| send(Reply::Refused { why: why.into() }, &[]);
-    match (request, service.readers.get()) {
-        (Some(Request::Hello { version: MEETING_VERSION.., reader, knows }), Some(owner))
-            if !*welcomed =>
-        {
-            match owner.admit(key, reader, knows) {
-                Ok(holds) => {
-                    *welcomed = true;
-                    let (version, knows, [table, fences]) =
-                        (MEETING_VERSION, KnownRequests::OURS, owner.pages());
-                    let files = [table, fences, holds.file()].map(Fd::as_fd);
-                    send(Reply::Welcome { version, owner: own_id(), knows }, &files);
-                }
-                Err(error) => refuse(&error.message),
-            }
-        }
-        (Some(Request::Parts { segment, first }), _) => {
-            match cache::get(segment, false).or_else(|| cache::get(segment, true)) {
-                Some(segment) => {
-                    let parts = segment.parts.iter().skip(first as usize).take(MAX_FILES);
-                    let (files, sizes): (Vec<_>, _) =
-                        parts.map(|part| (part.file.as_fd(), part.size as u64)).unzip();
-                    send(Reply::Parts { total: segment.parts.len() as u32, sizes }, &files);
-                }
-                None => refuse("it has no such segment"),
-            }
-        }
-        (Some(Request::Fences { owner }), _) => match fence::file_of(owner) {
-            Some(file) => send(Reply::Fences, &[file.as_fd()]),
-            None => refuse("it has no such fence page"),
-        },
-        (Some(Request::Report), _) => match service.report() {
-            Ok(file) => send(Reply::Report, &[file.as_fd()]),
-            Err(error) => refuse(&error.message),
-        },
-        _ => refuse("it did not understand the request, or did not expect it"),
     }
 }

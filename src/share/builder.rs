@@ -1,6 +1,7 @@
 //! Turns a value into a manifest and a table entry.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::explain;
@@ -142,12 +143,8 @@ impl ManifestBuilder {
                  strings and bytes into uint8 tensors."
             );
         }
-        Ok((size > MAX_BODY).then_some(BlockRequest {
-            place,
-            size,
-            stream: None,
-            is_staging: false,
-        }))
+        let spill = BlockRequest { place, size, stream: None, is_staging: false };
+        Ok((size > MAX_BODY).then_some(spill))
     }
 
     /// Opens the entry. `spill` is the block that `fill` asked for.
@@ -228,8 +225,7 @@ impl ManifestBuilder {
                  out to copy it once."
             ),
         };
-        let offset = storage.range.start - segment.range.start;
-        self.locate(index, segment, offset, storage.range.len()).map(|()| None)
+        self.locate(index, segment, storage.range).map(|()| None)
     }
 
     /// The value may have been opened on another stream than ours, which then has yet to wait.
@@ -268,13 +264,7 @@ impl ManifestBuilder {
         Ok(None)
     }
 
-    fn locate(
-        &mut self,
-        index: usize,
-        segment: Arc<Segment>,
-        offset: usize,
-        size: usize,
-    ) -> Result<()> {
+    fn locate(&mut self, index: usize, segment: Arc<Segment>, range: Range<usize>) -> Result<()> {
         let readonly = self.placement.readonly || segment.readonly;
         if readonly && matches!(segment.route, Route::Ipc { .. }) {
             bail!(
@@ -284,14 +274,14 @@ impl ManifestBuilder {
                  cudashare.empty(...)."
             );
         }
+        let (offset, size) = ((range.start - segment.range.start) as u64, range.len() as u64);
         let number = self.segments.number((segment.id, readonly), || {
             let (id, route) = (segment.id, segment.route.clone());
             self.manifest.segments.push(SegmentRef { id, route, readonly });
             self.export.kept.segments.push(segment);
         });
         let storage = &mut self.manifest.storages[index];
-        (storage.segment, storage.offset, storage.size) =
-            (Some(number), offset as u64, size as u64);
+        (storage.segment, storage.offset, storage.size) = (Some(number), offset, size);
         Ok(())
     }
 
@@ -339,8 +329,7 @@ impl ManifestBuilder {
                 }
             }?;
             for (index, range) in plan.storages {
-                let segment = Arc::clone(&block.segment);
-                self.locate(index, segment, block.offset + range.start, range.len())?;
+                self.locate(index, Arc::clone(&block.segment), block.addresses(range))?;
             }
         }
         // CPU memory has no fence.

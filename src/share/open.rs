@@ -96,8 +96,8 @@ impl<'a> Opening<'a> {
         let used = used.chain(target.filter(|_| self.gpus.is_empty()));
         let streams = used.map(|gpu| self.receiver.stream(gpu)).collect::<Result<Few<Stream>>>()?;
         let mut kept = Kept { holds: [Arc::clone(hold)].into(), ..Kept::default() };
-        for &(owner, fence) in &manifest.inherited {
-            let awaited = PeerFence::inherit(connection, owner, fence, deadline)?;
+        for &earlier in &manifest.inherited {
+            let awaited = PeerFence::inherit(connection, earlier, deadline)?;
             kept.fences.extend((!awaited.is_finished()?).then_some(awaited));
         }
         let (inherited, mut waits) = (kept.fences.len(), Few::new());
@@ -122,8 +122,7 @@ impl<'a> Opening<'a> {
             relocate(&mut tree, &mut located, &mut lease, to, &streams)?;
         }
         let lease = Arc::new(lease);
-        let view =
-            |(place, range, backing)| View::create(place, range, Arc::clone(&lease), backing);
+        let view = |located| View::create(located, Arc::clone(&lease));
         Ok((Opened { tree, views: located.into_iter().map(view).collect() }, lease))
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{Listing, ShareOptions, highest, share};
-use crate::os::{Deadline, Mutex, PerProcess, exit};
+use crate::os::{Deadline, Global};
 use crate::owner::Owner;
 use crate::peer::{Directory, VALUE};
 use crate::tensor::{LocalValue, PickStream};
@@ -19,15 +19,7 @@ struct Published {
 }
 
 /// By link. The lock also keeps changes to the directory from overlapping.
-static NAMES: PerProcess<Mutex<BTreeMap<String, Published>>> = PerProcess::new();
-
-extern "C" fn remove_own_links() {
-    if let (Some(names), Ok(directory)) = (NAMES.get().and_then(Mutex::try_lock), Directory::get())
-    {
-        let live = names.iter().filter(|(_, published)| published.token.is_some());
-        live.for_each(|(link, _)| directory.remove(link));
-    }
-}
+static NAMES: Global<BTreeMap<String, Published>> = Global::new();
 
 /// Any number of opens are allowed, until it is replaced or withdrawn.
 pub fn publish(
@@ -37,25 +29,16 @@ pub fn publish(
     streams: PickStream,
 ) -> Result<u64> {
     let link = name.file(VALUE);
-    let is_ours = |names: &Mutex<BTreeMap<_, Published>>| names.lock().get(&link)?.token;
+    let is_ours = NAMES.lock().get(&link).is_some_and(|ours| ours.token.is_some());
     // Read first: the first share of a process starts to clear what the dead left behind.
-    let inherited = match NAMES.get().and_then(is_ours) {
-        Some(_) => 0,
-        None => highest(Directory::get()?, name)?,
-    };
+    let inherited = if is_ours { 0 } else { highest(Directory::get()?, name)? };
     let options = ShareOptions { readers: None, ttl: None, ..options };
     let token = share(Some(Arc::new(name.clone())), value, options, streams)?;
     let owner = Owner::get()?;
-    match install(name, &link, token, inherited) {
-        Ok((version, replaced)) => {
-            replaced.inspect(|old| owner.revoke(old.entry));
-            Ok(version)
-        }
-        Err(error) => {
-            owner.revoke(token.entry);
-            Err(error)
-        }
-    }
+    let installed = install(name, &link, token, inherited);
+    let (version, replaced) = installed.inspect_err(|_| owner.revoke(token.entry))?;
+    replaced.inspect(|old| owner.revoke(old.entry));
+    Ok(version)
 }
 
 fn taken(name: &Name, directory: &Directory) -> Error {
@@ -77,12 +60,7 @@ pub fn check_free(name: &Name) -> Result<()> {
 
 /// Points the name at the token. Returns its version, and the token that it replaced.
 fn install(name: &Name, link: &str, token: Token, inherited: u64) -> Result<(u64, Option<Token>)> {
-    let directory = Directory::get()?;
-    let names = NAMES.get_or(|| {
-        exit::register(remove_own_links);
-        Mutex::default()
-    });
-    let mut names = names.lock();
+    let (directory, mut names) = (Directory::get()?, NAMES.lock());
     let ours = names.entry(link.into()).or_default();
     let version = ours.version.max(inherited) + 1;
     let text = format!("{version} {} {}", token.text(), name.as_str());
@@ -91,14 +69,14 @@ fn install(name: &Name, link: &str, token: Token, inherited: u64) -> Result<(u64
     } else if !directory.claim_link(link, &text)? {
         return Err(taken(name, directory));
     }
+    directory.remove_at_exit(link);
     ours.version = version;
     Ok((version, ours.token.replace(token)))
 }
 
 pub fn unpublish(name: &Name) -> Result<()> {
-    let link = name.file(VALUE);
-    let mut names = NAMES.get().map(Mutex::lock);
-    let Some(token) = names.as_mut().and_then(|names| names.get_mut(&link)?.token.take()) else {
+    let (link, mut names) = (name.file(VALUE), NAMES.lock());
+    let Some(token) = names.get_mut(&link).and_then(|ours| ours.token.take()) else {
         bail!(
             NotFound,
             "this process has not published {name}. Only its publisher can unpublish it."

@@ -7,12 +7,12 @@ use std::collections::BTreeMap;
 
 use crate::Result;
 use crate::memory::own_id;
-use crate::os::{Deadline, Mutex, PerProcess, exit};
+use crate::os::{Deadline, Global};
 use crate::peer::{Directory, SEEN, Service, VALUE};
 use crate::wire::{Name, PeerId};
 
 /// The highest version that this process was given, by the link that says so.
-static GIVEN: PerProcess<Mutex<BTreeMap<String, u64>>> = PerProcess::new();
+static GIVEN: Global<BTreeMap<String, u64>> = Global::new();
 
 /// What a name's link says.
 pub struct Listing {
@@ -50,22 +50,13 @@ pub fn highest(directory: &Directory, name: &Name) -> Result<u64> {
     Ok(highest)
 }
 
-extern "C" fn remove_own_links() {
-    if let (Some(given), Ok(directory)) = (GIVEN.get().and_then(Mutex::try_lock), Directory::get())
-    {
-        given.keys().for_each(|link| directory.remove(link));
-    }
-}
-
 fn note(directory: &Directory, name: &Name, version: u64) -> Result<()> {
     Service::get()?.listen()?;
-    let given = GIVEN.get_or(|| {
-        exit::register(remove_own_links);
-        Mutex::default()
-    });
-    let (mut given, link) = (given.lock(), format!("{}-{}", name.file(SEEN), own_id()));
+
+    let (mut given, link) = (GIVEN.lock(), format!("{}-{}", name.file(SEEN), own_id()));
     if given.get(&link).is_none_or(|&known| known < version) {
         directory.replace_link(&link, &version.to_string())?;
+        directory.remove_at_exit(&link);
         given.insert(link, version);
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! This process's part in one shared stream.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, MutexGuard, Weak};
+use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use super::ledger::{Ledger, MAX_UNFINISHED, Unfinished, is_marked, mark_finished
 use super::turns::{Turns, remove_leftovers};
 use crate::cuda::{Gpu, Stream};
 use crate::lease::{OwnerConnection, PeerFence, reaper};
-use crate::os::{Deadline, Mutex, PerProcess, Ticker, exit};
+use crate::os::{Deadline, Global, Mutex, PerProcess, Ticker, exit};
 use crate::owner::{GRACE, Owner};
 use crate::peer::Directory;
 use crate::protocol::Progress;
@@ -29,15 +29,12 @@ struct Memberships {
     spare_streams: Vec<Stream>,
 }
 
-fn process() -> MutexGuard<'static, Memberships> {
-    static PROCESS: PerProcess<Mutex<Memberships>> = PerProcess::new();
-    PROCESS.get_or(Mutex::default).lock()
-}
+static PROCESS: Global<Memberships> = Global::new();
 
 /// Marks the blocks that have finished. Returns whether others are left.
 fn mark() -> bool {
     let Some(owner) = Owner::existing() else { return false };
-    let mut process = process();
+    let mut process = PROCESS.lock();
     let over = |_: &Name, (member, block, fence): &mut (Arc<Member>, u64, Fence)| {
         let progress = owner.fences.page.progress(*fence);
         if progress == Progress::Finished {
@@ -54,7 +51,7 @@ fn mark() -> bool {
 /// Waits for this process's blocks, so that its end is no death in the middle of one.
 fn leave_all() {
     let _ = exit::last_chance().until(|| Ok((!mark()).then_some(())));
-    let members: Vec<_> = process().members.values().filter_map(Weak::upgrade).collect();
+    let members: Vec<_> = PROCESS.lock().members.values().filter_map(Weak::upgrade).collect();
     members.iter().for_each(|member| member.turns.leave());
 }
 
@@ -102,13 +99,13 @@ impl Member {
             exit::flush_at_exit(leave_all);
             remove_leftovers(directory);
         });
-        if let Some(member) = process().members.get(&name).and_then(Weak::upgrade) {
+        if let Some(member) = PROCESS.lock().members.get(&name).and_then(Weak::upgrade) {
             return Ok(member);
         }
         let turns = Turns::join(&name, Deadline::seconds("timeout", Some(5.0))?)?;
         let member = Arc::new(Self { name: name.clone(), turns, state: Mutex::default() });
         member.overlook_earlier_deaths()?;
-        let mut process = process();
+        let mut process = PROCESS.lock();
         let other = process.members.get(&name).and_then(Weak::upgrade);
         if other.is_none() {
             process.members.retain(|_, member| member.strong_count() > 0);
@@ -140,7 +137,7 @@ impl Member {
     }
 
     fn take(&self, deadline: Deadline) -> Result<Turn<'_>> {
-        if !self.turns.wait(deadline, || self.try_take())? {
+        if !self.turns.wait(deadline, &|| self.try_take())? {
             bail!(
                 Timeout,
                 "another process or thread did not leave its block of the stream {} in time. It \
@@ -243,7 +240,7 @@ impl Member {
         if let Some(stream) = self.state.lock().streams.iter().copied().find(on_gpu) {
             return Ok(stream);
         }
-        let spare = process().spare_streams.extract_if(.., |stream| on_gpu(stream)).next();
+        let spare = PROCESS.lock().spare_streams.extract_if(.., |stream| on_gpu(stream)).next();
         let stream = spare.map_or_else(|| Stream::create_for_good(&gpu.enter()?), Ok)?;
         let streams = &mut self.state.lock().streams;
         streams.push(stream);
@@ -310,12 +307,9 @@ impl Member {
     }
 
     /// If this fails the ledger still says `inside`, and the others take the block as lost.
-    fn publish(
-        self: &Arc<Self>,
-        OpenBlock { mut ledger, stream, .. }: OpenBlock,
-        _: Turn,
-    ) -> Result<()> {
+    fn publish(self: &Arc<Self>, block: OpenBlock, _: Turn) -> Result<()> {
         static MARKER: PerProcess<Ticker> = PerProcess::new();
+        let OpenBlock { mut ledger, stream, .. } = block;
         if let Some(stream) = stream {
             let (owner, _tidy) = (Owner::get()?, reaper::tidy_guard()?);
             let chore = || mark().then_some(MARK_INTERVAL);
@@ -324,8 +318,8 @@ impl Member {
             let (block, fence) = (ledger.block, owner.fences.signal(&stream.enter()?, stream)?);
             ledger.unfinished.retain(|earlier| earlier.member != owner.id);
             ledger.unfinished.push(Unfinished { block, member: owner.id, fence });
-            let unmarked = (Arc::clone(self), block, fence);
-            let _dropped_outside_the_lock = process().unmarked.insert(self.name.clone(), unmarked);
+            let (name, unmarked) = (self.name.clone(), (Arc::clone(self), block, fence));
+            let _dropped_outside_the_lock = PROCESS.lock().unmarked.insert(name, unmarked);
             marker.ring(MARK_INTERVAL);
         }
         ledger.inside = false;
@@ -350,6 +344,6 @@ impl Member {
 
 impl Drop for Member {
     fn drop(&mut self) {
-        process().spare_streams.append(&mut self.state.lock().streams);
+        PROCESS.lock().spare_streams.append(&mut self.state.lock().streams);
     }
 }

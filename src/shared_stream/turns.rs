@@ -22,6 +22,9 @@ const TURN: u64 = 1;
 /// One that waits has a shared lock at this offset plus its time of arrival.
 const QUEUE: u64 = 2;
 
+/// An attempt to take the turn.
+type Take<'a> = &'a dyn Fn() -> Result<bool>;
+
 pub struct Turns {
     directory: &'static Directory,
     name: String,
@@ -105,19 +108,14 @@ impl Turns {
 
     /// Calls `take` whenever the turn may be free and no one has waited longer, until it succeeds.
     /// False at the deadline.
-    pub fn wait(&self, deadline: Deadline, take: impl Fn() -> Result<bool>) -> Result<bool> {
+    pub fn wait(&self, deadline: Deadline, take: Take) -> Result<bool> {
         let place = QUEUE + now();
         let taken = self.wait_at(place, deadline, take);
         let _ = locks::set(&self.file, Lock::None, place);
         taken
     }
 
-    fn wait_at(
-        &self,
-        place: u64,
-        deadline: Deadline,
-        take: impl Fn() -> Result<bool>,
-    ) -> Result<bool> {
+    fn wait_at(&self, place: u64, deadline: Deadline, take: Take) -> Result<bool> {
         let (mut before, mut checked) = (None, now());
         loop {
             let mut word = [0; 4];
@@ -126,9 +124,8 @@ impl Turns {
             // Relaxed: it only decides who goes first.
             let ahead = locks::find(&self.file, self.ignored.load(Ordering::Relaxed)..place);
             if (ahead.is_none() || stalled || last) && take()? {
-                ahead
-                    .filter(|_| stalled)
-                    .inspect(|&at| self.ignored.store(at + 1, Ordering::Relaxed));
+                let passed_over = ahead.filter(|_| stalled);
+                passed_over.inspect(|&at| self.ignored.store(at + 1, Ordering::Relaxed));
                 return Ok(true);
             } else if last {
                 return Ok(false);

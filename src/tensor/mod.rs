@@ -12,4 +12,4 @@ pub use numbering::Numbering;
 pub use value::{LocalValue, Opened, PickStream, Receiver, Storage, Untyped, refusal};
 pub use view::{Claim, Located, View, ViewHandle};
 pub use wait::{wait, wait_finished};
-pub use wrap::{foreign_view, from_pointer, locate, map_ipc_handle, open_ipc_handle};
+pub use wrap::{from_pointer, locate, map_ipc_handle, open_ipc_handle};

@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ops::{Deref, Range};
-use std::sync::{Arc, MutexGuard, Weak};
+use std::sync::{Arc, Weak};
 
-use crate::Result;
 use crate::cuda::Place;
 use crate::lease::{Hold, Kept, Lease};
 use crate::memory::{PoolBlock, Segment};
-use crate::os::{Epoch, Mutex, PerProcess};
+use crate::os::{Global, Local};
 use crate::wire::Few;
 
 /// What an export keeps, in place of the tensor, so that the bytes are not reused. It leaves out
@@ -26,9 +25,9 @@ pub struct View {
     pub place: Place,
     pub range: Range<usize>,
     pub lease: Arc<Lease>,
-    /// `None` for a bare pointer, and for a storage of no bytes.
+    /// `None` for a storage of no bytes, and for memory that only the lease keeps, which cannot be
+    /// shared onward without a copy.
     pub backing: Option<(Arc<Segment>, Claim)>,
-    epoch: Epoch,
 }
 
 struct Listed {
@@ -38,34 +37,25 @@ struct Listed {
 }
 
 /// Views by their first address and their own, for tensors known by an address alone.
-type ViewIndex = BTreeMap<(usize, usize), Listed>;
-
-fn index() -> MutexGuard<'static, ViewIndex> {
-    static INDEX: PerProcess<Mutex<ViewIndex>> = PerProcess::new();
-    INDEX.get_or(Mutex::default).lock()
-}
+static INDEX: Global<BTreeMap<(usize, usize), Listed>> = Global::new();
 
 impl View {
-    pub fn create(
-        place: Place,
-        range: Range<usize>,
-        lease: Arc<Lease>,
-        backing: Option<(Arc<Segment>, Claim)>,
-    ) -> ViewHandle {
-        let view = Arc::new(Self { place, range, lease, backing, epoch: Epoch::now() });
+    pub fn create((place, range, backing): Located, lease: Arc<Lease>) -> ViewHandle {
+        let view = Arc::new(Self { place, range, lease, backing });
         if let Some((segment, _)) = &view.backing {
             let (end, segment_end) = (view.range.end, segment.range.end);
-            index().insert(view.key(), Listed { end, segment_end, view: Arc::downgrade(&view) });
+            INDEX
+                .lock()
+                .insert(view.key(), Listed { end, segment_end, view: Arc::downgrade(&view) });
         }
-        ViewHandle(Some(view))
+        Local::new(view)
     }
 
     /// The first `size` bytes of a block of ours.
     pub fn of_block(size: usize, block: Arc<PoolBlock>) -> ViewHandle {
         let lease = Lease::new(Kept { blocks: [Arc::clone(&block)].into(), ..Kept::default() });
-        let (range, segment) =
-            (block.address()..block.address() + size, Arc::clone(&block.segment));
-        Self::create(segment.place, range, Arc::new(lease), Some((segment, Claim::Block(block))))
+        let (range, segment) = (block.addresses(0..size), Arc::clone(&block.segment));
+        Self::create((segment.place, range, Some((segment, Claim::Block(block)))), Arc::new(lease))
     }
 
     fn key(&self) -> (usize, usize) {
@@ -73,7 +63,7 @@ impl View {
     }
 
     pub fn covering(range: &Range<usize>) -> Few<Arc<Self>> {
-        let index = index();
+        let index = INDEX.lock();
         let below = index.range(..=(range.start, usize::MAX)).rev();
         let same_segment = below.take_while(|(_, listed)| range.start < listed.segment_end);
         let covering = same_segment.filter(|(_, listed)| range.end <= listed.end);
@@ -88,41 +78,19 @@ impl View {
 impl Drop for View {
     fn drop(&mut self) {
         if self.backing.is_some() {
-            index().remove(&self.key());
+            INDEX.lock().remove(&self.key());
         }
     }
 }
 
 /// A framework's reference to a view. In a forked child it is inert, and dropping it does nothing.
-#[derive(Clone)]
-pub struct ViewHandle(Option<Arc<View>>);
-
-impl ViewHandle {
-    /// The view, unless it was inherited through `fork`.
-    pub fn live(&self) -> Option<&Arc<View>> {
-        self.0.as_ref().filter(|view| view.epoch.is_current())
-    }
-
-    pub fn get(&self) -> Result<&Arc<View>> {
-        self.live().ok_or_else(|| {
-            error!(Unsupported, "this tensor was inherited through fork. Open it in this process.")
-        })
-    }
-}
+pub type ViewHandle = Local<Arc<View>>;
 
 impl Deref for ViewHandle {
     type Target = View;
 
     fn deref(&self) -> &View {
-        self.0.as_ref().expect("only `drop` takes it")
-    }
-}
-
-impl Drop for ViewHandle {
-    fn drop(&mut self) {
-        if self.live().is_none() {
-            std::mem::forget(self.0.take());
-        }
+        self.peek()
     }
 }
 

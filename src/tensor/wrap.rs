@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
-use super::{Claim, Opened, Receiver, View, ViewHandle};
+use super::{Claim, Opened, Receiver, View};
 use crate::cuda::{Allocation, Allocator, Gpu, IpcHandle, Place, Scope, extent};
 use crate::lease::{KeepAlive, Kept, Lease, reaper};
 use crate::memory::{Segment, import};
@@ -78,11 +78,6 @@ fn check_bounds(scope: &Scope, address: usize, range: &Range<usize>, of: &Layout
     Ok(())
 }
 
-/// A view of memory that only its lease keeps, so that it cannot be shared onward without a copy.
-pub fn foreign_view(place: Place, range: Range<usize>, lease: Arc<Lease>) -> ViewHandle {
-    View::create(place, range, lease, None)
-}
-
 /// A tensor over GPU memory of any context.
 ///
 /// # Safety
@@ -108,7 +103,7 @@ pub unsafe fn from_pointer(
     let lease = Lease::new(Kept::default());
     lease.use_on(stream);
     owner.map(|owner| lease.keep_owner(0, || owner)).transpose()?;
-    let view = foreign_view(Place::Gpu(gpu), range, Arc::new(lease));
+    let view = View::create((Place::Gpu(gpu), range, None), Arc::new(lease));
     Ok(Opened { tree, views: [view].into() })
 }
 
@@ -141,9 +136,8 @@ pub fn open_ipc_handle(
     receiver.accept(&tree, &|_| true)?;
     let lease = Lease::new(Kept { segments: [Arc::clone(&segment)].into(), ..Kept::default() });
     lease.use_on(stream);
-    let view =
-        View::create(Place::Gpu(gpu), range, Arc::new(lease), Some((segment, Claim::Orphan)));
-    Ok(Opened { tree, views: [view].into() })
+    let located = (Place::Gpu(gpu), range, Some((segment, Claim::Orphan)));
+    Ok(Opened { tree, views: [View::create(located, Arc::new(lease))].into() })
 }
 
 /// The allocation that another program's handle names.

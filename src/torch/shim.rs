@@ -9,7 +9,7 @@ use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use super::tables::{self, Core, ShimStart};
 use super::{Libtorch, compile, file_at};
-use crate::os::{Mutex, PerProcess, debug, singleton};
+use crate::os::{Global, debug, singleton};
 use crate::wire::Dtype;
 use crate::{Kind, Result};
 
@@ -18,14 +18,14 @@ static SHIM: OnceLock<Shim> = OnceLock::new();
 
 /// A program that links tch has its shim built in, so it needs no compiler where it runs.
 #[cfg(feature = "tch")]
-const LINKED: Option<tables::ShimStart> = {
+const LINKED: Option<ShimStart> = {
     unsafe extern "C" {
-        fn cudashare_shim_start(core: &'static tables::Core) -> Option<&'static tables::ShimCalls>;
+        fn cudashare_shim_start(core: &'static Core) -> Option<&'static tables::ShimCalls>;
     }
     Some(cudashare_shim_start)
 };
 #[cfg(not(feature = "tch"))]
-const LINKED: Option<tables::ShimStart> = None;
+const LINKED: Option<ShimStart> = None;
 
 pub struct Shim {
     pub torch: Libtorch,
@@ -45,8 +45,8 @@ impl Shim {
 
     #[cold]
     fn load_anew(core: &'static Core) -> Result<&'static Self> {
-        static LOADING: PerProcess<Mutex<()>> = PerProcess::new();
-        let _loading = LOADING.get_or(Mutex::default).lock();
+        static LOADING: Global<()> = Global::new();
+        let _loading = LOADING.lock();
         if let Some(shim) = SHIM.get() {
             return Ok(shim);
         }
@@ -95,18 +95,13 @@ impl Shim {
     }
 
     fn open(torch: &Libtorch, path: &Path, core: &'static Core) -> Result<Self> {
-        let unusable = |why: &dyn std::fmt::Debug| {
+        let unusable = |why| {
             error!(Unsupported, "{path:?} does not load ({why:?}). Delete it to have it rebuilt.")
         };
         // SAFETY: the file is a shim, which has this entry point and is never unloaded.
         let start = unsafe {
-            let library =
-                Library::open(Some(path), RTLD_NOW | RTLD_LOCAL).map_err(|e| unusable(&e))?;
-            let start = *library
-                .get::<tables::ShimStart>("cudashare_shim_start")
-                .map_err(|e| unusable(&e))?;
-            library.into_raw();
-            start
+            let library = Library::open(Some(path), RTLD_NOW | RTLD_LOCAL).map_err(unusable)?;
+            *Box::leak(Box::new(library)).get("cudashare_shim_start").map_err(unusable)?
         };
         Self::start(torch, path, start, core)
     }

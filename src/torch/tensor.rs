@@ -112,8 +112,8 @@ impl Shim {
     pub unsafe fn describe(&'static self, tensor: Opaque) -> Result<(Layout, Storage)> {
         // SAFETY: the caller's promise.
         let Described { layout, place, range, storage, view } = unsafe { self.inspect(tensor) }?;
-        let storage = match view.as_ref().and_then(ViewHandle::live) {
-            Some(view) => Storage::of(Arc::clone(view)),
+        let storage = match view {
+            Some(view) => Storage::of(Arc::clone(view.peek())),
             // SAFETY: the storage keeps its bytes.
             None => unsafe { Storage::new(place, range, Box::new(storage)) },
         };

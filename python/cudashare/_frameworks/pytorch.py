@@ -39,9 +39,8 @@ def describe(x: torch.Tensor) -> Memory | str:
     if torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python):
         return "a tensor subclass with its own __torch_dispatch__"
     if x.is_nested or x.is_quantized or x.layout != torch.strided:
-        return (
-            f"a {'nested' if x.is_nested else 'quantized' if x.is_quantized else 'sparse'} tensor"
-        )
+        kind = "nested" if x.is_nested else "quantized" if x.is_quantized else "sparse"
+        return f"a {kind} tensor"
     if x.device.type not in ("cpu", "cuda"):
         return f"a tensor on device {x.device}"
     try:

@@ -11,18 +11,9 @@ from typing import Any
 
 from .. import _core
 from ..errors import InvalidArgumentError, NotShareableError
+from ._arguments import below, communicator
 from ._buffer import library
-from ._wire import (
-    MAX_INLINE,
-    Kind,
-    Message,
-    below,
-    chunks,
-    communicator,
-    offer,
-    poll,
-    unwrap,
-)
+from ._wire import MAX_INLINE, Kind, Message, chunks, offer, poll, unwrap
 
 
 class _Attempt:

@@ -12,18 +12,9 @@ from typing import Any
 
 from .. import _core
 from . import _pending
+from ._arguments import below, communicator
 from ._buffer import library
-from ._wire import (
-    MAX_INLINE,
-    Kind,
-    Message,
-    below,
-    chunks,
-    communicator,
-    offer,
-    poll,
-    unwrap,
-)
+from ._wire import MAX_INLINE, Kind, Message, chunks, offer, poll, unwrap
 
 # The highest tags carry refusals and payloads, each exchange on the next pair in turn. Two ranks
 # may be at the same turn, so a refusal never has the tag of a payload.
@@ -124,10 +115,8 @@ def recv(
     comm, source = communicator(mpi, comm), mpi.ANY_SOURCE if source is None else source
     source = below(_peers(comm), "source", source, mpi.ANY_SOURCE, mpi.PROC_NULL)
     tag = below(_first_side_tag(mpi), "tag", tag, mpi.ANY_TAG)
-    incoming, status = (
-        _core._Incoming(device, framework),
-        mpi.Status() if status is None else status,
-    )
+    incoming = _core._Incoming(device, framework)
+    status = mpi.Status() if status is None else status
     if source == mpi.PROC_NULL:
         comm.Recv(bytearray(), source, tag, status)
         return None

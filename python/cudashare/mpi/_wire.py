@@ -1,9 +1,8 @@
-"""What `mpi.send`, `recv` and `bcast` have in common: their messages, arguments and waits."""
+"""What `mpi.send`, `recv` and `bcast` have in common: their messages and waits."""
 
 from __future__ import annotations
 
 import enum
-import operator
 import os
 import struct
 import time
@@ -11,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .. import _core
-from ..errors import Error, InvalidArgumentError, ProtocolError
+from ..errors import Error, ProtocolError
 
 # Up to this many bytes go inside the message: a token would be no faster.
 MAX_INLINE = 64 << 10
@@ -78,20 +77,6 @@ def offer(x: object, **options: Any) -> str | None:
 
 def chunks(payload: memoryview) -> Iterator[memoryview]:
     return (payload[at : at + _MAX_CHUNK] for at in range(0, len(payload), _MAX_CHUNK))
-
-
-def communicator(mpi: Any, comm: Any) -> Any:
-    comm = mpi.COMM_WORLD if comm is None else comm
-    if not isinstance(comm, mpi.Comm) or comm == mpi.COMM_NULL:
-        raise InvalidArgumentError(f"comm must be a communicator of mpi4py, not {comm!r}")
-    return comm
-
-
-def below(limit: int, name: str, value: Any, *special: int) -> int:
-    number = operator.index(value) if hasattr(value, "__index__") else None
-    if number is None or not (0 <= number < limit or number in special):
-        raise InvalidArgumentError(f"{name} must be an int from 0 to {limit - 1}, not {value!r}")
-    return number
 
 
 def poll(attempt: Callable[[], Any], seconds: float = float("inf")) -> Any:

@@ -80,7 +80,7 @@ impl CachedFrame {
         }
         lease.tally = Some(tally.clone());
         let backing = Some((segment, Claim::Hold(hold)));
-        let views = Few::from([View::create(self.place, range, Arc::new(lease), backing)]);
+        let views = Few::from([View::create((self.place, range, backing), Arc::new(lease))]);
         step("make the view");
         Some(Opened { tree: Tree::of(self.tree.tensors[0].clone()), views })
     }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::io::Errno;
 
+use super::ReaderOptions;
 use crate::Result;
 use crate::channel::names::WriterId;
 use crate::channel::pages::{DEPTHS, ReaderBell, RingPage, SEATS};
@@ -15,7 +16,7 @@ use crate::memory::{Part, Segment, own_id};
 use crate::os::{Deadline, Fd, Mutex, Socket};
 use crate::peer::{RequestSocket, Service, Watched, bad_answer};
 use crate::protocol::{FencePage, Progress, Seat};
-use crate::wire::{Fence, Mode, PeerId, Reply, Request, message};
+use crate::wire::{Fence, PeerId, Reply, Request, message};
 
 /// Notices in one turn, so that a faulty writer cannot keep the service thread.
 const NOTICES_AT_ONCE: usize = 1024;
@@ -25,9 +26,14 @@ const MAX_SLOTS: usize = 1 << 14;
 enum ReceivedSlot {
     Sent(Part),
     /// It stays mapped until the writer retires it, however seldom frames come.
-    Mapped {
-        _segment: Option<Arc<Segment>>,
-    },
+    Mapped(Option<Arc<Segment>>),
+}
+
+/// What a reader brings to each writer that it joins.
+pub struct ReaderSetup {
+    pub options: ReaderOptions,
+    pub alarm: Arc<ReaderBell>,
+    pub bell_file: Fd,
 }
 
 pub struct WriterConnection {
@@ -46,14 +52,12 @@ impl WriterConnection {
     /// Returns it with the number of its first frame, or `None` if that writer has closed.
     pub fn join(
         (owner, channel): WriterId,
-        mode: Mode,
-        (alarm, bell): (&Arc<ReaderBell>, &Fd),
+        ReaderSetup { options, alarm, bell_file }: &ReaderSetup,
         deadline: Deadline,
     ) -> Result<Option<(Arc<Self>, u64)>> {
-        let (line, files) =
-            (RequestSocket::to(owner, deadline)?, [bell.as_fd(), alarm.poke.as_fd()]);
-        let join = Request::Join { channel, mode, reader: Some(own_id()) };
-        let (reply, files) = line.ask(&join, &files, deadline)?;
+        let line = RequestSocket::to(owner, deadline)?;
+        let join = Request::Join { channel, mode: options.mode, reader: Some(own_id()) };
+        let (reply, files) = line.ask(&join, &[bell_file.as_fd(), alarm.poke.as_fd()], deadline)?;
         let (page, seat, first) = match (reply, &files[..]) {
             (Reply::Gone, _) => return Ok(None),
             (Reply::Joined { depth, seat, first }, [ring, ..])
@@ -113,9 +117,9 @@ impl WriterConnection {
     pub fn take_part(&self, serial: u64) -> Option<Part> {
         let mut slots = self.slots.lock();
         self.listen(&mut slots);
-        match std::mem::replace(slots.get_mut(&serial)?, ReceivedSlot::Mapped { _segment: None }) {
+        match std::mem::replace(slots.get_mut(&serial)?, ReceivedSlot::Mapped(None)) {
             ReceivedSlot::Sent(part) => Some(part),
-            ReceivedSlot::Mapped { .. } => None,
+            ReceivedSlot::Mapped(_) => None,
         }
     }
 
@@ -131,9 +135,9 @@ impl WriterConnection {
 
     pub fn keep_mapped(&self, segment: &Arc<Segment>) {
         if let Some(slot) = self.slots.lock().get_mut(&segment.id.serial)
-            && !matches!(slot, ReceivedSlot::Mapped { _segment: Some(_) })
+            && !matches!(slot, ReceivedSlot::Mapped(Some(_)))
         {
-            *slot = ReceivedSlot::Mapped { _segment: Some(Arc::clone(segment)) };
+            *slot = ReceivedSlot::Mapped(Some(Arc::clone(segment)));
         }
     }
 

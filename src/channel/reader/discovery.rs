@@ -19,7 +19,7 @@ pub struct Discovery {
     wanted: Vec<Pattern>,
     reconnect: bool,
     /// For each name: the last writer that was tried, and how many were joined.
-    known: BTreeMap<Name, (Option<WriterId>, u64)>,
+    known: BTreeMap<Name, (WriterId, u64)>,
     /// When to try again.
     failed: BTreeMap<WriterId, u64>,
 }
@@ -58,22 +58,17 @@ impl Discovery {
         for (name, writer) in found {
             let Some(rank) = self.wanted.iter().position(|p| p.matches(&name)) else { continue };
             let (follows, epoch) = (self.follows(&name), self.joined(&name));
-            let tried = self.known.get(&name).is_some_and(|&(last, _)| last == Some(writer));
+            let tried = self.known.get(&name).is_some_and(|&(last, _)| last == writer);
             let resting = self.failed.get(&writer).is_some_and(|&until| now() < until);
             if tried || resting || !follows && epoch > 0 {
                 continue;
             }
             let deadline = if follows { Deadline::NOW } else { deadline };
-            let alarm = (&reader.alarm, &reader.bell_file);
-            match Subscription::join((name.clone(), epoch), writer, reader.options, alarm, deadline)
-            {
-                Ok(subscription) => {
+            match Subscription::join((name.clone(), writer), epoch, &reader.setup, deadline) {
+                Ok(joined) => {
                     self.failed.remove(&writer);
-                    self.known
-                        .insert(name, (Some(writer), epoch + u64::from(subscription.is_some())));
-                    subscription
-                        .into_iter()
-                        .for_each(|subscription| reader.add(subscription, rank, follows));
+                    self.known.insert(name, (writer, epoch + u64::from(joined.is_some())));
+                    joined.into_iter().for_each(|joined| reader.add(joined, rank, follows));
                 }
                 Err(error) if !follows || error.kind == Kind::Interrupted => return Err(error),
                 Err(_) => _ = self.failed.insert(writer, now() + RETRY.as_nanos() as u64),

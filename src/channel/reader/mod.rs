@@ -1,9 +1,9 @@
 //! The receiving end of channels.
 
 mod cached;
-mod connection;
 mod frame;
 mod options;
+mod connection;
 mod subscription;
 mod sources;
 mod state;

@@ -17,7 +17,7 @@ use crate::wire::Pattern;
 
 pub struct Reader {
     /// `None` once it is closed.
-    shared: Mutex<Option<Arc<ReaderState>>>,
+    state: Mutex<Option<Arc<ReaderState>>>,
     /// Its thread keeps it.
     follower: Weak<Follower>,
 }
@@ -33,21 +33,21 @@ impl Reader {
         // So that `ls` lists a reader that has no writer yet.
         let _ = Service::get()?.listen();
         let discovery = Discovery::new(names, options.reconnect);
-        let shared = Arc::new(ReaderState::new(options, discovery.follows_any())?);
-        let follower = discovery.start(&shared, deadline)?;
-        Ok(Self { shared: Mutex::new(Some(shared)), follower })
+        let state = Arc::new(ReaderState::new(options, discovery.follows_any())?);
+        let follower = discovery.start(&state, deadline)?;
+        Ok(Self { state: Mutex::new(Some(state)), follower })
     }
 
-    fn shared(&self) -> Result<Arc<ReaderState>> {
-        self.shared.lock().clone().ok_or_else(closed)
+    fn state(&self) -> Result<Arc<ReaderState>> {
+        self.state.lock().clone().ok_or_else(closed)
     }
 
     /// A frame is large, and moving it from call to call takes longer than allocating it.
     pub fn recv(&self, timeout: Option<f64>, receiver: &dyn Receiver) -> Result<Box<Frame>> {
-        let (deadline, shared) = (Deadline::seconds("timeout", timeout)?, self.shared()?);
-        let frame = shared.call(deadline, |sources| sources.next(receiver, deadline))?;
+        let (deadline, state) = (Deadline::seconds("timeout", timeout)?, self.state()?);
+        let frame = state.call(deadline, |sources| sources.next(receiver, deadline))?;
         step("make the frame, and unlock");
-        frame.ok_or_else(|| shared.timeout("Try again, or give a longer timeout.", None))
+        frame.ok_or_else(|| state.timeout("Try again, or give a longer timeout.", None))
     }
 
     /// The next frame of every source, or of those that have one `window` seconds after the first.
@@ -57,26 +57,26 @@ impl Reader {
         window: Option<f64>,
         receiver: &dyn Receiver,
     ) -> Result<Vec<Frame>> {
-        let (deadline, shared) = (Deadline::seconds("timeout", timeout)?, self.shared()?);
+        let (deadline, state) = (Deadline::seconds("timeout", timeout)?, self.state()?);
         Deadline::seconds("window", window)?;
         let window = window.map(|seconds| (seconds * 1e9) as u64);
         let mut gathering = Gathering { window, ends: None, missing: Vec::new() };
-        let frames = shared.call(deadline, |all| all.gather(&mut gathering, receiver, deadline))?;
+        let frames = state.call(deadline, |all| all.gather(&mut gathering, receiver, deadline))?;
         let remedy = "No frame was consumed. With window=, gather does without late sources.";
-        frames.ok_or_else(|| shared.timeout(remedy, Some(&gathering.missing)))
+        frames.ok_or_else(|| state.timeout(remedy, Some(&gathering.missing)))
     }
 
     /// A descriptor that is readable while `recv` has something to return or to raise.
     pub fn fileno(&self) -> Result<RawFd> {
-        Ok(self.shared()?.fileno())
+        Ok(self.state()?.fileno())
     }
 
     /// Frames that were received stay valid. Calls in progress raise.
     pub fn close(&self) {
-        let Some(shared) = self.shared.lock().take() else { return };
-        shared.close();
+        let Some(state) = self.state.lock().take() else { return };
+        state.close();
         self.follower.upgrade().inspect(|follower| follower.stop());
-        drop(shared);
+        drop(state);
         tidy_soon();
     }
 }

@@ -17,7 +17,7 @@ struct Source {
     /// Its writers may come and go.
     follows: bool,
     /// Each is drained before its successor.
-    subscriptions: VecDeque<Subscription>,
+    writers: VecDeque<Subscription>,
 }
 
 pub struct Sources {
@@ -48,30 +48,28 @@ fn too_many(name: &Name, depth: usize) -> Error {
 
 impl Source {
     fn name(&self) -> &Name {
-        &self.subscriptions[0].name
+        &self.writers[0].name
     }
 
-    /// `Closed` once no feed is left. A death is an error, once, unless the source is followed.
+    /// `Closed` once no writer is left. A death is an error, once, unless the source is followed.
     fn look(&mut self, mode: Mode, deadline: Deadline) -> Result<Readiness> {
-        while mode == Mode::Latest
-            && self.subscriptions.get(1).is_some_and(Subscription::has_frames)
-        {
-            self.subscriptions.pop_front();
+        while mode == Mode::Latest && self.writers.get(1).is_some_and(Subscription::has_frames) {
+            self.writers.pop_front();
         }
-        while let Some(subscription) = self.subscriptions.front_mut() {
-            let look = subscription.look(deadline)?;
+        while let Some(writer) = self.writers.front_mut() {
+            let look = writer.look(deadline)?;
             if !matches!(look, Readiness::Closed | Readiness::Died) {
                 return Ok(look);
             }
-            if let (Some(subscription), Readiness::Died, false) =
-                (self.subscriptions.pop_front(), look, self.follows)
+            if let (Some(writer), Readiness::Died, false) =
+                (self.writers.pop_front(), look, self.follows)
             {
                 bail!(
                     PeerDied,
                     "the writer of {} died, or its GPU work faulted. Its last frame may be \
                      incomplete, which frame.wait() tells. Other sources go on; with \
                      reconnect=True a reader waits for the next writer.",
-                    subscription.name
+                    writer.name
                 );
             }
         }
@@ -84,51 +82,47 @@ impl Sources {
         Self { mode, follows, all: Vec::new(), turn: 0 }
     }
 
-    pub fn add(&mut self, subscription: Subscription, rank: usize, follows: bool) {
+    pub fn add(&mut self, writer: Subscription, rank: usize, follows: bool) {
         self.forget_ended();
-        let key = (rank, &*subscription.name);
+        let key = (rank, &*writer.name);
         let found = self.all.binary_search_by(|source| (source.rank, source.name()).cmp(&key));
         let index = found.unwrap_or_else(|index| {
-            self.all.insert(index, Source { rank, follows, subscriptions: VecDeque::new() });
+            self.all.insert(index, Source { rank, follows, writers: VecDeque::new() });
             self.turn += usize::from(index < self.turn);
             index
         });
-        let subscriptions = &mut self.all[index].subscriptions;
+        let writers = &mut self.all[index].writers;
         // A reader that may drop frames does not keep the memory of every writer that it missed.
-        let surplus =
-            if self.mode == Mode::All { 0 } else { subscriptions.len().saturating_sub(1) };
-        subscriptions.drain(..surplus);
-        subscriptions.retain(|subscription| !subscription.has_ended() || subscription.has_frames());
-        subscriptions.push_back(subscription);
+        let surplus = if self.mode == Mode::All { 0 } else { writers.len().saturating_sub(1) };
+        writers.drain(..surplus);
+        writers.retain(|writer| !writer.has_ended() || writer.has_frames());
+        writers.push_back(writer);
     }
 
     fn forget_ended(&mut self) {
-        let ended = |source: &&Source| source.subscriptions.is_empty();
+        let ended = |source: &&Source| source.writers.is_empty();
         self.turn -= self.all.iter().take(self.turn).filter(ended).count();
-        self.all.retain(|source| !source.subscriptions.is_empty());
+        self.all.retain(|source| !source.writers.is_empty());
     }
 
-    fn subscriptions(&mut self) -> impl Iterator<Item = &mut Subscription> {
-        self.all.iter_mut().flat_map(|source| &mut source.subscriptions)
+    fn writers(&mut self) -> impl Iterator<Item = &mut Subscription> {
+        self.all.iter_mut().flat_map(|source| &mut source.writers)
     }
 
     pub fn reap(&mut self) {
-        self.subscriptions().for_each(|subscription| subscription.reap());
+        self.writers().for_each(|writer| writer.reap());
     }
 
     /// Ends a call.
     pub fn rest(&mut self) {
-        self.subscriptions().for_each(Subscription::rest);
+        self.writers().for_each(Subscription::rest);
     }
 
     /// Whether a call would have something to return or to raise.
     pub fn has_news(&mut self) -> bool {
         self.forget_ended();
-        let news = |source: &Source| {
-            source.subscriptions.iter().any(|subscription| {
-                subscription.has_frames() || subscription.has_ended() && !source.follows
-            })
-        };
+        let news =
+            |of: &Source| of.writers.iter().any(|w| w.has_frames() || w.has_ended() && !of.follows);
         self.all.iter().any(news) || self.all.is_empty() && !self.follows
     }
 
@@ -136,9 +130,7 @@ impl Sources {
     pub fn names(&self, places: Option<&[usize]>) -> Vec<String> {
         let listed = |(index, _): &(usize, &Source)| places.is_none_or(|p| p.contains(index));
         let sources = self.all.iter().enumerate().filter(listed);
-        sources
-            .filter_map(|(_, source)| Some(source.subscriptions.front()?.name.to_string()))
-            .collect()
+        sources.filter_map(|(_, source)| Some(source.writers.front()?.name.to_string())).collect()
     }
 
     fn check_open(&mut self) -> Result<()> {
@@ -164,26 +156,26 @@ impl Sources {
         for index in (first..count).chain(0..first.min(count)) {
             let source = &mut self.all[index];
             self.turn = index + 1;
-            if source.subscriptions.len() == 1 {
-                if source.subscriptions[0].is_empty() {
+            if source.writers.len() == 1 {
+                if source.writers[0].is_empty() {
                     any_with_room = true;
                     continue;
-                } else if let Some(frame) = source.subscriptions[0].take_known(receiver) {
+                } else if let Some(frame) = source.writers[0].take_known(receiver) {
                     return Ok(Step::Done(frame));
                 }
             }
             match source.look(self.mode, deadline)? {
-                Readiness::Ready => match source.subscriptions[0].take(receiver, deadline)? {
+                Readiness::Ready => match source.writers[0].take(receiver, deadline)? {
                     Some(frame) => {
-                        source.subscriptions[0].consume(frame.seq);
+                        source.writers[0].consume(frame.seq);
                         return Ok(Step::Done(Box::new(frame)));
                     }
                     None => return Ok(Step::Again { on_gpu: true, until: 0 }),
                 },
-                Readiness::Full { depth, has_frame: true } => {
+                Readiness::Full(depth, true) => {
                     return Err(too_many(source.name(), depth));
                 }
-                Readiness::Full { depth, .. } => full = Some((index, depth)),
+                Readiness::Full(depth, _) => full = Some((index, depth)),
                 Readiness::Busy => (on_gpu, any_with_room) = (true, true),
                 Readiness::Empty => any_with_room = true,
                 Readiness::Closed | Readiness::Died => {}
@@ -208,7 +200,7 @@ impl Sources {
         for (index, source) in self.all.iter_mut().enumerate() {
             match source.look(self.mode, deadline)? {
                 Readiness::Ready => ready.push(index),
-                Readiness::Full { depth, .. } => return Err(too_many(source.name(), depth)),
+                Readiness::Full(depth, _) => return Err(too_many(source.name(), depth)),
                 Readiness::Closed | Readiness::Died => {}
                 look => {
                     on_gpu |= look == Readiness::Busy;
@@ -237,12 +229,12 @@ impl Sources {
                 return Ok(Step::Again { on_gpu: true, until: 0 });
             }
         }
-        let take = |&index: &usize| self.all[index].subscriptions[0].take(receiver, deadline);
+        let take = |&index: &usize| self.all[index].writers[0].take(receiver, deadline);
         let Some(frames) = ready.iter().map(take).collect::<Result<Option<Vec<_>>>>()? else {
             return Ok(Step::Again { on_gpu: true, until: 0 });
         };
         for (&index, frame) in ready.iter().zip(&frames) {
-            self.all[index].subscriptions[0].consume(frame.seq);
+            self.all[index].writers[0].consume(frame.seq);
         }
         Ok(Step::Done(frames))
     }

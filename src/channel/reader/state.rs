@@ -6,22 +6,21 @@ use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 
 use super::ReaderOptions;
+use super::connection::ReaderSetup;
 use super::sources::Sources;
 use super::subscription::Subscription;
 use crate::channel::pages::ReaderBell;
 use crate::channel::waiting::{Step, wait};
 use crate::lease::reaper;
-use crate::os::{Deadline, Fd, Mutex, Socket};
+use crate::os::{Deadline, Mutex, Socket};
 use crate::{Doing, Error, Result};
 
 /// Even with `timeout=0`, a call waits so long for another thread's attempt to end.
 const TIME_FOR_OTHERS: Duration = Duration::from_millis(100);
 
-/// What calls in progress and the finder use. Its end closes every connection.
+/// What calls in progress and the discovery use. Its end closes every connection.
 pub struct ReaderState {
-    pub options: ReaderOptions,
-    pub alarm: Arc<ReaderBell>,
-    pub bell_file: Fd,
+    pub setup: ReaderSetup,
     /// The other end of the alarm's socket.
     readable: Socket,
     /// It is not held while a call sleeps, so a signal handler or another thread may make one too.
@@ -40,15 +39,15 @@ impl ReaderState {
     /// `follows` says that more sources may come at any time.
     pub fn new(options: ReaderOptions, follows: bool) -> Result<Self> {
         let (readable, poke) = Socket::pair().doing("make a socket")?;
-        let ((alarm, bell_file), (closed, polled)) =
-            (ReaderBell::create(poke)?, Default::default());
-        let (alarm, sources) = (Arc::new(alarm), Mutex::new(Sources::new(options.mode, follows)));
-        Ok(Self { options, alarm, bell_file, readable, sources, closed, polled })
+        let (alarm, bell_file) = ReaderBell::create(poke)?;
+        let setup = ReaderSetup { options, alarm: Arc::new(alarm), bell_file };
+        let sources = Mutex::new(Sources::new(options.mode, follows));
+        Ok(Self { setup, readable, sources, closed: false.into(), polled: false.into() })
     }
 
     pub fn close(&self) {
         self.closed.store(true, Ordering::Relaxed);
-        self.alarm.ring();
+        self.setup.alarm.ring();
     }
 
     pub fn fileno(&self) -> RawFd {
@@ -63,12 +62,10 @@ impl ReaderState {
     }
 
     pub fn add(&self, subscription: Subscription, rank: usize, follows: bool) {
-        let has_frames =
-            |subscription: &Subscription| subscription.has_frames() || subscription.has_ended();
         let mut sources = self.sources.lock();
-        // A sleeper looks under the lock, so it finds the feed.
-        if has_frames(&subscription) {
-            self.alarm.ring();
+        // A sleeper looks under the lock, so it finds the subscription.
+        if subscription.has_frames() || subscription.has_ended() {
+            self.setup.alarm.ring();
         }
         sources.add(subscription, rank, follows);
     }
@@ -85,9 +82,9 @@ impl ReaderState {
         sources.rest();
         if self.polled.load(Ordering::Relaxed) {
             self.readable.drain();
-            self.alarm.bell().arm();
+            self.setup.alarm.bell().arm();
             if sources.has_news() || self.is_closed() {
-                self.alarm.ring();
+                self.setup.alarm.ring();
             }
         }
     }
@@ -99,7 +96,7 @@ impl ReaderState {
         mut attempt: impl FnMut(&mut Sources) -> Result<Step<T>>,
     ) -> Result<Option<T>> {
         let (_tidy, mut reaped) = (reaper::tidy_guard()?, false);
-        let result = wait(self.alarm.bell(), deadline, self.options.spin, || {
+        let result = wait(self.setup.alarm.bell(), deadline, self.setup.options.spin, || {
             if self.is_closed() {
                 return Err(closed());
             }

@@ -5,14 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::cached::CachedFrame;
-use super::connection::WriterConnection;
+use super::connection::{ReaderSetup, WriterConnection};
 use super::{Completion, Frame, ReaderOptions};
 use crate::channel::names::WriterId;
-use crate::channel::pages::ReaderBell;
 use crate::cuda::Stream;
 use crate::lease::{Hold, OwnerConnection, Tally, reaper};
 use crate::memory::Part;
-use crate::os::{Deadline, Fd, prefetch, step};
+use crate::os::{Deadline, prefetch, step};
 use crate::peer::bad_answer;
 use crate::protocol::{MAX_BODY, Progress};
 use crate::share::{Description, Opening};
@@ -23,7 +22,7 @@ use crate::{Error, Kind, Result};
 /// Enough for the slots of a usual depth. A search through more would cost what it saves.
 const MAX_KNOWN: usize = 16;
 
-/// How a feed stands.
+/// How a subscription stands.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Readiness {
     /// `take` has a frame to give.
@@ -32,11 +31,8 @@ pub enum Readiness {
     /// A frame is there, and waits for GPU work: the writer's on it, or ours on earlier ones. Or
     /// frames were lost just now, and another look tells what is left.
     Busy,
-    /// The caller holds as many frames as it may.
-    Full {
-        depth: usize,
-        has_frame: bool,
-    },
+    /// The caller holds as many frames as it may: that many, and whether another is there.
+    Full(usize, bool),
     Closed,
     Died,
 }
@@ -80,41 +76,36 @@ pub struct Subscription {
 }
 
 impl Subscription {
-    /// `None` if that writer has closed or died.
+    /// `None` if that writer has closed or died. `epoch` counts the earlier writers of its name.
     pub fn join(
-        (name, epoch): (Name, u64),
-        writer: WriterId,
-        options: ReaderOptions,
-        alarm: (&Arc<ReaderBell>, &Fd),
+        (name, writer): (Name, WriterId),
+        epoch: u64,
+        setup: &ReaderSetup,
         deadline: Deadline,
     ) -> Result<Option<Self>> {
-        let join = |owner| {
-            Ok(WriterConnection::join(writer, options.mode, alarm, deadline)?.map(|j| (owner, j)))
+        let join = |owner| Ok((owner, WriterConnection::join(writer, setup, deadline)?));
+        let (owner, connection, next) = match OwnerConnection::to(writer.0, deadline).and_then(join)
+        {
+            Ok((owner, Some((connection, first)))) => (owner, connection, first),
+            Err(error) if error.kind != Kind::NotFound => {
+                return Err(error.and(format_args!("It is the writer of {name}.")));
+            }
+            _ => return Ok(None),
         };
-        let (owner, (connection, next)) =
-            match OwnerConnection::to(writer.0, deadline).and_then(join) {
-                Ok(Some(joined)) => joined,
-                Err(error) if error.kind != Kind::NotFound => {
-                    return Err(error.and(format_args!("It is the writer of {name}.")));
-                }
-                _ => return Ok(None),
-            };
-        let (name, (candidate, tally, streams, failed)) = (Arc::new(name), Default::default());
-        let expected = next;
         Ok(Some(Self {
-            name,
+            name: Arc::new(name),
             epoch,
-            options,
+            options: setup.options,
             owner,
             connection,
             next,
-            expected,
-            candidate,
+            expected: next,
+            candidate: None,
             copied: None,
             known: VecDeque::new(),
-            tally,
-            streams,
-            failed,
+            tally: Tally::default(),
+            streams: Few::new(),
+            failed: false,
         }))
     }
 
@@ -145,11 +136,8 @@ impl Subscription {
 
     pub fn look(&mut self, deadline: Deadline) -> Result<Readiness> {
         if let Some(frame) = &self.copied {
-            return Ok(if frame.completion.is_copied()? {
-                Readiness::Ready
-            } else {
-                Readiness::Busy
-            });
+            let is_copied = frame.completion.is_copied()?;
+            return Ok(if is_copied { Readiness::Ready } else { Readiness::Busy });
         }
         // The end is read first: no frame follows it.
         let (ended, depth) = (self.has_ended(), self.connection.page.depth());
@@ -158,7 +146,7 @@ impl Subscription {
             let closed = self.connection.page.ring().head().closed && !self.failed;
             return Ok(if closed { Readiness::Closed } else { Readiness::Died });
         } else if self.tally.held() >= depth {
-            return Ok(Readiness::Full { depth, has_frame });
+            return Ok(Readiness::Full(depth, has_frame));
         } else if !has_frame {
             return Ok(Readiness::Empty);
         }
@@ -294,11 +282,8 @@ impl Subscription {
     pub fn take(&mut self, receiver: &dyn Receiver, deadline: Deadline) -> Result<Option<Frame>> {
         if let Some(frame) = &self.copied {
             for view in &frame.data.views {
-                view.place
-                    .gpu()
-                    .map(|gpu| receiver.stream(gpu))
-                    .transpose()?
-                    .inspect(|&stream| view.lease.use_on(stream));
+                let Some(gpu) = view.place.gpu() else { continue };
+                view.lease.use_on(receiver.stream(gpu)?);
             }
             return Ok(Some(frame.again()));
         }
@@ -307,10 +292,8 @@ impl Subscription {
         let stays = |known: &CachedFrame| self.options.device.is_none_or(|to| to == known.place);
         let known = (!is_known).then(|| CachedFrame::new(&manifest, &hold)).flatten().filter(stays);
         manifest.inherited.retain(|&mut (owner, fence)| !self.connection.has_passed(owner, fence));
-        let opening = match Opening::check(manifest, self.options.device, receiver) {
-            Ok(opening) => opening,
-            Err(error) => return Err(self.skip(seq, error)),
-        };
+        let opening = Opening::check(manifest, self.options.device, receiver);
+        let opening = opening.map_err(|error| self.skip(seq, error))?;
         let (fetch, tally) = (|id| self.fetch(id, deadline), Some(self.tally.clone()));
         let (data, lease) = match opening.finish(&hold, &fetch, deadline, tally, None) {
             Ok(opened) => opened,

@@ -23,7 +23,7 @@ use crate::peer::{ChannelHandler, JoinRequest, Service, Watched};
 use crate::protocol::Progress;
 use crate::share::describe;
 use crate::tensor::{BlockRequest, allocate};
-use crate::wire::{ChannelReport, EntryId, Mode, Name, PeerId, Reply, message};
+use crate::wire::{ChannelReport, EntryId, Mode, Name, Reply, message};
 use crate::{Error, Result};
 
 #[derive(Default)]
@@ -209,10 +209,10 @@ impl WriterState {
     fn enrol(
         &self,
         connection: &Arc<ReaderConnection>,
-        visit: (u32, Mode, Option<PeerId>, Vec<Fd>),
+        join: JoinRequest,
     ) -> Result<Option<Reply>> {
-        let (number, mode, id, files) = visit;
-        let mut files = files.into_iter();
+        let (number, mode, id, mut files) =
+            (join.number, join.mode, join.reader, join.files.into_iter());
         let (Some(bell), Some(poke)) = (files.next(), files.next()) else {
             bail!(Resource, "the writer is out of file descriptors. Raise its `ulimit -n`.");
         };
@@ -267,16 +267,10 @@ impl WriterState {
             return Ok(block);
         }
         let roomy = set(&mut self.state.lock()).make_way(place, size);
-        let block = allocate(place, roomy).or_else(|error| match roomy > size {
-            true => allocate(place, size),
-            false => Err(error),
-        })?;
-        debug!(
-            "{} gets a slot of {} bytes by {}",
-            self.name,
-            block.size(),
-            describe(&block.segment.route)
-        );
+        let exactly = |error| if roomy > size { allocate(place, size) } else { Err(error) };
+        let block = allocate(place, roomy).or_else(exactly)?;
+        let route = describe(&block.segment.route);
+        debug!("{} gets a slot of {} bytes by {route}", self.name, block.size());
         let state = &mut *self.state.lock();
         if !state.closed {
             set(state).add(&block);
@@ -300,11 +294,11 @@ impl ChannelHandler for WriterState {
         }
     }
 
-    fn admit(self: Arc<Self>, JoinRequest { socket, number, mode, reader, files }: JoinRequest) {
+    fn admit(self: Arc<Self>, socket: Socket, join: JoinRequest) {
         let connection = Arc::new(ReaderConnection { socket, writer: Arc::clone(&self) });
-        let refusal = self.enrol(&connection, (number, mode, reader, files));
-        if let Some(reply) = refusal.unwrap_or_else(|why| Some(Reply::Refused { why: why.message }))
-        {
+        let (number, refused) =
+            (join.number, |why: Error| Some(Reply::Refused { why: why.message }));
+        if let Some(reply) = self.enrol(&connection, join).unwrap_or_else(refused) {
             let _ = connection.socket.send(&message::encode(number, &reply), &[]);
         }
     }

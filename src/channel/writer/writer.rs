@@ -1,7 +1,7 @@
 //! The sending end of a channel.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::state::{Obstacle, WriterState};
@@ -12,7 +12,7 @@ use crate::channel::pages::DEPTHS;
 use crate::channel::waiting::{Step, wait};
 use crate::cuda::Place;
 use crate::lease::{reaper, tidy_soon};
-use crate::os::{Deadline, Mutex, PerProcess};
+use crate::os::{Deadline, Global};
 use crate::owner::Export;
 use crate::peer::Service;
 use crate::share::{ManifestBuilder, Placement};
@@ -24,10 +24,7 @@ pub const DEFAULT_DEPTH: i64 = 4;
 const SPIN: Duration = Duration::from_micros(20);
 
 /// The open writers. The lock also keeps changes to their links from overlapping.
-fn open_writers() -> MutexGuard<'static, BTreeMap<Name, Writer>> {
-    static OPEN: PerProcess<Mutex<BTreeMap<Name, Writer>>> = PerProcess::new();
-    OPEN.get_or(Mutex::default).lock()
-}
+static OPEN: Global<BTreeMap<Name, Writer>> = Global::new();
 
 /// It stays open until `close`.
 #[derive(Clone)]
@@ -73,9 +70,9 @@ impl Writer {
             bail!(InvalidArgument, "depth must be from 2 to {}, not {depth}", DEPTHS.end());
         };
         let writer = Arc::new(WriterState::new(name.clone(), depth, device)?);
-        let door = Service::get()?.open_door(Arc::downgrade(&writer) as _);
-        let mut open = open_writers();
-        names::claim(&name, door)?;
+        let number = Service::get()?.add_channel(Arc::downgrade(&writer) as _);
+        let mut open = OPEN.lock();
+        names::claim(&name, number)?;
         open.insert(name, Self(Arc::clone(&writer)));
         drop(open);
         // A follower that cannot be reached is a late reader, no worse.
@@ -85,23 +82,18 @@ impl Writer {
 
     /// This process's open writer of that name.
     pub fn find(name: &Name) -> Option<Self> {
-        open_writers().get(name).cloned()
+        OPEN.lock().get(name).cloned()
     }
 
     pub fn all_open() -> Vec<Self> {
-        open_writers().values().cloned().collect()
+        OPEN.lock().values().cloned().collect()
     }
 
     fn room(&self, is_loan: bool, timeout: Option<f64>) -> Result<Room> {
         let (deadline, mut obstacle) = (Deadline::seconds("timeout", timeout)?, Obstacle::Threads);
         let attempt = || {
-            Ok(self.0.reserve(is_loan)?.map_or_else(
-                |found| {
-                    obstacle = found;
-                    Step::again(found == Obstacle::Gpu)
-                },
-                Step::Done,
-            ))
+            let reserved = self.0.reserve(is_loan)?.inspect_err(|&found| obstacle = found);
+            Ok(reserved.map_or_else(|found| Step::again(found == Obstacle::Gpu), Step::Done))
         };
         if wait(self.0.page.bell(), deadline, SPIN, attempt)?.is_none() {
             let (name, depth) = (&self.0.name, self.0.page.depth());
@@ -172,7 +164,7 @@ impl Writer {
 
     /// Frees the name, lets the readers drain, and waits until the last frames are finished.
     pub fn close(&self, deadline: Deadline) -> Result<()> {
-        let mut open = open_writers();
+        let mut open = OPEN.lock();
         if open.get(&*self.0.name).is_some_and(|writer| Arc::ptr_eq(&writer.0, &self.0)) {
             open.remove(&*self.0.name);
             names::give_up(&self.0.name);

@@ -11,6 +11,7 @@ use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
 use super::convert::Float;
 use super::shard::StoredTensor;
 use crate::Result;
+use crate::copy::ALIGNMENT;
 use crate::cuda::{Place, Stream};
 use crate::lease::reaper;
 use crate::memory::PoolBlock;
@@ -18,8 +19,6 @@ use crate::os::{Deadline, stop};
 use crate::tensor::{LocalValue, Storage, View, ViewHandle, allocate};
 use crate::wire::{Layout, Node};
 
-/// That of CUDA's own allocations.
-const ALIGNMENT: usize = 256;
 const PIECE: usize = 4 << 20;
 const THREADS: Range<usize> = 4..8;
 
@@ -149,11 +148,11 @@ pub fn load(
         error.and(format_args!("The weights need {size}: try another --device or --dtype."))
     })?;
     fill(&block, &plan)?;
-    let (address, mut value) = (block.address(), LocalValue::default());
-    let memory = View::of_block(plan.size, block);
+    let (memory, mut value) =
+        (View::of_block(plan.size, Arc::clone(&block)), LocalValue::default());
     value.tree.nodes.push(Node::Dict(tensors.len() as u32));
     for (key, layout, range) in plan.tensors {
-        let range = address + range.start..address + range.end;
+        let range = block.addresses(range);
         value.tree.nodes.push(Node::Str(key.into()));
         // SAFETY: the range lies in the block, which the handle keeps.
         value.push_tensor(layout, unsafe { Storage::new(place, range, Box::new(memory.clone())) });

@@ -114,14 +114,9 @@ impl Shard {
                     info.shape
                 );
             };
-            let ((start, end), shard) = (info.data_offsets, Arc::clone(&shard));
-            Ok(StoredTensor {
-                key,
-                layout,
-                shard,
-                offset: data_at + start as u64,
-                size: end - start,
-            })
+            let (start, end) = info.data_offsets;
+            let (offset, size) = (data_at + start as u64, end - start);
+            Ok(StoredTensor { key, layout, shard: Arc::clone(&shard), offset, size })
         };
         header.offset_keys().into_iter().map(tensor).collect()
     }

@@ -2,19 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
-use std::sync::MutexGuard;
 
 use super::arguments::duration;
 use crate::Stream;
-use crate::os::{Deadline, Mutex, PerProcess};
+use crate::os::{Deadline, Global};
 use crate::status::guard;
 
 const TORCH_STREAM: usize = usize::MAX;
 
-fn known() -> MutexGuard<'static, BTreeMap<usize, Stream>> {
-    static KNOWN: PerProcess<Mutex<BTreeMap<usize, Stream>>> = PerProcess::new();
-    KNOWN.get_or(Mutex::default).lock()
-}
+static KNOWN: Global<BTreeMap<usize, Stream>> = Global::new();
 
 /// # Safety
 /// It is a stream until `cudashare_release_stream` has returned for it.
@@ -24,7 +20,7 @@ pub unsafe fn stream(handle: *mut c_void) -> Stream {
     match handle as usize {
         0 => Stream::default(),
         TORCH_STREAM => Stream::torch(),
-        key => known().entry(key).or_insert_with(new).clone(),
+        key => KNOWN.lock().entry(key).or_insert_with(new).clone(),
     }
 }
 
@@ -33,7 +29,7 @@ extern "C" fn cudashare_release_stream(handle: *mut c_void, timeout: f64) -> c_i
     guard(|| {
         duration("timeout", timeout)?;
         let release = || {
-            let (mut known, key) = (known(), handle as usize);
+            let (mut known, key) = (KNOWN.lock(), handle as usize);
             let in_use = known.get(&key).is_some_and(Stream::is_in_use);
             Ok((!in_use).then(|| known.remove(&key)))
         };

@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 
 use super::arguments::{Out, array, device, device_number, give, give_new, required, text};
 use super::streams::stream;
-use crate::os::{Mutex, PerProcess};
+use crate::os::Global;
 use crate::status::guard;
 use crate::wire::{Few, MAX_DIMENSIONS};
 use crate::{Device, Dtype, Layout, Result, Tensor, Value};
@@ -58,8 +58,8 @@ pub unsafe fn layout(raw: Option<&RawLayout>) -> Result<Layout> {
 
 /// The name with a terminator. Only known dtypes get here, so there are few.
 fn name(dtype: &Dtype) -> *const c_char {
-    static NAMES: PerProcess<Mutex<BTreeMap<String, &CStr>>> = PerProcess::new();
-    let mut names = NAMES.get_or(Mutex::default).lock();
+    static NAMES: Global<BTreeMap<String, &CStr>> = Global::new();
+    let mut names = NAMES.lock();
     let known = names.get(dtype.name()).copied();
     let new = || CString::new(dtype.name()).unwrap_or_default().into_boxed_c_str();
     known.unwrap_or_else(|| names.entry(dtype.name().into()).or_insert(Box::leak(new()))).as_ptr()

@@ -15,22 +15,18 @@ use crate::{Result, frontend};
 /// A view of shared memory, which any framework takes by DLPack or by an array interface.
 #[pyclass(frozen, module = "cudashare")]
 pub struct Array {
-    handle: ViewHandle,
+    pub handle: ViewHandle,
     pub layout: Layout,
 }
 
 impl Array {
-    pub fn new(handle: ViewHandle, layout: Layout) -> Self {
-        Self { handle, layout }
-    }
-
     pub fn storage(&self) -> Result<Storage> {
-        self.handle.get().cloned().map(Storage::of)
+        self.handle.get("tensor").cloned().map(Storage::of)
     }
 
     /// Lets a consumer use the memory on its stream.
     fn order(&self, stream: &Object) -> PyResult<()> {
-        let view = self.handle.get()?;
+        let view = self.handle.get("tensor")?;
         let Some(gpu) = view.place.gpu() else { return Ok(()) };
         let chosen = given(stream)?;
         Ok(stream.py().detach(|| chosen.order(&view.lease, gpu))?)
@@ -40,7 +36,7 @@ impl Array {
     fn copy(&self, to: Place) -> Result<Self> {
         let Opened { mut tree, mut views } =
             frontend::copy_of(self.layout.clone(), self.storage()?, to)?;
-        Ok(Self::new(views.remove(0), tree.tensors.remove(0)))
+        Ok(Self { handle: views.remove(0), layout: tree.tensors.remove(0) })
     }
 }
 
@@ -97,7 +93,7 @@ impl Array {
         dl_device: Option<(i32, i32)>,
         copy: Option<bool>,
     ) -> PyResult<Object<'py>> {
-        let (view, ours) = (self.handle.get()?, self.__dlpack_device__());
+        let (view, ours) = (self.handle.get("tensor")?, self.__dlpack_device__());
         let versioned = max_version.is_some_and(|(major, _)| major >= 1);
         let to = match dl_device {
             None => view.place,

@@ -18,7 +18,7 @@ pub enum Framework {
 }
 
 impl Framework {
-    fn named(py: Python, name: Option<&str>) -> PyResult<Self> {
+    fn named(py: Python, name: Option<&str>) -> Result<Self> {
         match (name, Torch::get()) {
             (None | Some("torch"), Some(torch)) => return Ok(Self::Torch(torch)),
             (None | Some("dlpack"), _) => return Ok(Self::Other("dlpack")),
@@ -26,18 +26,12 @@ impl Framework {
         }
         let Some(name) = ["torch", "numpy", "cupy", "jax"].into_iter().find(|&n| Some(n) == name)
         else {
-            let choices = r#""torch", "cupy", "jax", "numpy" or "dlpack""#;
-            Err(error!(
-                InvalidArgument,
-                "framework must be {choices}, not {:?}",
-                name.unwrap_or("")
-            ))?
+            let (choices, name) =
+                (r#""torch", "cupy", "jax", "numpy" or "dlpack""#, name.unwrap_or(""));
+            bail!(InvalidArgument, "framework must be {choices}, not {name:?}");
         };
         if name == "torch" || py.import(name).is_err() {
-            Err(error!(
-                Unsupported,
-                "framework={name:?} needs {name}, which cannot be imported here"
-            ))?;
+            bail!(Unsupported, "framework={name:?} needs {name}, which cannot be imported here");
         }
         Ok(Self::Other(name))
     }

@@ -186,12 +186,8 @@ fn described(x: &Object) -> PyResult<Option<(Layout, Storage)>> {
     let Memory { owner, address, size, offset, conjugate, negative, .. } = memory;
     let dtype = Dtype::from_name(&memory.dtype)
         .ok_or_else(|| refusal(format_args!("a tensor of dtype {}", memory.dtype)))?;
-    let mut layout = Layout {
-        offset,
-        conjugate,
-        negative,
-        ..Layout::new(dtype, &memory.shape, Some(&memory.strides))
-    };
+    let plain = Layout::new(dtype, &memory.shape, Some(&memory.strides));
+    let mut layout = Layout { offset, conjugate, negative, ..plain };
     let range = match size {
         Some(size) => address..address + size,
         None => layout.fit_storage(address).map_err(refusal)?,

@@ -44,7 +44,7 @@ pub fn unpack(
             torch_views(py, tree, &storages)
         }
         Framework::Other(name) => build(py, tree, |layout| {
-            let array = Array::new(views[layout.storage as usize].clone(), layout);
+            let array = Array { handle: views[layout.storage as usize].clone(), layout };
             adapters(py)?.call_method1("convert", (array, name))
         }),
     }

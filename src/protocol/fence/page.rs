@@ -2,24 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, MutexGuard, Weak};
+use std::sync::{Arc, Weak};
 
 use super::{Progress, word};
 use crate::Result;
 use crate::cuda::{DeviceWord, Gpu, Registration};
-use crate::os::{Fd, Mmap, Mutex, PerProcess, pages};
+use crate::os::{Fd, Global, Mmap, Mutex, pages};
 use crate::wire::{FENCE_WORDS, Fence, PeerId};
 
 const BYTES: usize = FENCE_WORDS * 8;
 
-fn files() -> MutexGuard<'static, BTreeMap<PeerId, Weak<Fd>>> {
-    static FILES: PerProcess<Mutex<BTreeMap<PeerId, Weak<Fd>>>> = PerProcess::new();
-    FILES.get_or(Mutex::default).lock()
-}
+static FILES: Global<BTreeMap<PeerId, Weak<Fd>>> = Global::new();
 
 /// The file of that process's page, if we have it mapped.
 pub fn file_of(owner: PeerId) -> Option<Arc<Fd>> {
-    files().get(&owner)?.upgrade()
+    FILES.lock().get(&owner)?.upgrade()
 }
 
 pub struct FencePage {
@@ -37,7 +34,7 @@ impl FencePage {
     pub fn open(owner: PeerId, file: Fd) -> Result<Self> {
         let map = Arc::new(Mmap::new(&file, 0, BYTES, true)?.not_inherited()?);
         let file = Arc::new(file);
-        let mut files = files();
+        let mut files = FILES.lock();
         files.retain(|_, file| file.strong_count() > 0);
         let shared = files.entry(owner).or_insert_with(|| Arc::downgrade(&file));
         let file = shared.upgrade().unwrap_or_else(|| {

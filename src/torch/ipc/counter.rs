@@ -9,13 +9,13 @@ use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, MutexGuard, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use crate::Result;
 use crate::cuda::Stream;
 use crate::lease::Lease;
-use crate::os::{Mutex, PerProcess, exit, now};
+use crate::os::{Global, exit, now};
 
 const HEADER: u64 = 64;
 const SLOTS: u64 = 10_000;
@@ -64,14 +64,7 @@ struct Counts {
     serial: u64,
 }
 
-fn counts() -> MutexGuard<'static, Counts> {
-    static COUNTS: PerProcess<Mutex<Counts>> = PerProcess::new();
-    let start = || {
-        exit::register(release_all);
-        Mutex::default()
-    };
-    COUNTS.get_or(start).lock()
-}
+static COUNTS: Global<Counts> = Global::new();
 
 /// One lease's share in a count.
 pub struct Counter(CounterSlot, u64);
@@ -79,7 +72,7 @@ pub struct Counter(CounterSlot, u64);
 impl Counter {
     /// If the producer's count is spent, this adds one, so that the memory is protected again.
     pub fn hold(slot: CounterSlot, lease: Weak<Lease>) -> Self {
-        let counts = &mut *counts();
+        let counts = &mut *COUNTS.lock();
         if !counts.taken.contains_key(&slot.0) {
             counts.taken.retain(|file, _| file.exists());
         }
@@ -87,6 +80,9 @@ impl Counter {
         let leases = counts.held.entry(slot.clone()).or_default();
         if leases.is_empty() {
             slot.update(|count| count.checked_add(1).filter(|_| count == 0 || count > 0 && !first));
+        }
+        if counts.serial == 0 {
+            exit::register(release_all);
         }
         counts.serial += 1;
         leases.insert(counts.serial, lease);
@@ -96,7 +92,7 @@ impl Counter {
 
 impl Drop for Counter {
     fn drop(&mut self) {
-        let held = &mut counts().held;
+        let held = &mut COUNTS.lock().held;
         if held.get_mut(&self.0).is_some_and(|all| all.remove(&self.1).is_some() && all.is_empty())
         {
             held.remove(&self.0);
@@ -121,14 +117,14 @@ fn wait_until(mut done: impl FnMut() -> bool) -> bool {
 /// will leave by `_exit` calls it last.
 pub fn settle() {
     wait_until(|| {
-        counts().held.values().flat_map(|all| all.values()).all(|l| l.strong_count() > 0)
+        COUNTS.lock().held.values().flat_map(|all| all.values()).all(|l| l.strong_count() > 0)
     });
 }
 
 /// At exit, the tensors that are left will never be dropped.
 extern "C" fn release_all() {
     settle();
-    let held = std::mem::take(&mut counts().held);
+    let held = std::mem::take(&mut COUNTS.lock().held);
     let leases: Vec<Arc<Lease>> =
         held.values().flat_map(|all| all.values()).filter_map(Weak::upgrade).collect();
     let mark = |stream: Stream| stream.mark(&stream.enter().ok()?).ok();

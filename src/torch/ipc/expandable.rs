@@ -9,7 +9,7 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open}
 
 use super::Chunks;
 use crate::cuda::{Chunk, Gpu, VmmMapping};
-use crate::os::{Fd, Mutex, PerProcess};
+use crate::os::{Fd, Global, Mutex};
 use crate::{Doing, Error, Result};
 
 /// By counter file, pid, descriptors and ordinal. A descriptor's number is reused once its chunk
@@ -20,7 +20,7 @@ const REMEDY: &str =
     "Run the producer with expandable_segments:False, or use cudashare.share() there.";
 
 pub fn map(chunks: &Chunks, counters: &Path, gpu: &'static Gpu) -> Result<Arc<VmmMapping>> {
-    static MAPPINGS: PerProcess<Mutex<Mappings>> = PerProcess::new();
+    static MAPPINGS: Global<Mappings> = Global::new();
     let Some(descriptors) = chunks.descriptors() else {
         bail!(
             Unsupported,

@@ -8,7 +8,7 @@ use cudarc::driver::sys::CUresult;
 use super::{Counter, CounterSlot, StorageHandle, expandable};
 use crate::cuda::{Event, Failure, Gpu, Place};
 use crate::lease::{Kept, Lease, reaper};
-use crate::tensor::{Opened, Receiver, foreign_view, map_ipc_handle};
+use crate::tensor::{Opened, Receiver, View, map_ipc_handle};
 use crate::wire::{Layout, Tree};
 use crate::{Error, Kind, Result};
 
@@ -69,7 +69,7 @@ pub fn open(export: &TorchExport, layout: Layout, receiver: &dyn Receiver) -> Re
     });
     lease.use_on(stream);
     let start = memory.start + export.offset as usize;
-    let view = foreign_view(Place::Gpu(gpu), start..start + size as usize, lease);
+    let view = View::create((Place::Gpu(gpu), start..start + size as usize, None), lease);
     Ok(Opened { tree, views: [view].into() })
 }
 
