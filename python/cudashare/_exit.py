@@ -10,15 +10,19 @@ from . import _core
 
 @functools.cache
 def _end_after_threads(_: object = None) -> None:
-    """A worker of `multiprocessing` last waits for its threads, and then may skip `atexit`."""
-    threading = vars(sys.modules["threading"])
+    """A worker of `multiprocessing` may skip `atexit`. It does wait for its threads and run its
+    finalizers, in an order that depends on the Python, so this ends after the later of the two.
+    """
+    threading, util = vars(sys.modules["threading"]), sys.modules["multiprocessing.util"]
     join = threading["_shutdown"]
 
     def shutdown() -> None:
         try:
             join()
         finally:
-            _core._end_worker()
+            last = util.Finalize(None, _core._end_worker, exitpriority=-100)
+            if util.is_exiting():
+                last()
 
     threading["_shutdown"] = shutdown
 

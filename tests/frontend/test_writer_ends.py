@@ -9,7 +9,7 @@ from harness.machine import on_host
 
 pytestmark = on_host
 PROGRAM = """
-import ctypes, multiprocessing, os, sys, threading, time
+import ctypes, multiprocessing.util, os, sys, threading, time
 
 method, way, imports_first = sys.argv[1:]
 if imports_first:
@@ -38,6 +38,10 @@ def work(pipe):
     if way == "late thread":
         late = lambda: (threading.main_thread().join(), python())
         return threading.Thread(target=finish, args=(late, pipe)).start()
+    if way == "finalizer":
+        late = lambda: writer.send(cudashare.empty(1, dtype="uint8", device="cpu"))
+        multiprocessing.util.Finalize(None, late, exitpriority=-50)
+        return finish(python, pipe)
     finish(globals().get(way, operator), pipe)
     if way == "abrupt":
         os._exit(0)
@@ -68,7 +72,7 @@ def _end_of(model, tmp_path, method, way, imports_first=True):
         finally:
             program.kill()
     assert program.returncode == 0
-    return model.error("while True: r.recv(10)").kinds[0]
+    return model.error("received = 0\nwhile r.recv(10): received += 1").kinds[0]
 
 
 @pytest.mark.parametrize("way", ["operator", "python", "c", "late thread"])
@@ -81,6 +85,11 @@ def test_a_forked_worker_ends_its_channel_cleanly(model, tmp_path, way):
 )
 def test_it_does_however_it_was_started(model, tmp_path, method, imports_first):
     assert _end_of(model, tmp_path, method, "operator", imports_first) == "ClosedError"
+
+
+def test_the_workers_own_finalizers_can_still_send(model, tmp_path):
+    assert _end_of(model, tmp_path, "fork", "finalizer") == "ClosedError"
+    assert model("received") == 1
 
 
 def test_control_a_worker_that_skips_its_end_has_died(model, tmp_path):
