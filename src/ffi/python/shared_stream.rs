@@ -39,7 +39,6 @@ struct Joined {
 
 #[pyclass(frozen, subclass, module = "cudashare._core")]
 pub struct _Member {
-    /// Locked only under the GIL, and never across a call.
     joined: Mutex<Local<Joined>>,
     name: Name,
     place: Option<Place>,
@@ -59,7 +58,10 @@ impl _Member {
             return Ok(joined.member.clone());
         }
         let joined = join(py, &self.name)?;
-        *self.joined.lock() = joined;
+        // Another thread may have joined meanwhile, and be in a block.
+        if self.joined.lock().live().is_none() {
+            *self.joined.lock() = joined;
+        }
         self.member(py)
     }
 
