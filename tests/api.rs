@@ -1,4 +1,4 @@
-//! The Rust interface within one process, on the CPU. tests/test_native.py has it between processes.
+//! The Rust interface within one process, on the CPU. tests/native/test_native.py has it between processes.
 
 use std::sync::Arc;
 use std::time::Duration;

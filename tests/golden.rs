@@ -16,8 +16,11 @@ const OWNER: PeerId = PeerId(*b"0123456789abcdef");
 const SEGMENT: SegmentId = SegmentId { owner: OWNER, serial: 300 };
 const ENTRY: EntryId = EntryId { owner: OWNER, index: 5, generation: 1 << 20 };
 
+const FILES: [&str; 2] =
+    [include_str!("golden/wire-1.txt"), include_str!("golden/wire-1-requests.txt")];
+
 fn golden(name: &str) -> Option<&'static str> {
-    let mut lines = include_str!("golden/wire-1.txt").lines();
+    let mut lines = FILES.iter().flat_map(|file| file.lines());
     lines.find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
 }
 
@@ -41,7 +44,7 @@ fn check<T: Serialize + DeserializeOwned + Debug>(
         assert_eq!(format!("{read:?}"), format!("{value:?}"), "{name} is misread");
         assert!(ours.starts_with(&theirs), "{name} would be misread by an earlier release");
     }
-    assert!(missing.is_empty(), "add these to tests/golden/wire-1.txt:\n{missing}");
+    assert!(missing.is_empty(), "put these into a new file in tests/golden:\n{missing}");
 }
 
 #[test]
@@ -70,6 +73,13 @@ fn requests() {
         ("join latest", join(Mode::Latest)),
         ("ask for a report", Request::Report),
     ]);
+}
+
+#[test]
+fn the_requests_that_a_peer_knows() {
+    let knows = KnownRequests(1 << 40 | 0b10111);
+    check([("hello that knows", Request::Hello { version: 1, reader: Some(OWNER), knows })]);
+    check([("welcome that knows", Reply::Welcome { version: 1, owner: OWNER, knows })]);
 }
 
 #[test]

@@ -1,4 +1,7 @@
-//! The safe Rust interface. The C ABI is built on it. It translates types, and decides nothing.
+//! The safe Rust interface, which the C ABI is built on. It translates types for `frontend`.
+//!
+//! Another process may write to a tensor at any time, so no safe reference to its memory is given
+//! out. `tests/interface.rs` pins each public item. Any thread may call it, and it has no lock.
 
 mod device;
 mod dtype;

@@ -72,12 +72,12 @@ impl ReaderBell {
         Ok(Self { page: Mmap::new(file, 0, LINE, true)?.not_inherited()?, poke })
     }
 
-    pub fn bell(&self) -> &Bell {
+    pub fn words(&self) -> &Bell {
         &self.page.cells()[0]
     }
 
     pub fn ring(&self) {
         // It fails only where the socket is readable already, or its reader is gone.
-        self.bell().ring(|| _ = self.poke.send(&[1], &[]));
+        self.words().ring(|| _ = self.poke.send(&[1], &[]));
     }
 }

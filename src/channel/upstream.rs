@@ -33,3 +33,19 @@ impl<T> Upstream<T> {
         self.0.iter()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_oldest_owner_is_forgotten_and_a_known_one_keeps_its_page() {
+        let (mut upstream, id) = (Upstream::default(), |number| PeerId([number as u8; 16]));
+        assert!((0..=MAX_OWNERS).all(|number| upstream.add(id(number), number)));
+        assert!(!upstream.add(id(1), 99));
+        assert_eq!(
+            [0, 1, MAX_OWNERS].map(|n| upstream.get(id(n)).copied()),
+            [None, Some(1), Some(MAX_OWNERS)]
+        );
+    }
+}

@@ -1,4 +1,6 @@
-//! The `cudashare` command.
+//! The `cudashare` command. Each subcommand has a folder, and `bench` is in Python.
+//!
+//! No subcommand has a lock, and only `serve` starts threads of its own.
 
 mod output;
 mod doctor;

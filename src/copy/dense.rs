@@ -4,7 +4,7 @@
 use super::finish::finish_copies;
 use super::strides::{Squeezed, Strides, Walk, visit};
 use crate::Result;
-use crate::cuda::{Address, MAX_PITCH, Place, Stream};
+use crate::cuda::{Address, MAX_PITCH, Place, Scope, Stream};
 use crate::lease::SharedKeepAlive;
 use crate::memory::Scratch;
 use crate::tensor::{Storage, wait};
@@ -175,21 +175,22 @@ impl DenseBuffer {
         to: Address,
         from: Address,
     ) -> Result<()> {
-        let (scope, width, mut axes) = (stream.enter()?, walk.width, walk.axes.clone());
+        let (width, mut axes) = (walk.width, walk.axes.clone());
         let is_pitch = |step: isize| (width..=MAX_PITCH).contains(&(step as usize));
         let usable = (0..axes.len()).filter(|&n| is_pitch(axes[n].near) && is_pitch(axes[n].far));
         let rows = usable.max_by_key(|&n| axes[n].count).map(|n| axes.remove(n));
         // SAFETY: the caller's promise.
-        let copy = |near, far| unsafe {
+        let copy = |scope: &Scope, near, far| unsafe {
             match rows {
-                None => stream.transfer(&scope, (to.0, near), (from.0, far), width),
+                None => stream.transfer(scope, (to.0, near), (from.0, far), width),
                 Some(rows) => {
                     let (to, from) = ((near, rows.near as usize), (far, rows.far as usize));
-                    stream.copy_rows(&scope, to, from, (width, rows.count))
+                    stream.copy_rows(scope, to, from, (width, rows.count))
                 }
             }
         };
-        finish_copies(&self.keep_alive, &[stream], || visit(&axes, to.1, from.1, &copy))
+        let enqueue = |scope| visit(&axes, to.1, from.1, &|near, far| copy(&scope, near, far));
+        finish_copies(&self.keep_alive, &[stream], || enqueue(stream.enter()?))
     }
 
     /// Turns a lazy view's memory into its values, or back.

@@ -1,4 +1,11 @@
-//! Every copy.
+//! Copies of values: into blocks of ours, to another device, and as bytes for another library.
+//!
+//! `planner` decides for all of them which bytes of a tree go, and what stays aliased. `dense` is
+//! apart, since it gives one tensor's elements and not its memory.
+//!
+//! Both ends of a copy outlive it, after an error or Ctrl-C too. Either the caller keeps them until
+//! a fence or a lease's stream has passed, or `finish_copies` does. It runs on callers' threads,
+//! and has no lock.
 
 mod finish;
 mod strides;
@@ -8,6 +15,8 @@ mod packed;
 mod block;
 mod relocate;
 mod pointer;
+#[cfg(test)]
+mod tests;
 
 pub use block::{BlockPlan, plan_blocks};
 pub use dense::{Access, DenseBuffer};

@@ -167,9 +167,9 @@ impl PackedValue {
         self.offsets().1
     }
 
-    /// The GPU of its first piece that lies on one.
+    /// The GPU of its first tensor that lies on one.
     pub fn gpu(&self) -> Option<&'static Gpu> {
-        self.pieces.iter().find_map(|piece| piece.place.gpu())
+        self.tree.tensors.iter().find_map(|x| self.pieces[x.storage as usize].place.gpu())
     }
 
     /// A finished copy of its pieces.

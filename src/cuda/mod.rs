@@ -1,4 +1,12 @@
 //! The CUDA driver, found at run time: raw calls, then types that undo them on drop.
+//!
+//! It works only in primary contexts, which it retains for good, and leaves the calling thread's
+//! context and capture mode as they were. Across processes a GPU is known by its UUID, since
+//! ordinals differ.
+//!
+//! Any thread but the service thread may call it, and it has no lock. A driver call may wait for
+//! all of the process's GPU work, which may wait for a peer. So no caller holds a lock that the
+//! service thread takes, since that thread releases the waits on dead peers.
 
 mod driver;
 mod device;

@@ -1,4 +1,6 @@
-//! The C ABI and the Python binding. They translate types and errors, and decide nothing.
+//! The C ABI, over `api`, and the Python binding, over `frontend`. They translate types and errors.
+//!
+//! No panic crosses either boundary.
 
 mod c;
 #[cfg(feature = "python")]

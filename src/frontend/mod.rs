@@ -1,4 +1,19 @@
-//! The rules of a call.
+//! The rules of a call, which Python, the operators, Rust and through it C all go by.
+//!
+//! | Rule | File |
+//! | --- | --- |
+//! | On which streams a value leaves, and how several are joined | `call_streams` |
+//! | On which stream it arrives, and what may refuse it | `target` |
+//! | A stream outlives its leases, after a failure too | `stream` |
+//! | How a tree is built and rebuilt, and where it is too large | `tree` |
+//! | How a writer ends | `writer` |
+//!
+//! A binding describes its objects and maps errors. It reaches shares, channels, shared streams and
+//! copies only through here, which `tests/test_layers.py` enforces. Each handle is inert in a
+//! forked child.
+//!
+//! It runs on callers' threads, and has no lock. Python releases the GIL around each call that may
+//! wait.
 
 mod framework;
 mod stream;
@@ -10,6 +25,8 @@ mod reader;
 mod tree;
 mod copies;
 mod writer;
+#[cfg(test)]
+mod tests;
 
 pub use crate::channel::{Completion, DEFAULT_DEPTH, Frame, ReaderOptions};
 pub use crate::copy::{Access, DenseBuffer, Payload};

@@ -120,8 +120,9 @@ impl StreamChoice {
         if let (Err(error), Some(given)) = (&result, self.mortal())
             && let Some(&ordinal) = given.ordinal.get().filter(|_| error.kind != Kind::Timeout)
         {
-            let stream = self.pick(Gpu::by_ordinal(ordinal)?)?;
-            Lease::drop_after(&[stream], Kept::default(), Box::new(self.clone()))?;
+            let queue =
+                |stream| Lease::drop_after(&[stream], Kept::default(), Box::new(self.clone()));
+            let _ = Gpu::by_ordinal(ordinal).and_then(|gpu| self.pick(gpu)).and_then(queue);
         }
         result
     }

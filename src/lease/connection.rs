@@ -20,7 +20,7 @@ pub struct OwnerConnection {
     pub id: PeerId,
     pub fences: Arc<FencePage>,
     knows: KnownRequests,
-    line: RequestSocket,
+    requests: RequestSocket,
     pub table: Table,
     pub holds: Holds,
     /// Relaxed throughout: it guards no data.
@@ -28,7 +28,7 @@ pub struct OwnerConnection {
 }
 
 impl OwnerConnection {
-    /// The link to a live owner. `NotFound` means that there is no such process.
+    /// The connection to a live owner. `NotFound` means that there is no such process.
     pub fn to(owner: PeerId, deadline: Deadline) -> Result<Arc<Self>> {
         let known = CONNECTIONS.lock().get(&owner).cloned();
         let connection = known.map_or_else(|| Self::meet(owner, deadline), Ok)?;
@@ -45,12 +45,12 @@ impl OwnerConnection {
 
     #[cold]
     fn meet(owner: PeerId, deadline: Deadline) -> Result<Arc<Self>> {
-        let (service, line) = (Service::get()?, RequestSocket::to(owner, deadline)?);
+        let (service, requests) = (Service::get()?, RequestSocket::to(owner, deadline)?);
         // A reader needs a socket only for `ls`, and the directory may be read-only for it.
         let _ = service.listen();
         let (version, knows) = (MEETING_VERSION, KnownRequests::OURS);
         let hello = Request::Hello { version, reader: Some(own_id()), knows };
-        let (reply, files) = line.ask(&hello, &[], deadline)?;
+        let (reply, files) = requests.ask(&hello, &[], deadline)?;
         let mut files = files.into_iter();
         let mut file = || files.next().ok_or_else(bad_answer);
         let knows = match reply {
@@ -60,8 +60,8 @@ impl OwnerConnection {
         let table = Table::open(file()?)?;
         let fences = Arc::new(FencePage::open(owner, file()?)?);
         let holds = Holds::open(file()?)?;
-        let connection =
-            Arc::new(Self { id: owner, fences, knows, line, table, holds, dead: false.into() });
+        let dead = AtomicBool::new(false);
+        let connection = Arc::new(Self { id: owner, fences, knows, requests, table, holds, dead });
         service.watch(&connection, false)?;
         // If another thread came first, ours holds nothing yet and may be closed.
         Ok(Arc::clone(CONNECTIONS.lock().entry(owner).or_insert_with(|| Arc::clone(&connection))))
@@ -76,10 +76,10 @@ impl OwnerConnection {
         if !self.knows.has(request) {
             bail!(Unsupported, "the owner does not know {request:?}. Upgrade its cudashare.");
         }
-        self.line.ask(request, &[], deadline)
+        self.requests.ask(request, &[], deadline)
     }
 
-    /// Closes the dead links that nothing uses, which may stall the process. Returns whether a
+    /// Closes the dead connections that nothing uses, which may stall the process. Returns whether a
     /// dead one is still in use.
     pub fn trim() -> bool {
         let mut connections = CONNECTIONS.lock();
@@ -122,7 +122,7 @@ impl OwnerConnection {
 
 impl Watched for OwnerConnection {
     fn socket(&self) -> &Socket {
-        &self.line.socket
+        &self.requests.socket
     }
 
     /// The owner has died.

@@ -14,7 +14,7 @@ struct Dropper {
 
 static DROPPER: PerProcess<Dropper> = PerProcess::new();
 
-/// Hands its keeper to the thread when it is dropped.
+/// Hands what it keeps to the thread when it is dropped.
 pub struct Deferred(&'static Dropper, Option<KeepAlive>);
 
 impl Deferred {

@@ -39,7 +39,7 @@ pub fn lease_count() -> usize {
 
 pub type StreamList = SmallVec<[Stream; 2]>;
 
-/// Objects that own its memory or its streams, each with its identity.
+/// Objects that own a lease's memory or its streams, each with its identity.
 pub type Owners = Vec<(usize, Deferred)>;
 
 /// What is left of a lease while its streams finish: with its part in the count and in a tally.

@@ -29,7 +29,7 @@ pub struct PeerFence {
     pub fence: Fence,
     pub page: Arc<FencePage>,
     /// `None` if that process was dead before we met it. Dropped after the page, so that closing
-    /// the link, in the background, is what unregisters it.
+    /// the connection, in the background, is what unregisters it.
     connection: Option<Arc<OwnerConnection>>,
 }
 

@@ -1,4 +1,14 @@
 //! Segments: allocations that another process can map, by one of three routes.
+//!
+//! It owns this process's pool, its mappings of peers' segments, and what it has exported of other
+//! allocators. A segment's id is never used again, though its address may be. Nothing here knows
+//! when a stream or a peer is through with memory: leases and exports keep it until then.
+//!
+//! Callers' threads make and map segments. The reaper unmaps them, as does a caller who is out of
+//! memory. The service thread only looks them up.
+//!
+//! Lock order: the pool's free lists or the exported chunks, then the cache. None is held across a
+//! driver call. A segment's registration is, and so nothing else is locked under it.
 
 pub mod lent;
 mod identity;

@@ -18,7 +18,8 @@ const SEGMENT_STEP: usize = 2 << 20;
 const MAX_BLOCK: usize = 1 << 46;
 
 /// Free blocks by ordinal and size, the latest last, so that spare segments fall idle.
-static FREE: Global<BTreeMap<(i32, usize), Vec<(SegmentId, usize)>>> = Global::new();
+type FreeLists = BTreeMap<(i32, usize), Vec<(SegmentId, usize)>>;
+static FREE: Global<FreeLists> = Global::new();
 
 pub(super) fn forget_trimmed() {
     FREE.lock().retain(|_, blocks| {
@@ -117,4 +118,18 @@ fn create_segment(place: Place, size: usize) -> Result<Segment> {
         range,
         mapping,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_holds_its_size_and_small_ones_tile_a_segment() {
+        for size in [0, 1, 512, 513, 1 << 20, (1 << 20) + 1, (2 << 20) + 1, 5 << 30] {
+            let block = block_size(size);
+            assert!(block >= size && block < (2 * size).max(SMALLEST_BLOCK + 1));
+            assert!(SEGMENT_STEP.is_multiple_of(block) || block.is_multiple_of(SEGMENT_STEP));
+        }
+    }
 }

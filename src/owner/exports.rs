@@ -128,8 +128,7 @@ impl Exports {
     }
 
     pub fn revoke(&self, id: EntryId) {
-        self.export(id)
-            .inspect(|_| _ = state(&self.table, id).close(id.generation, Status::Revoked));
+        self.export(id).inspect(|_| state(&self.table, id).close(id.generation, Status::Revoked));
     }
 
     pub fn standing(&self, id: EntryId, page: &FencePage) -> Result<Standing> {

@@ -1,4 +1,11 @@
-//! Lock-free shared pages.
+//! The pages that processes share, and the lock-free steps on them: entries, holds, fences, rings,
+//! bells.
+//!
+//! A peer may die, stop or write anything at any point. So no step waits for another process, the
+//! pages hold only atomic integers, and an owner trusts its private records over them.
+//!
+//! Any thread may call it. The files that `tests/loom` includes import only `atomic` and
+//! `futex` from here, which the model replaces. Only `fence` has locks.
 
 pub mod fence;
 mod ring;

@@ -1,4 +1,13 @@
-//! One value from one process to others: by a token, by a name, or as a channel's frame.
+//! A value into an entry, and back: by a token, by a name, or as a channel's frame.
+//!
+//! The way out is `builder`: describe what can stay, copy the rest, enqueue the fences, open the
+//! entry. So whoever can see an entry can wait for its data without this process's CPU. The way in
+//! is `open`: hold, check, map, spend an open, enqueue the waits. A refusal therefore spends
+//! nothing.
+//!
+//! It runs on callers' threads. Lock order: the published names or the versions that were given,
+//! then the directory's locks. An old token is revoked after both are released, since that may take
+//! the GIL.
 
 mod explain;
 mod stats;

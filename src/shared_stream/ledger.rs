@@ -87,3 +87,19 @@ pub fn is_marked(turns: &Turns, block: u64) -> Result<bool> {
     let mut mark = [0; 8];
     turns.read(mark_of(block), &mut mark).map(|()| u64::from_le_bytes(mark) == block)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fullest_ledger_fits_its_page() {
+        let fence = Fence { word: u32::MAX, value: u64::MAX };
+        let unfinished =
+            vec![Unfinished { block: u64::MAX, member: PeerId([0; 16]), fence }; MAX_UNFINISHED];
+        let mut ledger = Ledger { block: u64::MAX, unfinished, ..Ledger::default() };
+        (0..2 * MAX_LOST as u64).for_each(|number| ledger.lose(u64::MAX - number));
+        assert_eq!((ledger.lost.len(), ledger.lost[0]), (MAX_LOST, u64::MAX - MAX_LOST as u64));
+        assert!(12 + postcard::to_stdvec(&ledger).unwrap().len() <= SIZE - LEDGER_AT);
+    }
+}

@@ -1,4 +1,14 @@
 //! One ordered stream for many processes: fences alone, and a lock that says whose turn it is.
+//!
+//! Only the member whose turn it is writes the ledger. A block's work follows every earlier block
+//! that is unfinished. A block that a death cut short is reported once to each member, and the
+//! stream goes on.
+//!
+//! Callers' threads enter and leave blocks. The marker notes in the file that this process's blocks
+//! have finished, and makes no CUDA call.
+//!
+//! Lock order: the turn, which is held for a whole block, the memberships, then a member's state.
+//! Dropping a member takes both, so none is dropped under either.
 
 mod turns;
 mod ledger;

@@ -32,3 +32,16 @@ impl<K: Ord + Copy> Numbering<K> {
         number
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_are_numbered_as_they_first_appear() {
+        let (mut numbering, mut new) = (Numbering::default(), String::new());
+        let numbers: Vec<_> =
+            "ccacbab".chars().map(|key| numbering.number(key, || new.push(key))).collect();
+        assert_eq!((&numbers[..], &new[..]), (&[0, 0, 1, 0, 2, 1, 2][..], "cab"));
+    }
+}

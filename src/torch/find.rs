@@ -27,11 +27,11 @@ pub fn loaded_symbol(library: &str, symbol: &str) -> Option<*mut c_void> {
 }
 
 /// The file that holds the code at an address.
-pub fn file_at(address: *const c_void) -> Option<PathBuf> {
+pub fn file_at(address: usize) -> Option<PathBuf> {
     // SAFETY: `dladdr` fills the struct, whose name then lives as long as the library.
     unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(address, &mut info) != 0 && !info.dli_fname.is_null())
+        (libc::dladdr(address as _, &mut info) != 0 && !info.dli_fname.is_null())
             .then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
     }
 }
@@ -48,10 +48,9 @@ pub struct Libtorch {
 
 impl Libtorch {
     pub fn loaded() -> Result<Self> {
-        let found = SHOW_CONFIG
-            .iter()
-            .enumerate()
-            .find_map(|(abi, symbol)| Some((file_at(loaded_symbol(LIBRARY, symbol)?)?, abi == 1)));
+        let found = SHOW_CONFIG.iter().enumerate().find_map(|(abi, symbol)| {
+            Some((file_at(loaded_symbol(LIBRARY, symbol)? as _)?, abi == 1))
+        });
         let Some((file, cxx11_abi)) = found else {
             bail!(
                 Unsupported,

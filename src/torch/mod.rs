@@ -1,4 +1,10 @@
-//! The dispatcher: finds the libtorch that is loaded, and picks and loads its shim.
+//! The libtorch that is loaded: its shim, its tensors, its current stream, and its own IPC handles.
+//!
+//! Nothing here links libtorch or needs Python. A process loads one shim and never unloads it. The
+//! operators that the shim calls are `ops`, which hands their table down.
+//!
+//! Callers' threads call it, and a storage's deleter runs on any. Loading is the one lock. It is
+//! held while a shim is compiled, and the cache's file lock is taken under it.
 
 mod find;
 mod compile;

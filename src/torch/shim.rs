@@ -60,7 +60,7 @@ impl Shim {
     }
 
     fn find(torch: &Libtorch, core: &'static Core) -> Result<Self> {
-        let ours = file_at(Self::load_anew as *const _).filter(|_| torch.is_release());
+        let ours = file_at(Self::load_anew as *const () as usize).filter(|_| torch.is_release());
         let shipped = ours.map(|ours| ours.with_file_name("shims").join(torch.shim_name()));
         let shipped = shipped.filter(|path| path.exists());
         let shim = match shipped.map(|path| Self::open(torch, &path, core)) {

@@ -1,7 +1,4 @@
-//! What crosses the process boundary: layouts, trees and tokens. Pure data, with no I/O.
-//!
-//! The encoding is postcard's. Fields and variants are only ever appended, and a reader ignores
-//! the bytes that follow what it knows.
+//! An entry's body: which bytes of which segments a value is, and which fences it waits for.
 
 use serde::{Deserialize, Serialize};
 

@@ -125,3 +125,31 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> (u32, Option<T>) {
         Err(_) => (0, None),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_request_has_the_bit_of_its_variant() {
+        let owner = PeerId([0; 16]);
+        let all = [
+            Request::Hello { version: 1, reader: None, knows: KnownRequests::OURS },
+            Request::Parts { segment: SegmentId { owner, serial: 0 }, first: 0 },
+            Request::Fences { owner },
+            Request::Join { channel: 0, mode: Mode::All, reader: None },
+            Request::Report,
+        ];
+        for (bit, request) in all.iter().enumerate() {
+            assert!(
+                KnownRequests(1 << bit).has(request) && !KnownRequests(!(1 << bit)).has(request)
+            );
+        }
+        assert_eq!(KnownRequests::OURS.0, (1 << all.len()) - 1);
+    }
+
+    #[test]
+    fn a_later_releases_request_keeps_its_number_and_is_not_understood() {
+        assert!(matches!(decode::<Request>(&[7, 60]), (7, None)));
+    }
+}

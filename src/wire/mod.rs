@@ -1,4 +1,13 @@
-//! Bytes between processes.
+//! The bytes that pass between processes, and their checks. It has no I/O, no state and no lock.
+//!
+//! A peer's bytes become a checked type here, and nothing checks them again, except against the
+//! size of a segment once that is mapped. Every list and text has a limit, which applies before
+//! memory is taken.
+//!
+//! The encoding is postcard's. Fields and variants are only appended, and a reader ignores the
+//! bytes that follow what it knows. `tests/golden.rs` pins them. The token and the meeting each
+//! have a version of their own, as a stream's ledger does, so a change to one leaves the others'
+//! peers alone.
 
 mod bounded;
 mod dtype;

@@ -152,3 +152,28 @@ impl TokenOrName {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_star_stands_for_any_text_and_its_neighbours_do_not_overlap() {
+        let matches = |pattern: &str, name: &str| {
+            Pattern::parse(pattern.as_bytes())
+                .unwrap()
+                .matches(&Name::parse(name.as_bytes()).unwrap())
+        };
+        assert!(matches("cam/*", "cam/a/b") && matches("a*b*c", "abc") && matches("a", "a"));
+        assert!(!matches("ab*ba", "aba") && !matches("a*b*b", "ab") && !matches("a", "ab"));
+    }
+
+    #[test]
+    fn a_name_has_one_file_however_it_was_saved() {
+        let file = |bytes: &[u8]| Name::parse(bytes).unwrap().file("value");
+        for saved in [&b"\xef\xbb\xbf../a\r\n"[..], b"\xff\xfe.\0.\0/\0a\0"] {
+            assert_eq!(file(saved), file(b"../a"));
+        }
+        assert!(!file(b"../a").contains(['/', '.']));
+    }
+}

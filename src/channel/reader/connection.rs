@@ -32,7 +32,7 @@ enum ReceivedSlot {
 /// What a reader brings to each writer that it joins.
 pub struct ReaderSetup {
     pub options: ReaderOptions,
-    pub alarm: Arc<ReaderBell>,
+    pub bell: Arc<ReaderBell>,
     pub bell_file: Fd,
 }
 
@@ -40,7 +40,7 @@ pub struct WriterConnection {
     socket: Socket,
     pub page: RingPage,
     seat: usize,
-    alarm: Arc<ReaderBell>,
+    bell: Arc<ReaderBell>,
     /// By serial number.
     slots: Mutex<BTreeMap<u64, ReceivedSlot>>,
     /// Locked after `slots`. No stream waits on these pages, so dropping one calls no driver.
@@ -52,12 +52,13 @@ impl WriterConnection {
     /// Returns it with the number of its first frame, or `None` if that writer has closed.
     pub fn join(
         (owner, channel): WriterId,
-        ReaderSetup { options, alarm, bell_file }: &ReaderSetup,
+        ReaderSetup { options, bell, bell_file }: &ReaderSetup,
         deadline: Deadline,
     ) -> Result<Option<(Arc<Self>, u64)>> {
-        let line = RequestSocket::to(owner, deadline)?;
+        let requests = RequestSocket::to(owner, deadline)?;
         let join = Request::Join { channel, mode: options.mode, reader: Some(own_id()) };
-        let (reply, files) = line.ask(&join, &[bell_file.as_fd(), alarm.poke.as_fd()], deadline)?;
+        let (reply, files) =
+            requests.ask(&join, &[bell_file.as_fd(), bell.poke.as_fd()], deadline)?;
         let (page, seat, first) = match (reply, &files[..]) {
             (Reply::Gone, _) => return Ok(None),
             (Reply::Joined { depth, seat, first }, [ring, ..])
@@ -67,9 +68,9 @@ impl WriterConnection {
             }
             _ => return Err(bad_answer()),
         };
-        let (alarm, (slots, upstream, hung_up)) = (Arc::clone(alarm), Default::default());
-        let socket = line.socket;
-        let connection = Arc::new(Self { socket, page, seat, alarm, slots, upstream, hung_up });
+        let (bell, (slots, upstream, hung_up)) = (Arc::clone(bell), Default::default());
+        let socket = requests.socket;
+        let connection = Arc::new(Self { socket, page, seat, bell, slots, upstream, hung_up });
         Service::get()?.watch(&connection, true)?;
         Ok(Some((connection, first)))
     }
@@ -161,7 +162,7 @@ impl Watched for WriterConnection {
         if !open {
             self.hung_up.store(true, Ordering::Release);
             // Its fence also orders the flag before the look at the cursor.
-            self.alarm.ring();
+            self.bell.ring();
             self.leave_if_drained();
         }
         open

@@ -1,4 +1,14 @@
-//! The receiving end of channels.
+//! The receiving end of one or more channels.
+//!
+//! A `Reader` has a source for each name, and a `Subscription` for each of that name's writers in
+//! turn. A frame is consumed only once it is open, so a timeout or Ctrl-C loses none. One that can
+//! never be opened is skipped, with an error. A reader holds at most `depth` frames of each writer.
+//!
+//! Callers' threads receive. The discovery thread adds subscriptions. The service thread takes in
+//! slots, and notices a writer's end.
+//!
+//! Lock order: the sources, a connection's slots, then its upstream pages. The sources are held
+//! across CUDA calls and requests to a writer, so the service thread takes only the other two.
 
 mod cached;
 mod frame;

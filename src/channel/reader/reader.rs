@@ -1,4 +1,4 @@
-//! The receiving end of one or more channels.
+//! A reader's calls. Each keeps the state alive, so `close` need not wait for them.
 
 use std::os::fd::RawFd;
 use std::sync::{Arc, Weak};

@@ -160,7 +160,7 @@ impl Sources {
                 if source.writers[0].is_empty() {
                     any_with_room = true;
                     continue;
-                } else if let Some(frame) = source.writers[0].take_known(receiver) {
+                } else if let Some(frame) = source.writers[0].take_cached(receiver) {
                     return Ok(Step::Done(frame));
                 }
             }

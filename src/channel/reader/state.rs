@@ -21,7 +21,7 @@ const TIME_FOR_OTHERS: Duration = Duration::from_millis(100);
 /// What calls in progress and the discovery use. Its end closes every connection.
 pub struct ReaderState {
     pub setup: ReaderSetup,
-    /// The other end of the alarm's socket.
+    /// The other end of the bell's socket.
     readable: Socket,
     /// It is not held while a call sleeps, so a signal handler or another thread may make one too.
     sources: Mutex<Sources>,
@@ -39,15 +39,15 @@ impl ReaderState {
     /// `follows` says that more sources may come at any time.
     pub fn new(options: ReaderOptions, follows: bool) -> Result<Self> {
         let (readable, poke) = Socket::pair().doing("make a socket")?;
-        let (alarm, bell_file) = ReaderBell::create(poke)?;
-        let setup = ReaderSetup { options, alarm: Arc::new(alarm), bell_file };
+        let (bell, bell_file) = ReaderBell::create(poke)?;
+        let setup = ReaderSetup { options, bell: Arc::new(bell), bell_file };
         let sources = Mutex::new(Sources::new(options.mode, follows));
         Ok(Self { setup, readable, sources, closed: false.into(), polled: false.into() })
     }
 
     pub fn close(&self) {
         self.closed.store(true, Ordering::Relaxed);
-        self.setup.alarm.ring();
+        self.setup.bell.ring();
     }
 
     pub fn fileno(&self) -> RawFd {
@@ -65,7 +65,7 @@ impl ReaderState {
         let mut sources = self.sources.lock();
         // A sleeper looks under the lock, so it finds the subscription.
         if subscription.has_frames() || subscription.has_ended() {
-            self.setup.alarm.ring();
+            self.setup.bell.ring();
         }
         sources.add(subscription, rank, follows);
     }
@@ -82,9 +82,9 @@ impl ReaderState {
         sources.rest();
         if self.polled.load(Ordering::Relaxed) {
             self.readable.drain();
-            self.setup.alarm.bell().arm();
+            self.setup.bell.words().arm();
             if sources.has_news() || self.is_closed() {
-                self.setup.alarm.ring();
+                self.setup.bell.ring();
             }
         }
     }
@@ -96,7 +96,7 @@ impl ReaderState {
         mut attempt: impl FnMut(&mut Sources) -> Result<Step<T>>,
     ) -> Result<Option<T>> {
         let (_tidy, mut reaped) = (reaper::tidy_guard()?, false);
-        let result = wait(self.setup.alarm.bell(), deadline, self.setup.options.spin, || {
+        let result = wait(self.setup.bell.words(), deadline, self.setup.options.spin, || {
             if self.is_closed() {
                 return Err(closed());
             }

@@ -20,7 +20,7 @@ use crate::wire::{Body, EntryId, Few, Label, Manifest, Mode, Name, SegmentId};
 use crate::{Error, Kind, Result};
 
 /// Enough for the slots of a usual depth. A search through more would cost what it saves.
-const MAX_KNOWN: usize = 16;
+const MAX_CACHED: usize = 16;
 
 /// How a subscription stands.
 #[derive(Clone, Copy, PartialEq)]
@@ -44,7 +44,7 @@ struct Candidate {
     manifest: Manifest,
     label: Label,
     /// It is like a plain frame that was taken before.
-    is_known: bool,
+    is_cached: bool,
 }
 
 impl Candidate {
@@ -67,7 +67,7 @@ pub struct Subscription {
     /// The next frame, once this reader has enqueued a copy of it that it must wait for.
     copied: Option<Frame>,
     /// The latest plain frames that were new, the oldest first.
-    known: VecDeque<CachedFrame>,
+    cached: VecDeque<CachedFrame>,
     tally: Tally,
     /// Those that the last frame was opened on.
     streams: Few<Stream>,
@@ -102,7 +102,7 @@ impl Subscription {
             expected: next,
             candidate: None,
             copied: None,
-            known: VecDeque::new(),
+            cached: VecDeque::new(),
             tally: Tally::default(),
             streams: Few::new(),
             failed: false,
@@ -221,12 +221,12 @@ impl Subscription {
     /// Takes and consumes the next frame, if that is like a plain one that was taken before.
     /// Anything else, an error too, is left for `look` and `take`.
     #[inline]
-    pub fn take_known(&mut self, receiver: &dyn Receiver) -> Option<Box<Frame>> {
+    pub fn take_cached(&mut self, receiver: &dyn Receiver) -> Option<Box<Frame>> {
         let ring = self.connection.page.ring();
         let (sent, is_begun) =
             (ring.head().sent, self.candidate.is_some() || self.copied.is_some());
         let has_room = self.tally.used() < ring.cells.len();
-        if self.known.is_empty() || is_begun || self.next >= sent || !has_room {
+        if self.cached.is_empty() || is_begun || self.next >= sent || !has_room {
             return None;
         }
         prefetch::to_write(self.connection.seat());
@@ -234,12 +234,12 @@ impl Subscription {
         let (hold, mut buffer) = (self.raise(ring.entry(seq)?).ok()?, [0; MAX_BODY]);
         let body = hold.copy_frame(&mut buffer).ok()??;
         step("copy and check the entry");
-        let (known, (fence, label)) = self.known.iter().find_map(|k| Some((k, k.read(body)?)))?;
+        let (cached, (fence, label)) = self.cached.iter().find_map(|k| Some((k, k.read(body)?)))?;
         let Label { timestamp_ns, meta } = Label::decode(label)?;
         step("match the manifest, and read the label");
-        let data = known.open((hold, fence), self.options.finishes(), &self.tally, receiver)?;
+        let data = cached.open((hold, fence), self.options.finishes(), &self.tally, receiver)?;
         let (lease, dropped) = (&data.views[0].lease, seq - self.expected);
-        if known.place.gpu().is_some() {
+        if cached.place.gpu().is_some() {
             self.streams = lease.streams().into_iter().collect();
         }
         self.consume(seq);
@@ -250,9 +250,9 @@ impl Subscription {
         Some(Box::new(Frame { data, meta, seq, timestamp_ns, dropped, epoch, completion }))
     }
 
-    fn remember(&mut self, known: CachedFrame) {
-        self.known.drain(..self.known.len().saturating_sub(MAX_KNOWN - 1));
-        self.known.push_back(known);
+    fn remember(&mut self, cached: CachedFrame) {
+        self.cached.drain(..self.cached.len().saturating_sub(MAX_CACHED - 1));
+        self.cached.push_back(cached);
     }
 
     /// `None` if the entry has been closed.
@@ -261,12 +261,12 @@ impl Subscription {
             let hold = self.raise(entry)?;
             let mut buffer = [0; MAX_BODY];
             let Some(body) = hold.copy_frame(&mut buffer)? else { return Ok(None) };
-            let is_known = self.known.iter().any(|known| known.read(body).is_some());
+            let is_cached = self.cached.iter().any(|cached| cached.read(body).is_some());
             let Description { manifest, label, segment } =
                 Description::read(Body::decode(body)?, &|id| self.fetch(id, deadline))?;
             segment.inspect(|segment| self.connection.keep_mapped(segment));
             let label = label.ok_or_else(bad_answer)?;
-            Ok(Some(Candidate { seq, hold: Arc::new(hold), manifest, label, is_known }))
+            Ok(Some(Candidate { seq, hold: Arc::new(hold), manifest, label, is_cached }))
         };
         attempt().transpose()
     }
@@ -287,10 +287,11 @@ impl Subscription {
             }
             return Ok(Some(frame.again()));
         }
-        let Candidate { seq, hold, mut manifest, label, is_known } =
+        let Candidate { seq, hold, mut manifest, label, is_cached } =
             self.candidate.take().expect("it is ready");
-        let stays = |known: &CachedFrame| self.options.device.is_none_or(|to| to == known.place);
-        let known = (!is_known).then(|| CachedFrame::new(&manifest, &hold)).flatten().filter(stays);
+        let stays = |cached: &CachedFrame| self.options.device.is_none_or(|to| to == cached.place);
+        let cached =
+            (!is_cached).then(|| CachedFrame::new(&manifest, &hold)).flatten().filter(stays);
         manifest.inherited.retain(|&mut (owner, fence)| !self.connection.has_passed(owner, fence));
         let opening = Opening::check(manifest, self.options.device, receiver);
         let opening = opening.map_err(|error| self.skip(seq, error))?;
@@ -300,7 +301,7 @@ impl Subscription {
             Err(error) => return self.refuse(seq, error).map(|()| None),
         };
         lease.kept.segments.iter().for_each(|segment| self.connection.keep_mapped(segment));
-        known.into_iter().for_each(|known| self.remember(known));
+        cached.into_iter().for_each(|cached| self.remember(cached));
         self.streams = lease.streams().into_iter().collect();
         let (fences, copies) = (lease.kept.fences.clone(), lease.copies.clone());
         let completion = Completion { source: Arc::clone(&self.name), fences, copies };

@@ -85,3 +85,23 @@ impl SlotSet {
         self.slots.iter().map(|slot| (slot.block.segment.id.serial, &*slot.block.segment)).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_smallest_free_slot_is_taken_and_a_held_one_never() {
+        let mut slots = SlotSet::default();
+        for size in [4096, 512] {
+            slots.add(&Arc::new(PoolBlock::create(Place::Host, size).unwrap()));
+        }
+        let held = [(); 3].map(|()| slots.take(Place::Host, 100));
+        assert_eq!(
+            held.each_ref().map(|slot| Some(slot.as_ref()?.size())),
+            [Some(512), Some(4096), None]
+        );
+        drop(held);
+        assert_eq!(slots.take(Place::Host, 600).unwrap().size(), 4096);
+    }
+}

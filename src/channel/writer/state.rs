@@ -1,6 +1,4 @@
 //! A channel as its writer keeps it: the frames in the ring, the slots and the readers.
-//!
-//! The service thread takes the lock, so it is never held across a CUDA call or a wait for the GIL.
 
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
@@ -154,7 +152,7 @@ impl WriterState {
         state.subscribers.iter_mut().for_each(|s| s.tell(&state.slots, &self.page, false));
         step("lock the ring");
         self.page.ring().publish(seq, u64::from(entry.index) << 32 | u64::from(entry.generation));
-        state.subscribers.iter().for_each(|reader| reader.alarm.ring());
+        state.subscribers.iter().for_each(|reader| reader.bell.ring());
         state.sent += 1;
         state.pace.note(now(), seq);
         state.frames.push_back(entry);
@@ -181,7 +179,7 @@ impl WriterState {
         }
         state.subscribers.iter_mut().for_each(|s| s.tell(&state.slots, &self.page, true));
         self.page.ring().close(state.sent);
-        state.subscribers.iter().for_each(|reader| reader.alarm.ring());
+        state.subscribers.iter().for_each(|reader| reader.bell.ring());
         (state.slots, state.staging) = Default::default();
         self.wind_down(state);
         self.page.bell().ring(|| ());
@@ -216,7 +214,7 @@ impl WriterState {
         let (Some(bell), Some(poke)) = (files.next(), files.next()) else {
             bail!(Resource, "the writer is out of file descriptors. Raise its `ulimit -n`.");
         };
-        let alarm = ReaderBell::open(&bell, Socket::from_peer(poke))?;
+        let bell = ReaderBell::open(&bell, Socket::from_peer(poke))?;
         let state = &mut *self.state.lock();
         if state.closed {
             return Ok(Some(Reply::Gone));
@@ -235,7 +233,7 @@ impl WriterState {
         let joined = Reply::Joined { depth: self.page.depth() as u32, seat: seat as u32, first };
         if connection.socket.send(&message::encode(number, &joined), &[self.file.as_fd()]).is_ok() {
             let (connection, told) = (Arc::clone(connection) as _, SentSlots::default());
-            let mut reader = Subscriber { connection, mode, id, seat, first, alarm, told };
+            let mut reader = Subscriber { connection, mode, id, seat, first, bell, told };
             reader.tell(&state.slots, &self.page, false);
             state.upstream.iter().for_each(|(owner, file)| reader.introduce(*owner, file));
             state.subscribers.push(reader);

@@ -19,7 +19,7 @@ pub struct Subscriber {
     pub seat: usize,
     /// The frame that it started at.
     pub first: u64,
-    pub alarm: ReaderBell,
+    pub bell: ReaderBell,
     pub told: SentSlots,
 }
 

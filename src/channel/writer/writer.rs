@@ -1,4 +1,4 @@
-//! The sending end of a channel.
+//! A writer's calls: each takes room in the ring, fills a slot, and publishes the entry.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

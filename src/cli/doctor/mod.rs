@@ -1,4 +1,7 @@
 //! `cudashare doctor`: looks at the machine, and then really shares memory on each route.
+//!
+//! A route passes only if bytes went both ways, since some virtual GPUs open a handle onto other
+//! memory.
 
 mod pattern;
 mod report;

@@ -1,4 +1,7 @@
 //! `cudashare ls`: every process, name and channel in the directory, and who holds their memory.
+//!
+//! It only asks, and neither holds nor removes anything. A process that does not answer is still
+//! listed.
 
 mod ask;
 mod survey;

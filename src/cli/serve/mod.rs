@@ -1,4 +1,6 @@
 //! `cudashare serve`: loads a safetensors checkpoint into shared memory, and publishes it.
+//!
+//! Every header is checked before memory is taken, and nothing is published until all is loaded.
 
 mod convert;
 mod shard;

@@ -3,6 +3,9 @@
 //! The header says what each pointer must be, and that promise makes the `unsafe` blocks here
 //! sound. A null pointer is an error wherever it is not allowed, so pointers to single things
 //! arrive as `Option`s.
+//!
+//! Any thread may call it, and gets its own error message. The known streams and the dtypes' names
+//! each have a lock, under which nothing else is locked.
 #![allow(unsafe_code)]
 
 mod arguments;

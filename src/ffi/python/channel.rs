@@ -135,7 +135,6 @@ struct LoanState {
 /// What `Writer.loan` returns: a context manager that gives the slot.
 #[pyclass(frozen, module = "cudashare")]
 pub struct Loan {
-    /// Locked only under the GIL, and never across a call.
     state: Mutex<LoanState>,
     meta: Option<Py<PyAny>>,
     timestamp_ns: Option<i64>,

@@ -17,7 +17,6 @@ use crate::wire::{Few, Name};
 /// One frame. Its memory is not overwritten while any view of `data` is left.
 #[pyclass(frozen, weakref, module = "cudashare")]
 pub struct Frame {
-    /// Locked only under the GIL, and never across a call.
     data: Mutex<Option<Py<PyAny>>>,
     #[pyo3(get)]
     meta: Option<Py<PyAny>>,

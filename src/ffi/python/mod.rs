@@ -1,4 +1,10 @@
-//! The extension module `cudashare._core`.
+//! The extension module `cudashare._core`. What needs Python's own objects is in
+//! `cudashare._frameworks`.
+//!
+//! The GIL is released around every call that may wait, since the sweeper and the dropper need it
+//! to drop Python's objects. Those are kept as a `Reference`, which any thread may drop.
+//!
+//! A class's own lock is taken only under the GIL, and never across a call.
 
 mod errors;
 mod pool;

@@ -1,6 +1,11 @@
 //! Fences: 64-bit words in a shared host page, written and awaited by GPU streams.
 //!
-//! Unlike a wait on an IPC event, a wait on a word can be released when its writer dies.
+//! Unlike a wait on an IPC event, a wait on a word can be released when its writer dies. The
+//! service thread does that, with plain stores. The reaper does the same for a context of ours that
+//! has faulted.
+//!
+//! The rentals, the list of files and a page's registration are never locked together. Only the
+//! last is held across a driver call, and the service thread never takes it.
 
 mod word;
 mod page;

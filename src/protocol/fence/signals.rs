@@ -44,25 +44,25 @@ impl Rentals {
 
 pub struct OwnFences {
     pub page: FencePage,
-    book: Mutex<Rentals>,
+    rentals: Mutex<Rentals>,
 }
 
 impl OwnFences {
     pub fn create(owner: PeerId) -> Result<Self> {
-        Ok(Self { page: FencePage::create(owner)?, book: Mutex::default() })
+        Ok(Self { page: FencePage::create(owner)?, rentals: Mutex::default() })
     }
 
     /// A fence that passes when the stream's work so far has finished. Its write is enqueued
     /// before anyone learns of it, so a wait on it never depends on this process's CPU again.
     pub fn signal(&self, scope: &Scope, stream: Stream) -> Result<Fence> {
-        let rent = || Ok(self.book.lock().rent(&self.page));
+        let rent = || Ok(self.rentals.lock().rent(&self.page));
         let fence = Deadline::FOREVER.until(rent)?.expect("it waits for ever");
         let located = self.page.locate(scope.gpu, fence);
         let written = located.and_then(|word| stream.write_word(scope, word, fence.value));
-        let mut book = self.book.lock();
+        let mut rentals = self.rentals.lock();
         match written {
-            Ok(()) => book.pending.push_back((fence, stream.gpu)),
-            Err(_) => book.free.push(Fence { value: fence.value - 1, ..fence }),
+            Ok(()) => rentals.pending.push_back((fence, stream.gpu)),
+            Err(_) => rentals.free.push(Fence { value: fence.value - 1, ..fence }),
         }
         written.map(|()| fence)
     }
@@ -77,15 +77,15 @@ impl OwnFences {
     /// whether any fence is still pending.
     pub fn fail_faulted(&self) -> bool {
         let mut gpus: Vec<&'static Gpu> = {
-            let mut book = self.book.lock();
-            book.collect(&self.page);
-            book.pending.iter().map(|&(_, gpu)| gpu).collect()
+            let mut rentals = self.rentals.lock();
+            rentals.collect(&self.page);
+            rentals.pending.iter().map(|&(_, gpu)| gpu).collect()
         };
         gpus.sort_by_key(|gpu| gpu.ordinal);
         gpus.dedup();
         for &gpu in gpus.iter().filter(|gpu| Event::context_has_faulted(gpu)) {
-            let book = self.book.lock();
-            let lost = book.pending.iter().filter(|(_, on)| *on == gpu);
+            let rentals = self.rentals.lock();
+            let lost = rentals.pending.iter().filter(|(_, on)| *on == gpu);
             lost.for_each(|(fence, _)| word::fail(self.page.word(fence.word)));
         }
         !gpus.is_empty()

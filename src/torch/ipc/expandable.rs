@@ -9,7 +9,7 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open}
 
 use super::Chunks;
 use crate::cuda::{Chunk, Gpu, VmmMapping};
-use crate::os::{Fd, Global, Mutex};
+use crate::os::{Fd, Global};
 use crate::{Doing, Error, Result};
 
 /// By counter file, pid, descriptors and ordinal. A descriptor's number is reused once its chunk
@@ -28,13 +28,12 @@ pub fn map(chunks: &Chunks, counters: &Path, gpu: &'static Gpu) -> Result<Arc<Vm
              open. {REMEDY}"
         );
     };
-    let (mappings, key) =
-        (MAPPINGS.get_or(Mutex::default), (counters.into(), chunks.pid, descriptors, gpu.ordinal));
-    if let Some(mapping) = mappings.lock().get(&key).and_then(Weak::upgrade) {
+    let key = (counters.into(), chunks.pid, descriptors, gpu.ordinal);
+    if let Some(mapping) = MAPPINGS.lock().get(&key).and_then(Weak::upgrade) {
         return Ok(mapping);
     }
     let mapping = Arc::new(map_anew(chunks, &key.2, gpu)?);
-    let mut mappings = mappings.lock();
+    let mut mappings = MAPPINGS.lock();
     mappings.retain(|_, mapping| mapping.strong_count() > 0);
     mappings.insert(key, Arc::downgrade(&mapping));
     Ok(mapping)
