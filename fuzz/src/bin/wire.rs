@@ -2,10 +2,8 @@
 #![no_main]
 
 use cudashare::os::pages;
-use cudashare::wire::{
-    ChannelReport, EntryReport, MemoryUse, ReaderReport, Report, Subject,
-};
 use cudashare::wire::message::{KnownRequests, Mode, Reply, Request, decode, encode};
+use cudashare::wire::{ChannelReport, EntryReport, MemoryUse, ReaderReport, Report, Subject};
 use cudashare::wire::{PeerId, SegmentId};
 use cudashare_fuzz::sow;
 use serde::Serialize;
