@@ -340,6 +340,17 @@ def test_pickled_tensors_and_parameters_keep_their_memory_and_their_kind(torch_p
     assert owner("[read(t.detach()) for t in x]") == [[8, 9]] * 4
 
 
+# Unpickling the queue imports cudashare, and with it any torch, before the kit can hide that.
+WORK = f"""
+import sys
+loaded = sys.modules.get("torch")
+from harness.kit import *
+sys.modules["torch"] = loaded
+x = cudashare.empty(4096, dtype="uint8", device=DEVICE, framework="dlpack")
+queue.put(({LOADED.strip()}, fill(x, 6)))
+"""
+
+
 def test_a_child_of_the_other_build_inherits_install_and_leaves_its_value_to_its_parent(
     start, giver
 ):
@@ -362,7 +373,7 @@ def test_a_child_of_the_other_build_inherits_install_and_leaves_its_value_to_its
         """,
         release=str(RELEASE),
         first=[str(RELEASE)] * (giver == "old"),
-        work=f"from harness.kit import *\nqueue.put(({LOADED.strip()}, filled(6)))",
+        work=WORK,
         cache=os.environ["XDG_CACHE_HOME"],
     )
     check_build(giver, files)
