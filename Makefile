@@ -136,7 +136,7 @@ $(BUILD_SHIM): $(RUST_SOURCES) $(SHIM_SOURCES)
 	touch $@
 
 # A changed source makes every shim stale, also those of versions that TORCH leaves out.
-$(OUT)/shim-sources.seen: $(SHIM_SOURCES) $(wildcard src/*torch/compile.rs)
+$(OUT)/shim-sources.seen: $(SHIM_SOURCES) src/torch/compile.rs
 	rm -rf $(OUT)/shims
 	mkdir -p $(OUT)/shims
 	touch $@

@@ -21,7 +21,7 @@ cat >target/shim/debug/build-shim <<END
 #!/bin/sh -e
 version=\${1#.venvs/torch-}
 mkdir -p \$2
-echo $(cat cpp/shim/* src/*torch/compile.rs | cksum) >\$2/shim-torch\${version%%/*}-abi0.so
+echo $(cat cpp/shim/* src/torch/compile.rs | cksum) >\$2/shim-torch\${version%%/*}-abi0.so
 END
 chmod +x target/shim/debug/build-shim
 """
@@ -145,7 +145,7 @@ def test_what_was_deleted_is_made_again(checkout, gone):
     assert checkout.shims() == checkout.shims("2.3") == whole
 
 
-@pytest.mark.parametrize("source", ["cpp/shim/shim.cpp", "src/*torch/compile.rs"])
+@pytest.mark.parametrize("source", ["cpp/shim/shim.cpp", "src/torch/compile.rs"])
 def test_no_stale_shim_is_shipped_after_its_source_has_changed(checkout, source):
     checkout.make()
     before = checkout.shims()["2.5"]
