@@ -73,7 +73,8 @@ class Frame:
 
 @final
 class Loan:
-    seq: Final[int | None]
+    @property
+    def seq(self) -> int | None: ...
     def __enter__(self) -> Any: ...
     def __exit__(self, kind: object, error: object, trace: object) -> None: ...
 
@@ -137,7 +138,8 @@ class Reader:
 class _Member:
     def __new__(cls, name: str, *, device: object = None, timeout: float | None = None) -> Self: ...
     name: Final[str]
-    cuda_stream: Final[int | None]
+    @property
+    def cuda_stream(self) -> int | None: ...
     _device: Final[str | bytes | None]
     _timeout: Final[float | None]
     def _ordinal(self, current: int | None) -> int | None: ...

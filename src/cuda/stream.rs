@@ -74,9 +74,13 @@ impl Stream {
         self.handle as CUstream
     }
 
-    /// Whether work on this stream would join a graph capture, or break one. Its GPU's context is
-    /// current. Any capture mode allows the call.
-    pub fn is_capturing(self) -> Result<bool> {
+    /// Whether work on this stream would join a graph capture, or break one.
+    pub fn is_capturing(self, _: &Scope) -> Result<bool> {
+        self.captures()
+    }
+
+    /// Its GPU's context is current. Any capture mode allows the call.
+    fn captures(self) -> Result<bool> {
         let mut status = 0;
         // SAFETY: the stream is live, by the contract of `new`.
         match unsafe { call!(self.gpu.driver, cuStreamIsCapturing(self.raw(), &mut status)) } {
@@ -88,7 +92,7 @@ impl Stream {
     /// Enters the stream's GPU in order to enqueue work that must really run.
     pub fn enter(self) -> Result<Scope> {
         let scope = self.gpu.enter()?;
-        if self.is_capturing()? { Err(cannot_capture()) } else { Ok(scope) }
+        if self.captures()? { Err(cannot_capture()) } else { Ok(scope) }
     }
 
     /// The check of `enter`, with half of its driver calls.
@@ -96,7 +100,7 @@ impl Stream {
         if !self.gpu.is_current()? {
             return self.enter().map(drop);
         }
-        if self.is_capturing()? { Err(cannot_capture()) } else { Ok(()) }
+        if self.captures()? { Err(cannot_capture()) } else { Ok(()) }
     }
 
     /// Whether work enqueued now would have nothing to wait for.

@@ -83,7 +83,7 @@ enum Mark {
 fn mark(stream: Stream, is_callers: bool) -> Mark {
     let attempt = || -> Result<Mark> {
         let scope = stream.gpu.enter()?;
-        if stream.is_capturing()? {
+        if stream.is_capturing(&scope)? {
             return Ok(Mark::Later);
         }
         // A query gives the GPU no work, but would break a capture that another thread begins.
@@ -92,7 +92,7 @@ fn mark(stream: Stream, is_callers: bool) -> Mark {
         }
         let event = stream.mark(&scope)?;
         // If a capture began in between, the record is part of the graph and marks nothing.
-        Ok(if stream.is_capturing()? { Mark::Later } else { Mark::At(Arc::new(event)) })
+        Ok(if stream.is_capturing(&scope)? { Mark::Later } else { Mark::At(Arc::new(event)) })
     };
     attempt().unwrap_or_else(|_| match Event::context_has_faulted(stream.gpu) {
         true => Mark::Passed,

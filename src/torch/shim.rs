@@ -101,7 +101,9 @@ impl Shim {
         // SAFETY: the file is a shim, which has this entry point and is never unloaded.
         let start = unsafe {
             let library = Library::open(Some(path), RTLD_NOW | RTLD_LOCAL).map_err(unusable)?;
-            *Box::leak(Box::new(library)).get("cudashare_shim_start").map_err(unusable)?
+            let start = *library.get("cudashare_shim_start").map_err(unusable)?;
+            library.into_raw();
+            start
         };
         Self::start(torch, path, start, core)
     }
