@@ -9,7 +9,7 @@ from . import _core
 
 
 @functools.cache
-def _end_after_threads(_: object = None) -> None:
+def _end_after_threads(_: object) -> None:
     """A worker of `multiprocessing` may skip `atexit`. It does wait for its threads and run its
     finalizers, in an order that depends on the Python, so this ends after the later of the two.
     """

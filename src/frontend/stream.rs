@@ -119,10 +119,9 @@ impl StreamChoice {
     pub(super) fn outlast<T>(&self, result: Result<T>) -> Result<T> {
         if let (Err(error), Some(given)) = (&result, self.mortal())
             && let Some(&ordinal) = given.ordinal.get().filter(|_| error.kind != Kind::Timeout)
+            && let Ok(stream) = Gpu::by_ordinal(ordinal).and_then(|gpu| self.pick(gpu))
         {
-            let queue =
-                |stream| Lease::drop_after(&[stream], Kept::default(), Box::new(self.clone()));
-            let _ = Gpu::by_ordinal(ordinal).and_then(|gpu| self.pick(gpu)).and_then(queue);
+            let _ = Lease::drop_after(&[stream], Kept::default(), Box::new(self.clone()));
         }
         result
     }

@@ -41,10 +41,10 @@ extern "C" fn in_child() {
 
 /// Tells the process that made something from its forked children.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Epoch(u32);
+struct Epoch(u32);
 
 impl Epoch {
-    pub fn now() -> Self {
+    fn now() -> Self {
         static HOOKED: AtomicBool = AtomicBool::new(false);
         // Relaxed: the flag only picks who registers the handlers.
         if !HOOKED.load(Ordering::Relaxed) && !HOOKED.swap(true, Ordering::Relaxed) {
@@ -54,7 +54,7 @@ impl Epoch {
         Self(FORKS.load(Ordering::Relaxed))
     }
 
-    pub fn is_current(self) -> bool {
+    fn is_current(self) -> bool {
         self.0 == FORKS.load(Ordering::Relaxed)
     }
 }

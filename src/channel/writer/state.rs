@@ -209,8 +209,8 @@ impl WriterState {
         connection: &Arc<ReaderConnection>,
         join: JoinRequest,
     ) -> Result<Option<Reply>> {
-        let (number, mode, id, mut files) =
-            (join.number, join.mode, join.reader, join.files.into_iter());
+        let JoinRequest { number, mode, reader: id, files } = join;
+        let mut files = files.into_iter();
         let (Some(bell), Some(poke)) = (files.next(), files.next()) else {
             bail!(Resource, "the writer is out of file descriptors. Raise its `ulimit -n`.");
         };
@@ -294,8 +294,8 @@ impl ChannelHandler for WriterState {
 
     fn admit(self: Arc<Self>, socket: Socket, join: JoinRequest) {
         let connection = Arc::new(ReaderConnection { socket, writer: Arc::clone(&self) });
-        let (number, refused) =
-            (join.number, |why: Error| Some(Reply::Refused { why: why.message }));
+        let number = join.number;
+        let refused = |why: Error| Some(Reply::Refused { why: why.message });
         if let Some(reply) = self.enrol(&connection, join).unwrap_or_else(refused) {
             let _ = connection.socket.send(&message::encode(number, &reply), &[]);
         }
