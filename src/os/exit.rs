@@ -31,6 +31,11 @@ impl Gate {
         result
     }
 
+    pub fn is_closed(&self) -> bool {
+        // Relaxed: nothing else is read on the strength of it.
+        self.0.get().is_some_and(|word| word.load(Ordering::Relaxed) & CLOSED != 0)
+    }
+
     /// Waits for the chores in progress, and lets no other start.
     pub fn close(&self) {
         let word = self.0.get_or(AtomicU32::default);

@@ -24,6 +24,7 @@ pub mod singleton;
 mod socket;
 mod hooks;
 pub mod exit;
+pub mod daemon;
 pub mod thread;
 
 pub use deadline::{Deadline, SIGNAL_INTERVAL, check_signals, now, on_signals};

@@ -15,7 +15,7 @@ use super::torch::Torch;
 use super::unpack::unpack;
 use crate::Result;
 use crate::frontend::{self, ReaderOptions, TIME_TO_APPEAR, Target, ValueBuilder};
-use crate::os::{Mutex, step};
+use crate::os::{Mutex, daemon, step};
 use crate::wire::{Label, Name, Pattern};
 
 fn label(meta: Option<&Object>, timestamp_ns: Option<i64>) -> PyResult<Label> {
@@ -141,6 +141,12 @@ pub struct Loan {
     _writer: Py<Writer>,
 }
 
+impl Drop for Loan {
+    fn drop(&mut self) {
+        daemon::protect();
+    }
+}
+
 #[pymethods]
 impl Loan {
     /// The frame's number, once it is sent.
@@ -180,6 +186,7 @@ pub struct Reader {
 }
 
 fn patterns(names: &Object) -> PyResult<Vec<Pattern>> {
+    daemon::protect();
     let is_text = names.is_instance_of::<PyString>() || names.is_instance_of::<PyBytes>();
     match names.try_iter() {
         Ok(all) if !is_text => all.map(|name| parse(&name?, Pattern::parse)).collect(),
@@ -278,6 +285,7 @@ impl Reader {
     }
 
     fn __anext__<'py>(slf: &Bound<'py, Self>) -> PyResult<Object<'py>> {
+        daemon::protect();
         slf.py().import("cudashare._streaming")?.call_method1("next_frame", (slf,))
     }
 

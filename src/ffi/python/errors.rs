@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 
 use pyo3::prelude::*;
 
-use crate::os::Mutex;
+use crate::os::{Mutex, daemon};
 use crate::{Error, Kind};
 
 /// What a signal handler raised, on its way out through the core. Only the main thread locks it.
@@ -17,6 +17,7 @@ impl From<Error> for PyErr {
             let interrupt = || pyo3::exceptions::PyKeyboardInterrupt::new_err(());
             return RAISED.lock().take().unwrap_or_else(interrupt);
         }
+        daemon::protect();
         Python::attach(|py| {
             let class = py.import("cudashare.errors")?.getattr(error.kind.class())?;
             class.call1((error.message,)).map(Self::from_value)

@@ -10,7 +10,7 @@ use super::framework::Framework;
 use super::unpack::unpack;
 use crate::Result;
 use crate::frontend::{self, Completion};
-use crate::os::{Local, Mutex};
+use crate::os::{Local, Mutex, daemon};
 use crate::tensor::Opened;
 use crate::wire::{Few, Name};
 
@@ -47,6 +47,12 @@ impl Frame {
     }
 }
 
+impl Drop for Frame {
+    fn drop(&mut self) {
+        daemon::protect();
+    }
+}
+
 #[pymethods]
 impl Frame {
     /// The tensor or the tree that was sent. Readers share its memory: clone it before writing.
@@ -71,6 +77,7 @@ impl Frame {
 
     /// Drops the frame's own view of its data.
     fn release(&self) {
+        daemon::protect();
         let _dropped_outside_the_lock = self.data.lock().take();
     }
 

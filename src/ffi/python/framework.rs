@@ -8,6 +8,7 @@ use super::torch::Torch;
 use crate::Result;
 use crate::cuda::Place;
 use crate::frontend::{Format, Target};
+use crate::os::daemon;
 use crate::wire::{Layout, Tree};
 
 #[derive(Clone, Copy)]
@@ -83,6 +84,7 @@ pub fn target(
     framework: Option<&str>,
     stream: Option<&Object>,
 ) -> PyResult<Target<Framework>> {
+    daemon::protect();
     let framework = Framework::named(py, framework)?;
     let torch = Torch::runtime().filter(|_| matches!(framework, Framework::Torch(_)));
     Ok(Target::new(framework, torch, stream.map(given).transpose()?))

@@ -4,6 +4,10 @@
 //! The GIL is released around every call that may wait, since the sweeper and the dropper need it
 //! to drop Python's objects. Those are kept as a `Reference`, which any thread may drop.
 //!
+//! A daemon thread may be in any call when Python exits. So whatever runs Python code or releases
+//! an object comes after `daemon::protect`, which `parse`, `target`, `pack`, `unpack` and
+//! `adapters` call.
+//!
 //! A class's own lock is taken only under the GIL, and never across a call.
 
 mod errors;
@@ -31,7 +35,7 @@ use std::ffi::OsString;
 
 use pyo3::prelude::*;
 
-use crate::os::exit;
+use crate::os::{daemon, exit};
 
 /// For a worker of `multiprocessing`, which runs no exit handler.
 #[pyfunction]
@@ -82,6 +86,7 @@ mod _core {
 
     #[pymodule_init]
     fn init() {
+        super::daemon::expect_python();
         crate::os::on_signals(super::errors::interrupted);
     }
 }

@@ -3,17 +3,20 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString};
 
+use crate::os::{daemon, exit};
 use crate::wire::{Dtype, Layout};
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
 /// The Python half of the binding.
 pub fn adapters(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
+    daemon::protect();
     py.import("cudashare._frameworks.adapters")
 }
 
 /// Reads a token or a name from `str` or `bytes`.
 pub fn parse<T>(text: &Object, parse: fn(&[u8]) -> crate::Result<T>) -> PyResult<T> {
+    daemon::protect();
     let bytes = match (text.cast::<PyString>(), text.cast::<PyBytes>()) {
         // A lone surrogate gets the answer that any other bytes that are not UTF-8 get.
         (Ok(text), _) => text.encode_utf8().unwrap_or_else(|_| PyBytes::new(text.py(), &[0x80])),
@@ -34,7 +37,9 @@ impl Reference {
 
 impl Drop for Reference {
     fn drop(&mut self) {
-        Python::try_attach(|_| drop(self.0.take()));
+        daemon::protect();
+        // Asking a finalized interpreter for the GIL crashes.
+        exit::INTERPRETER.pass(|| Python::try_attach(|_| drop(self.0.take())));
     }
 }
 

@@ -12,6 +12,7 @@ use super::streams::given;
 use super::torch::Torch;
 use crate::cuda::Place;
 use crate::frontend::{StreamChoice, ValueBuilder};
+use crate::os::daemon;
 use crate::tensor::{Storage, refusal};
 use crate::wire::{Dtype, Layout, Node};
 
@@ -31,11 +32,13 @@ struct Memory<'py> {
     readonly: bool,
 }
 
+type Leaves<'py> = Vec<(Object<'py>, Layout, Storage)>;
+
 /// Walks an object, and tells the builder of its parts.
 struct Walker<'py> {
     builder: ValueBuilder,
     /// Set where the caller only wants to look at the tensors, and orders no stream.
-    leaves: Option<Vec<(Object<'py>, Layout, Storage)>>,
+    leaves: Option<Leaves<'py>>,
 }
 
 pub fn builder(stream: Option<&Object>) -> PyResult<ValueBuilder> {
@@ -47,22 +50,19 @@ pub fn pack(x: &Object, stream: Option<&Object>) -> PyResult<ValueBuilder> {
 }
 
 pub fn pack_into(builder: ValueBuilder, x: &Object) -> PyResult<ValueBuilder> {
-    let mut walker = Walker { builder, leaves: None };
+    let mut walker = Walker::new(builder, None);
     walker.add(x).map(|()| walker.builder)
 }
 
 /// Like `pack`, for what must be one tensor.
 pub fn pack_tensor(x: &Object, stream: Option<&Object>) -> PyResult<ValueBuilder> {
-    let mut walker = Walker { builder: builder(stream)?, leaves: None };
+    let mut walker = Walker::new(builder(stream)?, None);
     walker.add_tensor(x).map(|()| walker.builder)
 }
 
 /// The tensors of a tree or, unless `is_tree`, what must be one tensor.
-pub fn leaves<'py>(
-    x: &Object<'py>,
-    is_tree: bool,
-) -> PyResult<Vec<(Object<'py>, Layout, Storage)>> {
-    let mut walker = Walker { builder: builder(None)?, leaves: Some(Vec::new()) };
+pub fn leaves<'py>(x: &Object<'py>, is_tree: bool) -> PyResult<Leaves<'py>> {
+    let mut walker = Walker::new(builder(None)?, Some(Vec::new()));
     if is_tree { walker.add(x) } else { walker.add_tensor(x) }?;
     Ok(walker.leaves.unwrap_or_default())
 }
@@ -74,6 +74,11 @@ fn torch_of(x: &Object, class: fn(&Torch) -> &Py<PyType>) -> PyResult<Option<&'s
 }
 
 impl<'py> Walker<'py> {
+    fn new(builder: ValueBuilder, leaves: Option<Leaves<'py>>) -> Self {
+        daemon::protect();
+        Self { builder, leaves }
+    }
+
     fn add(&mut self, x: &Object<'py>) -> PyResult<()> {
         if let Some(torch) = torch_of(x, |torch| &torch.tensor)? {
             self.push(x, torch_tensor(torch, x)?, Some(torch))

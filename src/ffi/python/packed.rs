@@ -11,6 +11,7 @@ use super::pack::pack;
 use super::unpack::{torch_views, unpack};
 use crate::Result;
 use crate::frontend::{IncomingCopy, Neighbourhood, OutgoingCopy, SharedKeepAlive};
+use crate::os::daemon;
 use crate::tensor::Receiver;
 use crate::wire::TokenOrName;
 
@@ -75,6 +76,7 @@ impl Incoming {
 
     /// Returns a finished copy of the value, which belongs to the caller alone.
     fn unload<'py>(&mut self, py: Python<'py>) -> PyResult<Object<'py>> {
+        daemon::protect();
         let (packed, places) = py.detach(|| self.0.take())?;
         let (framework, streams) = (self.0.target.format, &|gpu| self.0.target.stream(gpu));
         if !matches!(framework, Framework::Torch(_)) {

@@ -14,7 +14,7 @@ use super::objects::{Object, parse};
 use crate::Result;
 use crate::cuda::{Gpu, Place, Stream};
 use crate::frontend::{self, SharedStream, StreamChoice};
-use crate::os::{Deadline, Local, Mutex};
+use crate::os::{Deadline, Local, Mutex, daemon};
 use crate::wire::Name;
 
 struct EnteredBlock {
@@ -27,6 +27,7 @@ struct EnteredBlock {
 
 impl EnteredBlock {
     fn leave(mut self, py: Python) -> PyResult<()> {
+        daemon::protect();
         let restored = self.current.call_method0(py, "restore");
         restored.and(py.detach(|| self.block.leave()).map_err(PyErr::from))
     }
@@ -123,6 +124,7 @@ impl _Member {
     }
 
     fn __enter__<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, Self>> {
+        daemon::protect();
         let (py, this, current) = (slf.py(), slf.get(), slf.call_method0("_current")?);
         let handles: Vec<usize> = current.getattr("handles")?.extract()?;
         let ordinal: Option<i32> = current.getattr("ordinal")?.extract()?;

@@ -43,7 +43,8 @@ impl Torch {
         &self,
         function: &str,
     ) -> Result<T> {
-        Python::attach(|py| py.import("torch.cuda")?.call_method0(function)?.extract())
+        Python::try_attach(|py| py.import("torch.cuda")?.call_method0(function)?.extract())
+            .ok_or_else(|| error!(Closed, "Python is exiting"))?
             .map_err(|why| error!(Cuda, "torch {} cannot use the GPU: {why}", self.version))
     }
 }

@@ -11,7 +11,7 @@ use super::framework::Framework;
 use super::objects::{Object, adapters};
 use super::torch::Torch;
 use crate::frontend;
-use crate::os::step;
+use crate::os::{daemon, step};
 use crate::tensor::{Opened, ViewHandle};
 use crate::wire::{Dtype, Few, Layout, Node, Tree};
 
@@ -20,6 +20,7 @@ pub fn unpack(
     Opened { tree, views }: Opened,
     framework: Framework,
 ) -> PyResult<Object<'_>> {
+    daemon::protect();
     match framework {
         Framework::Torch(&Torch { direct: Some((shim, wrap)), .. }) => {
             step("the core");

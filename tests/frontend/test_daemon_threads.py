@@ -1,0 +1,132 @@
+"""A process that ends normally has status 0, wherever in our calls its daemon threads are."""
+
+import sys
+
+import pytest
+
+from harness.machine import on_host
+
+# Each call has a thread of its own, since a thread's first call protects it for good.
+DAEMONS = """
+import queue, threading, weakref
+arrived = queue.Queue()
+
+def linger(*_):
+    "Never returns, and keeps asking for the GIL."
+    arrived.put(None)
+    while True:
+        time.sleep(0.001)
+
+class Slow:
+    __dlpack__ = __dlpack_device__ = __cuda_stream__ = __index__ = __iter__ = __str__ = linger
+
+def repeat(call):
+    call()
+    arrived.put(None)
+    while True:
+        with contextlib.suppress(cudashare.Error, RuntimeError):
+            call()
+
+def start(*calls):
+    for call in calls:
+        threading.Thread(target=call, daemon=True).start()
+    for _ in calls:
+        arrived.get(timeout=60)
+
+class Late:
+    "Lets go of the GIL once the interpreter is finalizing."
+    def __del__(self, sleep=time.sleep):
+        sleep(0.2)
+
+sys.modules["late"] = Late()
+"""
+
+
+def _ends_quietly(process, capfd):
+    assert process.exit() == 0
+    assert capfd.readouterr().err == ""
+
+
+@on_host
+def test_a_thread_may_be_in_python_code_that_a_call_runs(spawn, capfd):
+    process = spawn(None)
+    process(DAEMONS)
+    process(
+        """
+        out, frames = cudashare.Writer("daemons"), cudashare.Reader("daemons")
+        def doomed():
+            out.send(ours())
+            frame = cudashare.Reader("daemons", mode="latest", framework="numpy").recv(5)
+            weakref.finalize(frame.data, linger).atexit = False
+            return frame
+
+        released, dropped = doomed(), [doomed()]
+        loan = out.loan(1, dtype="uint8", meta=Slow())
+        start(
+            lambda: cudashare.share([Slow()]),
+            lambda: cudashare.share(1, stream=Slow()),
+            lambda: cudashare.publish("daemons", Slow()),
+            lambda: cudashare.wait(Slow()),
+            lambda: cudashare.unsafe_buffer(Slow()),
+            lambda: cudashare.open("daemons", stream=Slow()),
+            lambda: cudashare.empty(Slow(), dtype="uint8", device="cpu"),
+            lambda: cudashare.Reader(Slow()),
+            lambda: cudashare.Writer("other", device=Slow()),
+            lambda: cudashare.SharedStream("daemons", device=Slow()),
+            lambda: out.send(Slow()),
+            lambda: loan.__exit__(None, None, None),
+            released.release,
+            dropped.clear,
+        )
+        """
+    )
+    _ends_quietly(process, capfd)
+
+
+@on_host
+@pytest.mark.skipif(sys.version_info >= (3, 13, 8), reason="this Python parks the thread itself")
+def test_control_a_thread_without_our_handler_aborts_the_process(spawn):
+    process = spawn(None, wrapper=["prlimit", "--core=0"])
+    process(DAEMONS)
+    process(
+        """
+        class Unprotected(Slow):
+            def __dlpack_device__(self):
+                ctypes.CDLL(None)._pthread_cleanup_pop(ctypes.create_string_buffer(32), 0)
+                linger()
+
+        start(lambda: cudashare.share(Unprotected()))
+        """
+    )
+    assert process.exit() != 0
+
+
+def test_threads_may_be_looping_over_calls(spawn, capfd):
+    process = spawn(None)
+    process(DAEMONS)
+    process(
+        """
+        tree = [ours(), numpy.ones(4), 1 << 70] * 20
+        cudashare.publish("looping", tree)
+        out, turns = cudashare.Writer("looping"), cudashare.SharedStream("looping", device=DEVICE)
+        frames, silent = cudashare.Reader("looping", mode="latest"), cudashare.Reader("silent/*")
+        out.send(tree)
+
+        def take_turn():
+            with turns:
+                time.sleep(0.001)
+
+        calls = [
+            lambda: cudashare.revoke(cudashare.share(tree, copy=True)),
+            lambda: cudashare.open("looping"),
+            lambda: out.send(tree),
+            lambda: send(out, 1),
+            lambda: frames.recv(5),
+            lambda: cudashare.Writer("brief").send(tree),
+            take_turn,
+        ]
+        threading.Thread(target=silent.recv, daemon=True).start()
+        start(*[functools.partial(repeat, call) for call in calls])
+        """
+    )
+    _ends_quietly(process, capfd)
