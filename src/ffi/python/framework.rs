@@ -1,6 +1,7 @@
 //! The frameworks that a value can be opened in, and what each cannot represent.
 
 use pyo3::prelude::*;
+use pyo3::types::PyString;
 
 use super::objects::{Object, adapters};
 use super::streams::given;
@@ -90,12 +91,20 @@ pub fn target(
     Ok(Target::new(framework, torch, stream.map(given).transpose()?))
 }
 
+/// Any integer with `__index__`, such as NumPy's. `False` is no way to ask for the first GPU.
+fn ordinal(device: &Object) -> Option<i64> {
+    device.extract().ok().filter(|_| device.extract::<bool>().is_err())
+}
+
 /// Reads a `device` argument.
 pub fn place(target: &Target<Framework>, device: Option<&Object>) -> PyResult<Option<Place>> {
     let Some(device) = device else { return Ok(None) };
-    let name: String = match device.extract() {
-        Ok(name) => name,
-        Err(_) => adapters(device.py())?.call_method1("device_name", (device,))?.extract()?,
+    let name: String = if device.is_instance_of::<PyString>() {
+        device.extract()?
+    } else if let Some(ordinal) = ordinal(device) {
+        format!("cuda:{ordinal}")
+    } else {
+        adapters(device.py())?.call_method1("device_name", (device,))?.extract()?
     };
     Ok(Some(device.py().detach(|| target.place(&name))?))
 }
