@@ -6,7 +6,9 @@ use super::{Stream, Tensor, Value};
 use crate::Result;
 use crate::frontend::{TensorMemory, ValueBuilder, rebuild};
 use crate::tensor::{Opened, ViewHandle};
-use crate::wire::{Layout, Node, Tree};
+use crate::wire::{Layout, NODE_ROOM, Node, Tree};
+
+const _: () = assert!(size_of::<Value>() <= NODE_ROOM);
 
 /// What can be shared or sent: a [`Tensor`], a [`Value`] or, with that feature, a `tch::Tensor`.
 pub trait Shareable {
@@ -33,10 +35,10 @@ impl Shareable for Value {
             Self::None => Node::None,
             Self::Bool(flag) => Node::Bool(*flag),
             Self::Int(number) => Node::Int(*number),
-            Self::BigInt(bytes) => Node::BigInt(bytes[..].into()),
+            Self::BigInt(bytes) => return builder.bytes(Node::BigInt, bytes),
             Self::Float(number) => Node::Float(*number),
-            Self::Str(text) => Node::Str(text[..].into()),
-            Self::Bytes(bytes) => Node::Bytes(bytes[..].into()),
+            Self::Str(text) => return builder.text(text.as_bytes()),
+            Self::Bytes(bytes) => return builder.bytes(Node::Bytes, bytes),
         };
         builder.scalar(scalar)
     }
@@ -84,8 +86,10 @@ pub(super) fn unpack_tree(tree: Tree, views: &[ViewHandle], stream: &Stream) -> 
             Node::List(_) => Value::List(items),
             Node::Tuple(_) => Value::Tuple(items),
             Node::Dict(_) => {
+                let mut pairs = Vec::with_capacity(items.len() / 2);
                 let mut items = items.into_iter();
-                Value::Dict(std::iter::from_fn(|| items.next().zip(items.next())).collect())
+                pairs.extend(std::iter::from_fn(|| items.next().zip(items.next())));
+                Value::Dict(pairs)
             }
         })
     });

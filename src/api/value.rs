@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::Tensor;
 use super::timeout::seconds;
-use crate::wire::Few;
+use crate::os::room;
+use crate::wire::{Few, NODE_ROOM, TENSOR_ROOM};
 use crate::{Result, tensor};
 
 /// What is shared or sent. Each variant is the Python type of the same name.
@@ -83,24 +84,45 @@ impl Value {
 
     /// Its tensors, in order.
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        let mut pending = Few::from([self]);
+        // Each level's value, and the number of its next item.
+        let mut path = Few::from([(self, 0)]);
         std::iter::from_fn(move || {
             loop {
-                match pending.pop()? {
+                let (value, next) = path.pop()?;
+                let item = match value {
                     Self::Tensor(tensor) => return Some(tensor),
-                    Self::List(items) | Self::Tuple(items) => pending.extend(items.iter().rev()),
-                    Self::Dict(entries) => pending.extend(entries.iter().rev().map(|e| &e.1)),
-                    _ => {}
-                }
+                    Self::List(items) | Self::Tuple(items) => items.get(next),
+                    Self::Dict(entries) => entries.get(next).map(|entry| &entry.1),
+                    _ => None,
+                };
+                path.extend(item.into_iter().flat_map(|item| [(value, next + 1), (item, 0)]));
             }
         })
     }
 
     /// Waits until its owner's work on it has finished. Fails if that owner died first.
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
+        room::ensure(self.tensors().count() * TENSOR_ROOM / 2)?;
         let storages =
             self.tensors().map(|tensor| tensor.memory.storage()).collect::<Result<Few<_>>>()?;
         tensor::wait(&storages, seconds(timeout))
+    }
+
+    /// The most memory that a clone takes.
+    pub(crate) fn room(&self) -> usize {
+        let inner = match self {
+            Self::Tensor(tensor) => 32 * tensor.shape().len(),
+            Self::Str(text) => text.len(),
+            Self::Bytes(bytes) | Self::BigInt(bytes) => bytes.len(),
+            Self::List(items) | Self::Tuple(items) => items.iter().map(Self::room).sum(),
+            Self::Dict(entries) => entries.iter().map(|(key, item)| key.room() + item.room()).sum(),
+            _ => 0,
+        };
+        NODE_ROOM + inner
+    }
+
+    pub(crate) fn try_clone(&self) -> Result<Self> {
+        room::ensure(self.room()).map(|()| self.clone())
     }
 
     pub(crate) fn is_not(&self, wanted: &str) -> crate::Error {

@@ -13,11 +13,12 @@ use crate::cuda::{Address, Gpu, Place, Stream};
 use crate::lease::{SharedKeepAlive, reaper};
 use crate::memory::Scratch;
 use crate::os::Deadline;
+use crate::os::room::{self, Meter};
 use crate::tensor::{
     BlockRequest, LocalValue, Opened, PickStream, Storage, View, ViewHandle, allocate, wait,
     wait_finished,
 };
-use crate::wire::{Few, MAX_MANIFEST, Tree};
+use crate::wire::{Few, MAX_LEAVES, MAX_MANIFEST, TENSOR_ROOM, Tree, at_most, decode, encode};
 
 /// Each piece starts at a multiple of this in the payload.
 const PIECE_ALIGNMENT: usize = 64;
@@ -52,7 +53,10 @@ pub struct PackedValue {
 
 /// Goes ahead of a payload. Each piece has its size, and whether it was on a GPU.
 #[derive(Serialize, Deserialize)]
-struct PackedHeader<T>(T, Vec<(u64, bool)>);
+struct PackedHeader<T>(
+    T,
+    #[serde(deserialize_with = "at_most::<_, _, MAX_LEAVES>")] Few<(u64, bool)>,
+);
 
 /// Bytes in CPU memory.
 pub struct Payload {
@@ -107,6 +111,7 @@ impl PackedValue {
     pub fn of(value: LocalValue) -> Result<Self> {
         let (tree, storages) = value.checked()?;
         wait(&storages, None)?;
+        room::ensure(storages.len() * TENSOR_ROOM)?;
         let start = |storage: &Storage| Some((storage.place, storage.range.start));
         Ok(Self::new(tree, storages.iter().map(start).collect(), SharedKeepAlive::new(storages)))
     }
@@ -118,6 +123,7 @@ impl PackedValue {
             spin_while(|| fences.iter().any(|fence| matches!(fence.is_finished(), Ok(false))));
             wait_finished(fences, &lease.copies, Deadline::FOREVER)?;
         }
+        room::confirm(views.len() * TENSOR_ROOM)?;
         let start = |view: &ViewHandle| Some((view.place, view.range.start));
         Ok(Self::new(tree, views.iter().map(start).collect(), SharedKeepAlive::new(views)))
     }
@@ -128,16 +134,17 @@ impl PackedValue {
         description: &[u8],
         gpu: impl FnOnce() -> Option<&'static Gpu>,
     ) -> Result<(Self, Payload)> {
-        let checked = || {
-            let PackedHeader::<Tree>(tree, pieces) = postcard::from_bytes(description).ok()?;
-            tree.check(|index| pieces.get(index).map(|piece| piece.0)).ok().map(|()| (tree, pieces))
+        let is_sound = |PackedHeader(tree, pieces): &PackedHeader<Tree>| {
+            tree.check(|index| pieces.get(index).map(|piece| piece.0)).is_ok()
         };
-        let Some((tree, pieces)) = (description.len() <= MAX_MANIFEST).then(checked).flatten()
-        else {
+        let header = if description.len() <= MAX_MANIFEST { decode(description)? } else { None };
+        let Some(PackedHeader(tree, pieces)) = header.filter(is_sound) else {
             bail!(Protocol, "the description of this value is damaged. Its sender is faulty.");
         };
+        room::ensure(pieces.len() * TENSOR_ROOM / 4)?;
         let (starts, size) = offsets(pieces.iter().map(|piece| piece.0 as usize));
         let payload = Payload::new(size, pieces.iter().any(|piece| piece.1).then(gpu).flatten())?;
+        room::confirm(pieces.len() * TENSOR_ROOM / 4)?;
         let piece = |(start, (size, from_gpu)): (usize, (u64, bool))| {
             let start = payload.range.start + start;
             Piece { place: Place::Host, range: start..start + size as usize, lead: 0, from_gpu }
@@ -148,8 +155,8 @@ impl PackedValue {
 
     pub fn description(&self) -> Result<Vec<u8>> {
         let pieces = self.pieces.iter().map(|piece| (piece.size() as u64, piece.from_gpu));
-        let bytes = postcard::to_stdvec(&PackedHeader(&self.tree, pieces.collect()));
-        bytes.ok().filter(|bytes| bytes.len() <= MAX_MANIFEST).ok_or_else(|| {
+        let bytes = encode(&PackedHeader(&self.tree, pieces.collect()))?;
+        Some(bytes).filter(|bytes| bytes.len() <= MAX_MANIFEST).ok_or_else(|| {
             error!(
                 NotShareable,
                 "describing this value takes more than 64 MiB. Put long strings and bytes into \
@@ -177,7 +184,8 @@ impl PackedValue {
         let (starts, size) = self.offsets();
         self.streams(&[], streams)?;
         let payload = Payload::new(size, self.gpu())?;
-        let to: Vec<_> = starts.iter().map(|at| (Place::Host, payload.range.start + at)).collect();
+        let mut to = room::list(starts.len())?;
+        to.extend(starts.iter().map(|at| (Place::Host, payload.range.start + at)));
         // SAFETY: the payload has room for each piece.
         unsafe { self.copy(&to, payload.keep_alive.clone(), streams) }.map(|()| payload)
     }
@@ -190,11 +198,15 @@ impl PackedValue {
     /// A finished copy in memory of ours, with a place for each piece.
     pub fn unload(self, places: &[Place], streams: PickStream) -> Result<Opened> {
         let _tidy = reaper::tidy_guard()?;
-        let room = |(piece, &place): (&Piece, &Place)| {
+        let (mut meter, count) = (Meter::default(), self.pieces.len());
+        let view = |(piece, &place): (&Piece, &Place)| {
             let (size, stream) = (piece.size(), place.gpu().map(streams).transpose()?);
-            Ok(BlockRequest { place, size, stream, is_staging: false }.view(allocate(place, size)?))
+            let block = allocate(place, size)?;
+            // Even a small block may have taken a new segment.
+            meter.count(if count > 1 { size + 4 * TENSOR_ROOM } else { 0 }, count * 64)?;
+            Ok(BlockRequest { place, size, stream, is_staging: false }.view(block))
         };
-        let views = self.pieces.iter().zip(places).map(room).collect::<Result<Few<_>>>()?;
+        let views = self.pieces.iter().zip(places).map(view).collect::<Result<Few<_>>>()?;
         let to: Vec<_> = views.iter().map(|view| (view.place, view.range.start)).collect();
         // SAFETY: each view has its piece's size.
         unsafe { self.copy(&to, SharedKeepAlive::new(views.clone()), streams) }?;

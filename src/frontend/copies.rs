@@ -4,9 +4,10 @@ use super::call_streams::CallStreams;
 use super::{Format, Target, ValueBuilder};
 use crate::copy::{Access, DenseBuffer, PackedValue, Payload, Piece};
 use crate::cuda::{Gpu, Place, Stream, Uuid};
+use crate::os::room;
 use crate::peer::Directory;
 use crate::tensor::{LocalValue, Opened, Receiver, Storage, Untyped};
-use crate::wire::{Layout, TokenOrName};
+use crate::wire::{Layout, TENSOR_ROOM, TokenOrName};
 use crate::{Kind, Result, share};
 
 /// Equal for the processes of one machine that can share memory of a GPU, or of the CPU.
@@ -104,6 +105,7 @@ impl<F: Format> IncomingCopy<F> {
     /// The value that has come, and where each of its pieces goes.
     pub fn take(&mut self) -> Result<(PackedValue, Vec<Place>)> {
         let packed = self.packed.take().ok_or_else(|| error!(InvalidArgument, "nothing came"))?;
+        room::ensure(packed.tree.room() + packed.pieces.len() * TENSOR_ROOM / 2)?;
         let from_gpu = packed.pieces.iter().any(|piece| piece.from_gpu);
         let gpu = from_gpu.then(|| self.gpu_place()).transpose().map_err(|why| {
             error!(Cuda, "this value was sent from a GPU: receive it with device=\"cpu\". {why}")

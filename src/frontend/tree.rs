@@ -3,9 +3,12 @@
 use super::call_streams::CallStreams;
 use super::{StreamChoice, TorchRuntime};
 use crate::Result;
+use crate::os::room::{self, Meter};
 use crate::share::{self, ShareOptions};
 use crate::tensor::{LocalValue, Storage, refusal};
-use crate::wire::{Layout, MAX_DEPTH, MAX_MANIFEST, MAX_NODES, Name, Node, Tree};
+use crate::wire::{
+    Layout, MAX_DEPTH, MAX_MANIFEST, MAX_NODES, NODE_ROOM, Name, Node, TENSOR_ROOM, Tree,
+};
 
 /// Takes a value's parts in pre-order. It stops a cycle or a huge tree early, and the core then
 /// checks the exact limits.
@@ -15,18 +18,31 @@ pub struct ValueBuilder {
     level: usize,
     /// The bytes in scalars so far.
     text: usize,
+    meter: Meter,
 }
 
 impl ValueBuilder {
     /// `torch` is given where tensors with no stream of their own may be on torch's.
     pub fn new(chosen: Option<StreamChoice>, torch: Option<&'static dyn TorchRuntime>) -> Self {
         let (value, streams) = (LocalValue::default(), CallStreams::new(chosen, torch));
-        Self { value, streams, level: 0, text: 0 }
+        Self { value, streams, level: 0, text: 0, meter: Meter::default() }
     }
 
-    fn check_room(&self) -> Result<()> {
-        let is_full = self.value.tree.nodes.len() == MAX_NODES;
-        if is_full { Err(refusal("a tree of more than 1,000,000 leaves")) } else { Ok(()) }
+    /// For one more node, for which the binding has allocated that many bytes.
+    fn check_room(&mut self, bytes: usize) -> Result<()> {
+        let Tree { nodes, tensors } = &self.value.tree;
+        if nodes.len() == MAX_NODES {
+            return Err(refusal("a tree of more than 1,000,000 leaves"));
+        }
+        let growth = nodes.len() * 2 * size_of::<Node>() + tensors.len() * TENSOR_ROOM;
+        self.meter.count(NODE_ROOM + bytes, growth)
+    }
+
+    fn check_text(&self, more: usize) -> Result<()> {
+        if self.text + more > MAX_MANIFEST {
+            return Err(refusal("a tree with more than 64 MiB of str and bytes"));
+        }
+        Ok(())
     }
 
     /// `stream` is the one that its framework has it ready on.
@@ -36,22 +52,34 @@ impl ValueBuilder {
         storage: Storage,
         stream: Option<&StreamChoice>,
     ) -> Result<()> {
-        self.check_room()?;
+        self.check_room(TENSOR_ROOM + 16 * layout.shape.len())?;
         self.streams.add(storage.place, stream)?;
         self.value.push_tensor(layout, storage);
         Ok(())
     }
 
     pub fn scalar(&mut self, node: Node) -> Result<()> {
-        self.text += match &node {
+        let size = match &node {
             Node::Str(text) => text.len(),
             Node::Bytes(bytes) | Node::BigInt(bytes) => bytes.len(),
             _ => 0,
         };
-        if self.text > MAX_MANIFEST {
-            return Err(refusal("a tree with more than 64 MiB of str and bytes"));
-        }
-        self.check_room().map(|()| self.value.tree.nodes.push(node))
+        self.check_text(size)?;
+        self.text += size;
+        self.check_room(size).map(|()| self.value.tree.nodes.push(node))
+    }
+
+    /// A scalar with a copy of the bytes.
+    pub fn bytes(&mut self, kind: fn(Box<[u8]>) -> Node, bytes: &[u8]) -> Result<()> {
+        self.check_text(bytes.len())?;
+        self.scalar(kind(room::copy(bytes)?.into()))
+    }
+
+    /// A str with a copy of the text, which must be UTF-8.
+    pub fn text(&mut self, text: &[u8]) -> Result<()> {
+        self.check_text(text.len())?;
+        let text = String::from_utf8(room::copy(text)?);
+        self.scalar(Node::Str(text.map_err(|_| refusal("a str that is not UTF-8"))?.into()))
     }
 
     /// A container, whose items follow until `end`. A dict's are its keys and values in turn.
@@ -60,6 +88,8 @@ impl ValueBuilder {
             return Err(refusal("a tree that contains itself, or is more than 32 levels deep,"));
         }
         self.level += 1;
+        // The binding may have listed its items.
+        self.check_room(count.min(MAX_NODES) * NODE_ROOM)?;
         self.scalar(kind(count.try_into().unwrap_or(u32::MAX)))
     }
 
@@ -101,5 +131,9 @@ fn item<T, E>(
         node @ Node::Dict(count) => (2 * count, node),
         node => (0, node),
     };
-    other(node, (0..count).map(|_| item(nodes, tensor, other)).collect::<Result<_, E>>()?)
+    let mut items = Vec::with_capacity(count as usize);
+    for _ in 0..count {
+        items.push(item(nodes, tensor, other)?);
+    }
+    other(node, items)
 }

@@ -20,6 +20,7 @@ mod fork;
 pub mod locks;
 pub mod log;
 pub mod pages;
+pub mod room;
 pub mod singleton;
 mod socket;
 mod hooks;

@@ -10,13 +10,13 @@ use crate::copy::{BlockPlan, Fit, plan_blocks};
 use crate::cuda::{Place, Stream};
 use crate::lease::{Lease, PeerFence, TidyGuard, reaper};
 use crate::memory::{PoolBlock, Role, Segment, export_foreign};
-use crate::os::{Deadline, debug, step};
+use crate::os::{Deadline, debug, room, step};
 use crate::owner::{Export, Owner};
 use crate::protocol::MAX_BODY;
 use crate::tensor::{BlockRequest, Claim, LocalValue, Numbering, PickStream, Storage, View};
 use crate::wire::{
     Body, EntryId, Few, GpuRef, Label, MAX_MANIFEST, Manifest, PeerId, Route, SegmentId,
-    SegmentRef, StorageRef, Token,
+    SegmentRef, StorageRef, TENSOR_ROOM, Token, encode,
 };
 
 /// Where a value's storages go.
@@ -78,6 +78,7 @@ impl ManifestBuilder {
             plans: Few::new(),
             body: Vec::new(),
         };
+        room::ensure(storages.len() * TENSOR_ROOM)?;
         for storage in &storages {
             let device = this.device(storage.place, streams)?;
             let blank = StorageRef { device, segment: None, origin: None, offset: 0, size: 0 };
@@ -133,8 +134,8 @@ impl ManifestBuilder {
             self.export.memory.add(device.map(|at| self.manifest.devices[at as usize].uuid), *size);
         }
         step("the core");
-        self.body =
-            label.map_or(Body::Inline(&self.manifest), |l| Body::Frame(&self.manifest, l)).encode();
+        let manifest = &self.manifest;
+        self.body = encode(&label.map_or(Body::Inline(manifest), |l| Body::Frame(manifest, l)))?;
         let (place, size) = (Place::Host, self.body.len());
         if size > MAX_MANIFEST {
             bail!(

@@ -6,7 +6,8 @@ use super::mapping::{Fetch, map, slice};
 use crate::Result;
 use crate::cuda::Place;
 use crate::memory::Segment;
-use crate::wire::{Body, Label, Manifest, Route, SegmentRef};
+use crate::os::room;
+use crate::wire::{Body, Label, Manifest, Route, SegmentRef, Tree};
 
 /// All that an entry says.
 pub struct Description {
@@ -17,6 +18,7 @@ pub struct Description {
 }
 
 impl Description {
+    /// It fails unless there is memory to open the value too, since nothing is spent yet.
     #[allow(unsafe_code)]
     pub fn read(mut body: Body, fetch: Fetch) -> Result<Self> {
         let mut segment = None;
@@ -28,19 +30,27 @@ impl Description {
                 offset,
                 size,
             )?;
-            let mut bytes = vec![0u8; range.len()];
+            let mut bytes = room::list::<u8>(range.len())?;
             // SAFETY: the range is mapped while `segment` lives. Only the copy is checked and read.
-            unsafe { bytes.as_mut_ptr().copy_from(range.start as *const u8, range.len()) };
+            unsafe {
+                bytes.as_mut_ptr().copy_from(range.start as *const u8, range.len());
+                bytes.set_len(range.len());
+            }
             if crc32fast::hash(&bytes) == checksum {
                 body = Body::decode(&bytes)?;
             }
         }
-        match body {
-            Body::Inline(manifest) => Ok(Self { manifest, label: None, segment }),
-            Body::Frame(manifest, label) => Ok(Self { manifest, label: Some(label), segment }),
+        let (manifest, label) = match body {
+            Body::Inline(manifest) => (manifest, None),
+            Body::Frame(manifest, label) => (manifest, Some(label)),
             Body::Spilled { .. } => {
                 bail!(Protocol, "the owner's description of this value is damaged. Share it again.")
             }
+        };
+        if segment.is_some() {
+            let meta = label.as_ref().and_then(|label| label.meta.as_deref());
+            room::ensure(manifest.room() + meta.map_or(0, Tree::room))?;
         }
+        Ok(Self { manifest, label, segment })
     }
 }

@@ -6,6 +6,8 @@ use std::marker::PhantomData;
 use serde::de::{Deserialize, Deserializer, Error, SeqAccess, Visitor};
 use smallvec::{Array, SmallVec};
 
+use super::codec::lacks;
+
 /// A list's limit, and a check that each item passes as it arrives.
 struct Bounded<A, F>(usize, F, PhantomData<A>);
 
@@ -22,7 +24,8 @@ impl<'de, A: Array<Item: Deserialize<'de>>, F: FnMut(&A::Item) -> bool> Visitor<
         let (Self(most, mut fits, _), excess) = (self, || Error::custom("past a limit"));
         // postcard gives no length where it exceeds the bytes that are left.
         let count = items.size_hint().filter(|&count| count <= most).ok_or_else(excess)?;
-        let mut list = SmallVec::with_capacity(count);
+        let (mut list, size) = (SmallVec::new(), count * size_of::<A::Item>());
+        list.try_reserve_exact(count).map_err(|_| lacks::<S::Error>(size))?;
         while let Some(item) = items.next_element()? {
             list.push(Some(item).filter(&mut fits).ok_or_else(excess)?);
         }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{EntryId, Few, Label, Layout, MAX_LEAVES, PeerId, Tree, at_most};
+use super::{EntryId, Few, Label, Layout, MAX_LEAVES, PeerId, TENSOR_ROOM, Tree, at_most, decode};
 use crate::Result;
 
 pub const MAX_MANIFEST: usize = 64 << 20;
@@ -104,7 +104,7 @@ impl Body {
     /// Turns a peer's bytes into a checked value. What is left to check is that each storage lies
     /// within its segment's real size.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let body = postcard::from_bytes(bytes).map_err(|_| "it is garbled, or past a limit".into());
+        let body = decode(bytes)?.ok_or_else(|| "it is garbled, or past a limit".into());
         let checked = body.and_then(|body| match &body {
             Self::Inline(manifest) => manifest.check().map(|()| body),
             Self::Frame(manifest, label) => manifest.check().and(label.check()).map(|()| body),
@@ -135,6 +135,13 @@ impl Manifest {
     pub fn frame_before_label(&self) -> Vec<u8> {
         let start = Body::Frame(self, ());
         postcard::to_extend(&start, Vec::with_capacity(256)).expect("a vector takes any manifest")
+    }
+
+    /// The most memory that opening it takes, apart from mappings.
+    #[inline]
+    pub fn room(&self) -> usize {
+        let lists = [self.origins.len(), self.inherited.len(), self.segments.len()];
+        self.tree.room() + (self.storages.len() + lists.iter().sum::<usize>()) * TENSOR_ROOM / 2
     }
 
     fn check(&self) -> Result<(), String> {

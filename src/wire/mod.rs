@@ -1,4 +1,4 @@
-//! The bytes that pass between processes, and their checks. It has no I/O, no state and no lock.
+//! The bytes that pass between processes, and their checks. It has no I/O and no lock.
 //!
 //! A peer's bytes become a checked type here, and nothing checks them again, except against the
 //! size of a segment once that is mapped. Every list and text has a limit, which applies before
@@ -9,6 +9,7 @@
 //! have a version of their own, as a stream's ledger does, so a change to one leaves the others'
 //! peers alone.
 
+mod codec;
 mod bounded;
 mod dtype;
 mod layout;
@@ -24,6 +25,7 @@ mod report;
 mod tests;
 
 pub use bounded::{Few, at_most, bounded};
+pub use codec::{decode, encode};
 pub use dtype::{DlType, Dtype};
 pub use label::{Label, Meta};
 pub use layout::{Dims, Layout, MAX_DIMENSIONS};
@@ -35,4 +37,4 @@ pub use message::{KnownRequests, MEETING_VERSION, Mode, Reply, Request};
 pub use name::{Name, Pattern, TokenOrName, decode_text};
 pub use report::{ChannelReport, EntryReport, MemoryUse, ReaderReport, Report, Subject};
 pub use token::{EntryId, PREFIX, PeerId, Token};
-pub use tree::{MAX_DEPTH, MAX_LEAVES, MAX_NODES, Node, Reach, Tree};
+pub use tree::{MAX_DEPTH, MAX_LEAVES, MAX_NODES, NODE_ROOM, Node, Reach, TENSOR_ROOM, Tree};

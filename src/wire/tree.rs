@@ -5,7 +5,8 @@ use std::ops::Range;
 use serde::{Deserialize, Deserializer, Serialize};
 use smallvec::smallvec;
 
-use super::{Few, Layout, at_most, bounded};
+use super::{Dtype, Few, Layout, at_most, bounded, codec};
+use crate::os::room::Meter;
 
 pub const MAX_LEAVES: usize = 1_000_000;
 /// Leaves, keys and containers together.
@@ -14,6 +15,10 @@ pub const MAX_NODES: usize = 4 * MAX_LEAVES;
 const MAX_DIMENSIONS_IN_ALL: usize = 8 * MAX_LEAVES;
 /// Levels of containers.
 pub const MAX_DEPTH: usize = 32;
+/// The most memory that a node takes as an object of any binding, in its container.
+pub const NODE_ROOM: usize = 192;
+/// The same for a tensor, and for what the core keeps of a storage on its way in or out.
+pub const TENSOR_ROOM: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Node {
@@ -23,10 +28,16 @@ pub enum Node {
     Bool(bool),
     Int(i64),
     /// An integer beyond 64 bits, in little-endian two's complement.
-    BigInt(#[serde(with = "serde_bytes")] Box<[u8]>),
+    BigInt(
+        #[serde(serialize_with = "serde_bytes::serialize", deserialize_with = "codec::bytes")]
+        Box<[u8]>,
+    ),
     Float(f64),
-    Str(Box<str>),
-    Bytes(#[serde(with = "serde_bytes")] Box<[u8]>),
+    Str(#[serde(deserialize_with = "codec::text")] Box<str>),
+    Bytes(
+        #[serde(serialize_with = "serde_bytes::serialize", deserialize_with = "codec::bytes")]
+        Box<[u8]>,
+    ),
     /// Followed by that many items.
     List(u32),
     Tuple(u32),
@@ -43,11 +54,14 @@ pub struct Tree {
 }
 
 fn tensors<'de, D: Deserializer<'de>>(input: D) -> Result<Few<Layout>, D::Error> {
-    let mut dimensions = 0;
-    bounded(input, MAX_LEAVES, |tensor: &Layout| {
+    let (mut dimensions, mut meter, mut has_room) = (0, Meter::default(), true);
+    let tensors = bounded(input, MAX_LEAVES, |tensor: &Layout| {
         dimensions += tensor.shape.len().max(tensor.strides.len());
-        dimensions <= MAX_DIMENSIONS_IN_ALL
-    })
+        // Such a dtype is boxed, which cannot be tried.
+        has_room = matches!(tensor.dtype, Dtype::Known(_)) || meter.count(TENSOR_ROOM, 0).is_ok();
+        dimensions <= MAX_DIMENSIONS_IN_ALL && has_room
+    });
+    if has_room { tensors } else { Err(codec::lacks(dimensions.max(1) * TENSOR_ROOM)) }
 }
 
 /// What a tree's tensors reach of one storage.
@@ -95,6 +109,23 @@ impl Tree {
     #[inline]
     pub fn of(tensor: Layout) -> Self {
         Self { nodes: [Node::Tensor].into(), tensors: [tensor].into() }
+    }
+
+    /// The most memory that a binding's objects for it take.
+    #[inline]
+    pub fn room(&self) -> usize {
+        let extra = |node: &Node| match node {
+            // Python may take 4 bytes for each character, and have a narrower copy meanwhile.
+            Node::Str(text) if !text.is_ascii() => 6 * text.len(),
+            Node::Str(text) => text.len(),
+            Node::Bytes(bytes) => bytes.len(),
+            Node::BigInt(bytes) => 3 * bytes.len(),
+            // Its pairs are made from a list of its items.
+            Node::Dict(count) => 2 * NODE_ROOM * *count as usize,
+            _ => 0,
+        };
+        let nodes = self.nodes.iter().map(|node| NODE_ROOM + extra(node));
+        nodes.chain(self.tensors.iter().map(|x| TENSOR_ROOM + 64 * x.shape.len())).sum()
     }
 
     /// For each of a checked tree's storages, or `None` where no element lies in it.

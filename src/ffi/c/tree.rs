@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_int};
 
 use super::arguments::{Out, array, free, give, give_new, required, text};
+use crate::os::room;
 use crate::status::guard;
 use crate::wire::MAX_DEPTH;
 use crate::{Result, Value};
@@ -60,7 +61,7 @@ unsafe extern "C" fn cudashare_make_bytes(
 ) -> c_int {
     give_new(result, || {
         // SAFETY: the header's contract.
-        let bytes = unsafe { array("data", data, size) }?.to_vec();
+        let bytes = room::copy(unsafe { array("data", data, size) }?)?;
         match kind {
             BIG_INT => Ok(Value::BigInt(bytes)),
             BYTES => Ok(Value::Bytes(bytes)),
@@ -92,14 +93,23 @@ unsafe extern "C" fn cudashare_make_tree(
     let cloned = |name, values| -> Result<Vec<Value>> {
         // SAFETY: the header's contract.
         let values: &[Option<&Value>] = unsafe { array(name, values, count) }?;
-        values.iter().map(|&value| required(name, value).cloned()).collect()
+        room::ensure(values.iter().flatten().map(|value| value.room()).sum())?;
+        let mut clones = room::list(count)?;
+        for &value in values {
+            clones.push(required(name, value)?.clone());
+        }
+        Ok(clones)
     };
     give_new(result, || {
         let items = cloned("items", items)?;
         let tree = match kind {
             LIST => Value::List(items),
             TUPLE => Value::Tuple(items),
-            DICT => Value::Dict(cloned("keys", keys)?.into_iter().zip(items).collect()),
+            DICT => {
+                let (keys, mut pairs) = (cloned("keys", keys)?, room::list(count)?);
+                pairs.extend(keys.into_iter().zip(items));
+                Value::Dict(pairs)
+            }
             _ => bail!(InvalidArgument, "kind {kind} is not CUDASHARE_LIST, _TUPLE or _DICT"),
         };
         // No such tree could be shared, and a much deeper one would overflow the stack.
@@ -112,7 +122,7 @@ unsafe extern "C" fn cudashare_make_tree(
 
 #[unsafe(no_mangle)]
 extern "C" fn cudashare_clone(value: Option<&Value>, result: Out<Box<Value>>) -> c_int {
-    give_new(result, || required("value", value).cloned())
+    give_new(result, || required("value", value)?.try_clone())
 }
 
 #[unsafe(no_mangle)]

@@ -67,8 +67,9 @@ pub fn open_ipc_handle<'py>(
 ) -> PyResult<Object<'py>> {
     let (py, adapters) = (shape.py(), adapters(shape.py())?);
     let (layout, target) = (layout(shape, dtype, strides)?, target(py, framework, None)?);
-    let handle: Vec<u8> = adapters.call_method1("handle_bytes", (handle,))?.extract()?;
+    let handle = adapters.call_method1("handle_bytes", (handle,))?;
+    let handle: &[u8] = handle.extract()?;
     let ordinal = place(&target, device)?.map_or(0, Place::ordinal);
-    let opened = py.detach(|| target.open_ipc_handle(&handle, offset, layout, ordinal))?;
+    let opened = py.detach(|| target.open_ipc_handle(handle, offset, layout, ordinal))?;
     unpack(py, opened, target.format)
 }

@@ -1,20 +1,22 @@
 //! A Python object as a value to share.
 #![allow(unsafe_code)]
 
+use pyo3::ffi::PyList_AsTuple;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple, PyType};
 
 use super::array::Array;
 use super::dlpack;
 use super::interface::Interface;
-use super::objects::{Object, Reference, adapters};
+use super::objects::{Object, Reference, adapters, utf8};
 use super::streams::given;
 use super::torch::Torch;
 use crate::cuda::Place;
 use crate::frontend::{StreamChoice, ValueBuilder};
 use crate::os::daemon;
+use crate::os::room::Meter;
 use crate::tensor::{Storage, refusal};
-use crate::wire::{Dtype, Layout, Node};
+use crate::wire::{Dtype, Layout, Node, TENSOR_ROOM};
 
 /// `_frameworks.memory.Memory`.
 #[derive(FromPyObject)]
@@ -39,6 +41,7 @@ struct Walker<'py> {
     builder: ValueBuilder,
     /// Set where the caller only wants to look at the tensors, and orders no stream.
     leaves: Option<Leaves<'py>>,
+    meter: Meter,
 }
 
 pub fn builder(stream: Option<&Object>) -> PyResult<ValueBuilder> {
@@ -76,16 +79,16 @@ fn torch_of(x: &Object, class: fn(&Torch) -> &Py<PyType>) -> PyResult<Option<&'s
 impl<'py> Walker<'py> {
     fn new(builder: ValueBuilder, leaves: Option<Leaves<'py>>) -> Self {
         daemon::protect();
-        Self { builder, leaves }
+        Self { builder, leaves, meter: Meter::default() }
     }
 
     fn add(&mut self, x: &Object<'py>) -> PyResult<()> {
         if let Some(torch) = torch_of(x, |torch| &torch.tensor)? {
             self.push(x, torch_tensor(torch, x)?, Some(torch))
-        } else if let Some(node) = scalar(x)? {
-            Ok(self.builder.scalar(node)?)
+        } else if add_scalar(&mut self.builder, x)? {
+            Ok(())
         } else if let Ok(dict) = x.cast::<PyDict>() {
-            let items = dict.as_mapping().items()?.to_tuple();
+            let items = items(&dict.as_mapping().items()?)?;
             self.builder.begin(Node::Dict, items.len())?;
             for item in items {
                 let (key, value) = item.extract()?;
@@ -94,7 +97,7 @@ impl<'py> Walker<'py> {
             self.builder.end();
             Ok(())
         } else if let Ok(list) = x.cast::<PyList>() {
-            self.add_items(Node::List, &list.to_tuple())
+            self.add_items(Node::List, &items(list)?)
         } else if let Ok(tuple) = x.cast::<PyTuple>() {
             self.add_items(Node::Tuple, tuple)
         } else if torch_of(x, |torch| &torch.module)?.is_some() {
@@ -123,7 +126,10 @@ impl<'py> Walker<'py> {
     ) -> PyResult<()> {
         let stream = storage.place.gpu().and(torch).map(|torch| StreamChoice::Torch(torch));
         match &mut self.leaves {
-            Some(leaves) => leaves.push((x.clone(), layout, storage)),
+            Some(leaves) => {
+                self.meter.count(TENSOR_ROOM, leaves.len() * TENSOR_ROOM)?;
+                leaves.push((x.clone(), layout, storage));
+            }
             None => self.builder.tensor(layout, storage, stream.as_ref())?,
         }
         Ok(())
@@ -148,28 +154,37 @@ impl<'py> Walker<'py> {
     }
 }
 
-fn scalar(x: &Object) -> PyResult<Option<Node>> {
-    Ok(Some(if x.is_none() {
-        Node::None
+/// A snapshot of its items, since adding one may run Python code. PyO3's `to_tuple` can panic.
+fn items<'py>(list: &Bound<'py, PyList>) -> PyResult<Bound<'py, PyTuple>> {
+    // SAFETY: it takes a list, and returns a new reference or null.
+    let tuple = unsafe { Bound::from_owned_ptr_or_err(list.py(), PyList_AsTuple(list.as_ptr())) };
+    Ok(tuple?.cast_into()?)
+}
+
+/// Adds `x` if it is a scalar, and says whether it is.
+fn add_scalar(builder: &mut ValueBuilder, x: &Object) -> PyResult<bool> {
+    if x.is_none() {
+        builder.scalar(Node::None)
     } else if let Ok(flag) = x.cast::<PyBool>() {
-        Node::Bool(flag.is_true())
+        builder.scalar(Node::Bool(flag.is_true()))
     } else if x.is_instance_of::<PyInt>() {
         match x.extract() {
-            Ok(small) => Node::Int(small),
+            Ok(small) => builder.scalar(Node::Int(small)),
             Err(_) => {
                 let bytes = adapters(x.py())?.call_method1("int_to_bytes", (x,))?;
-                Node::BigInt(bytes.cast::<PyBytes>()?.as_bytes().into())
+                builder.bytes(Node::BigInt, bytes.extract()?)
             }
         }
     } else if let Ok(number) = x.cast::<PyFloat>() {
-        Node::Float(number.value())
+        builder.scalar(Node::Float(number.value()))
     } else if let Ok(text) = x.cast::<PyString>() {
-        Node::Str(text.to_cow().map_err(|_| refusal("a str with a lone surrogate"))?.into())
+        builder.text(utf8(text)?.ok_or_else(|| refusal("a str with a lone surrogate"))?.as_bytes())
     } else if let Ok(bytes) = x.cast::<PyBytes>() {
-        Node::Bytes(bytes.as_bytes().into())
+        builder.bytes(Node::Bytes, bytes.as_bytes())
     } else {
-        return Ok(None);
-    }))
+        return Ok(false);
+    }?;
+    Ok(true)
 }
 
 fn torch_tensor(torch: &Torch, x: &Object) -> PyResult<(Layout, Storage)> {

@@ -6,14 +6,15 @@ use pyo3::types::PyMemoryView;
 
 use super::framework::{Framework, place, target};
 use super::memoryview::Region;
-use super::objects::{Object, Reference, parse};
+use super::objects::{Object, Reference, new_bytes, parse};
 use super::pack::pack;
 use super::unpack::{torch_views, unpack};
 use crate::Result;
 use crate::frontend::{IncomingCopy, Neighbourhood, OutgoingCopy, SharedKeepAlive};
 use crate::os::daemon;
+use crate::os::room::{self, Meter};
 use crate::tensor::Receiver;
-use crate::wire::TokenOrName;
+use crate::wire::{TENSOR_ROOM, TokenOrName};
 
 #[pyclass(frozen, module = "cudashare._core", name = "_Outgoing")]
 pub struct Outgoing(OutgoingCopy);
@@ -40,9 +41,9 @@ impl Outgoing {
         self.0.neighbourhood()
     }
 
-    fn stage<'py>(&self, py: Python<'py>) -> PyResult<(Vec<u8>, Bound<'py, PyMemoryView>)> {
+    fn stage<'py>(&self, py: Python<'py>) -> PyResult<(Object<'py>, Bound<'py, PyMemoryView>)> {
         let (description, payload) = py.detach(|| self.0.stage())?;
-        Ok((description, Region::bytes(payload).into_view(py)?))
+        Ok((new_bytes(py, &description)?.into_any(), Region::bytes(payload).into_view(py)?))
     }
 
     fn finish(&self, py: Python) -> Result<()> {
@@ -83,13 +84,16 @@ impl Incoming {
             return unpack(py, py.detach(|| packed.unload(&places, streams))?, framework);
         }
         // Torch's own allocator makes it an ordinary tensor, which holds no descriptor.
-        let (torch, mut storages, mut to) =
-            (py.import("cudashare._frameworks.pytorch")?, vec![], vec![]);
+        let (torch, count) = (py.import("cudashare._frameworks.pytorch")?, places.len());
+        let (mut storages, mut to) = (room::list(count)?, room::list(count)?);
+        let mut meter = Meter::default();
         for (piece, &place) in packed.pieces.iter().zip(&places) {
             let storage = torch.call_method1("allocate", (piece.size(), place.ordinal()))?;
+            meter.count(if count > 1 { piece.size() + TENSOR_ROOM } else { 0 }, 0)?;
             to.push((place, storage.call_method0("data_ptr")?.extract()?));
             storages.push(storage);
         }
+        room::confirm(packed.tree.room())?;
         let keep_alive =
             SharedKeepAlive::new(storages.iter().cloned().map(Reference::new).collect::<Vec<_>>());
         // SAFETY: each storage has its piece's size.

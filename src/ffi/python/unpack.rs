@@ -3,15 +3,15 @@
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyList, PyTuple};
+use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 
 use super::array::Array;
 use super::dlpack;
 use super::framework::Framework;
-use super::objects::{Object, adapters};
+use super::objects::{Object, adapters, new_bytes};
 use super::torch::Torch;
 use crate::frontend;
-use crate::os::{daemon, step};
+use crate::os::{daemon, room, step};
 use crate::tensor::{Opened, ViewHandle};
 use crate::wire::{Dtype, Few, Layout, Node, Tree};
 
@@ -21,6 +21,7 @@ pub fn unpack(
     framework: Framework,
 ) -> PyResult<Object<'_>> {
     daemon::protect();
+    room::confirm(tree.room())?;
     match framework {
         Framework::Torch(&Torch { direct: Some((shim, wrap)), .. }) => {
             step("the core");
@@ -75,11 +76,11 @@ fn build<'py>(
         Node::Bool(flag) => flag.into_bound_py_any(py),
         Node::Int(number) => number.into_bound_py_any(py),
         Node::BigInt(bytes) => {
-            adapters(py)?.call_method1("int_from_bytes", (PyBytes::new(py, &bytes),))
+            adapters(py)?.call_method1("int_from_bytes", (new_bytes(py, &bytes)?,))
         }
         Node::Float(number) => number.into_bound_py_any(py),
-        Node::Str(text) => text.into_bound_py_any(py),
-        Node::Bytes(bytes) => Ok(PyBytes::new(py, &bytes).into_any()),
+        Node::Str(text) => Ok(PyString::from_bytes(py, text.as_bytes())?.into_any()),
+        Node::Bytes(bytes) => Ok(new_bytes(py, &bytes)?.into_any()),
         Node::List(_) => Ok(PyList::new(py, items)?.into_any()),
         Node::Tuple(_) => Ok(PyTuple::new(py, items)?.into_any()),
         Node::Dict(_) => {
