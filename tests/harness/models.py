@@ -1,5 +1,7 @@
 """Small modules for a child with torch."""
 
+import warnings
+
 import torch
 from torch import nn
 
@@ -49,6 +51,46 @@ def addresses(net):
 
 def output(net):
     return net(torch.arange(6, device=DEVICE)).tolist()
+
+
+def warned(work):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        work()
+    return [str(one.message) for one in caught]
+
+
+class Stateful(nn.Linear):
+    """It takes its extra state in several ways, and only then may it raise."""
+
+    def __init__(self, number, error=None):
+        super().__init__(2, 2)
+        self.state, self.log, self.error = {"nested": {"number": number}}, [], error
+
+    def get_extra_state(self):
+        return self.state
+
+    def set_extra_state(self, state):
+        self.state["nested"].update(state["nested"])
+        self.log.append("set")
+        self.seen = self.weight.detach().cpu().tolist()
+        if self.error:
+            raise self.error
+
+
+def stateful(number, error=None):
+    return nn.Sequential(real(), Stateful(number), Stateful(number, error)).to(DEVICE)
+
+
+def everything(net):
+    """All that a failed `attach` must leave as it was."""
+    held = [*net.parameters(), *net.buffers()]
+    states = [(x.state, x.log) for x in net.modules() if isinstance(x, Stateful)]
+    return (
+        [(id(x), x.is_meta or (x.data_ptr(), x.detach().cpu().tolist())) for x in held],
+        [{key: id(value) for key, value in vars(x).items()} for x in net.modules()],
+        repr(states),
+    )
 
 
 def withdraw():

@@ -121,6 +121,153 @@ def test_a_mismatch_lists_the_keys_and_changes_nothing(trainer, worker):
     assert worker("net.head.bias.tolist()") == trainer("net.head.bias.tolist()")
 
 
+copy_modes = pytest.mark.parametrize("copy", [False, True], ids=["bound", "copied"])
+
+
+@copy_modes
+@pytest.mark.parametrize("error", ["ValueError", "KeyboardInterrupt"])
+def test_nothing_changes_if_the_last_set_extra_state_raises(trainer, worker, copy, error):
+    trainer("net = stateful(2); cudashare.publish('net', net)")
+    before = worker(f"net = stateful(1, {error}('refused')); everything(net)")
+    code = f"""
+        try:
+            cudashare.attach("net", net, copy=copy)
+        except {error} as error:
+            said = str(error)
+        said, everything(net)
+    """
+    assert worker(code, copy=copy) == ("refused", before)
+    worker("net[2].error = None; cudashare.attach('net', net, copy=copy); None")
+    assert worker("net[1].state, net[1].log, net[1].seen") == (
+        {"nested": {"number": 2}},
+        ["set"],
+        trainer("net[1].weight.detach().cpu().tolist()"),
+    )
+
+
+@on_host
+def test_extra_state_that_cannot_be_taken_back_is_named(trainer, worker):
+    trainer("cudashare.publish('net', stateful(2))")
+    code = """
+        def attach():
+            with contextlib.suppress(ValueError):
+                cudashare.attach("net", net)
+
+        net = stateful(1, ValueError())
+        net[1].get_extra_state = dict
+        warned(attach)
+    """
+    assert worker(code) == ["attach may have left a part changed: KeyError('nested')"]
+
+
+@copy_modes
+@on_host
+def test_nothing_changes_if_a_later_tensor_or_a_warning_raises(trainer, worker, copy):
+    trainer("cudashare.publish('net', nn.Sequential(nn.LSTM(2, 2), nn.Linear(2, 2)))")
+    code = """
+        class Frozen(nn.Parameter):
+            def copy_(self, source):
+                raise OSError("frozen")
+
+        def attach(net):
+            before = everything(net)[0]
+            try:
+                cudashare.attach("net", net, copy=copy, strict=False)
+            except (OSError, UserWarning) as error:
+                is_whole = net[0]._flat_weights[0] is net[0].weight_ih_l0
+                return type(error).__name__, is_whole and everything(net)[0] == before
+
+        a, b = (nn.Sequential(nn.LSTM(2, 2), nn.Linear(2, 2)) for _ in range(2))
+        a[1].bias = Frozen(a[1].bias.data)
+        a[1].register_parameter = lambda _, x: Frozen.copy_(x, x)
+        b.append(nn.Linear(2, 2, device="meta"))
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            results = attach(a), attach(b)
+        results
+    """
+    assert worker(code, copy=copy) == (("OSError", True), ("UserWarning", True))
+
+
+@copy_modes
+def test_an_interrupt_at_any_line_leaves_the_old_module_or_the_new_one(trainer, worker, copy):
+    trainer("net = nn.Linear(2, 2).to(DEVICE); cudashare.publish('net', net)")
+    code = """
+        def values(net):
+            return [x.detach().cpu().tolist() for x in net.parameters()]
+
+        def outcome(lines):
+            def trace(frame, event, _):
+                nonlocal lines
+                if frame.f_code.co_filename.endswith(("/attach.py", "/change.py")):
+                    lines -= event == "line"
+                    if lines < 0:
+                        raise KeyboardInterrupt
+                    return trace
+
+            net = nn.Linear(2, 2).to(DEVICE)
+            old = values(net)
+            sys.settrace(trace)
+            try:
+                # A trace function can also raise just before the end of a `no_grad` block.
+                with torch.enable_grad():
+                    cudashare.attach("net", net, copy=copy)
+            except KeyboardInterrupt:
+                return "old" if values(net) == old else "new" if values(net) == new else "mixed"
+            finally:
+                sys.settrace(None)
+
+        import itertools
+        set(itertools.takewhile(bool, map(outcome, itertools.count())))
+    """
+    new = trainer("[x.detach().cpu().tolist() for x in net.parameters()]")
+    assert worker(code, copy=copy, new=new) == {"old", "new"}
+    assert worker("torch.is_grad_enabled() and not torch.is_inference_mode_enabled()")
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "phrases"),
+    [
+        ("module", "", ["prefix 'module.' of the published keys, 9 would", "submodule 'module'"]),
+        ("", "_orig_mod", ["prefix '_orig_mod.' of the module's", "get_submodule('_orig_mod')"]),
+        ("module.model", "_orig_mod.model", ["'module.' of the pub", "'_orig_mod.' of the mod"]),
+    ],
+)
+@on_host
+def test_keys_that_a_prefix_keeps_from_matching_are_told_of_it(
+    trainer, worker, theirs, ours, phrases
+):
+    wrap = """
+        net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.BatchNorm1d(2))
+        for name in filter(None, reversed(path.split("."))):
+            net = nn.ModuleDict({name: net})
+    """
+    trainer(wrap, path=theirs)
+    worker(wrap, path=ours)
+    trainer("cudashare.publish('net', net)")
+    worker.refuses("cudashare.attach('net', net)", "InvalidArgumentError", *phrases)
+    (warning,) = worker("warned(lambda: cudashare.attach('net', net, strict=False))")
+    assert all(phrase in warning for phrase in ["no key of 'net' matches", *phrases]), warning
+
+
+@pytest.mark.parametrize(
+    ("keys", "phrase"),
+    [
+        (["0.bias"], None),
+        (["0.bias", "other.1.bias"], None),
+        (["0.bias", "model.1.bias", "model.2.bias"], "prefix 'model.' of the published keys, 2"),
+        (["gain", 3], "no key of 'net' matches the module.\nPublished: 'gain', 3.\nIn the module"),
+        ([], "no key of 'net' matches"),
+    ],
+)
+@on_host
+def test_a_partial_attach_warns_only_if_it_misses_what_was_meant(trainer, worker, keys, phrase):
+    trainer("cudashare.publish('net', {key: torch.ones(2) for key in keys})", keys=keys)
+    worker("net = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3)))")
+    said = worker("warned(lambda: cudashare.attach('net', net, strict=False))")
+    assert phrase in said[0] if phrase else not said
+
+
 @pytest.mark.parametrize(
     ("published", "module", "phrase"),
     [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -19,14 +20,22 @@ class Slot(NamedTuple):
     tensor: Any
     within: tuple[Any, ...] = ()
 
+    def get(self) -> Any:
+        value = getattr(self.owner, self.attribute)
+        return value[self.within[0]] if self.within else value
+
     def set(self, x: Any) -> None:
         if not self.within:
-            return setattr(self.owner, self.attribute, x)
-        items, (at,) = getattr(self.owner, self.attribute), self.within
-        if type(items) is tuple:
-            setattr(self.owner, self.attribute, (*items[:at], x, *items[at + 1 :]))
+            setattr(self.owner, self.attribute, x)
         else:
-            items[at] = x
+            items, (at,) = getattr(self.owner, self.attribute), self.within
+            if type(items) is tuple:
+                setattr(self.owner, self.attribute, (*items[:at], x, *items[at + 1 :]))
+            else:
+                items[at] = x
+        if isinstance(rnn := self.owner, sys.modules["torch"].nn.RNNBase):
+            # Its next call would otherwise see new weights, and move them into a buffer of its own.
+            rnn._flat_weight_refs = [w if w is None else weakref.ref(w) for w in rnn._flat_weights]
 
 
 def modules(module: Any) -> Iterator[tuple[str, Any]]:
