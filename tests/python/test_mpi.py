@@ -211,10 +211,16 @@ def test_an_error_in_the_block_leaves_the_tensor_as_it_was(job):
     assert job[0]("with mpi.buffer(x) as b: b[0] = 9\npeek(x)") == {1, 9}
 
 
-def test_a_cuda_aware_mpi_gets_the_finished_device_pointer(job, tmp_path, gate):
-    source = tmp_path / "aware.c"
-    source.write_text("int MPIX_Query_cuda_support(void) { return 1; }")
-    subprocess.check_call(["cc", "-shared", "-o", tmp_path / "aware.so", source])
+@pytest.fixture(scope="module")
+def says_yes(tmp_path_factory):
+    """A library that has the query alone."""
+    folder = tmp_path_factory.mktemp("aware")
+    (folder / "aware.c").write_text("int MPIX_Query_cuda_support(void) { return 1; }")
+    subprocess.check_call(["cc", "-shared", "-o", "aware.so", "aware.c"], cwd=folder)
+    return str(folder / "aware.so")
+
+
+def test_a_cuda_aware_mpi_gets_the_finished_device_pointer(job, says_yes, gate):
     # The answer stays with the process, so the rank is put right afterwards.
     code = """
         from unittest import mock
@@ -229,7 +235,7 @@ def test_a_cuda_aware_mpi_gets_the_finished_device_pointer(job, tmp_path, gate):
             forget(); mpi.is_cuda_aware()
         hold()
     """
-    job[0](code, path=str(tmp_path / "aware.so"))
+    job[0](code, path=says_yes)
     gate.blocks(job[0], "results.append(lends_own_memory(x))")
     code = """
         results.append(lends_own_memory(x[::2048]))
@@ -239,6 +245,44 @@ def test_a_cuda_aware_mpi_gets_the_finished_device_pointer(job, tmp_path, gate):
         results
     """
     assert job[0](code) == [(False, True), (True, True), (False, True), (False, True)]
+
+
+def test_open_mpi_gets_no_device_pointer_whatever_it_says_of_itself(job, says_yes):
+    code = """
+        from unittest import mock
+
+        # The real library but for the answer, which is that of conda-forge's Open MPI 4.1.
+        claim, real = ctypes.CDLL(path), ctypes.CDLL(MPI.__file__)
+        real.MPIX_Query_cuda_support = claim.MPIX_Query_cuda_support
+        forget = cudashare.mpi._buffer._reports_cuda_support.cache_clear
+        with mock.patch("ctypes.CDLL", return_value=real):
+            forget(); mpi.is_cuda_aware()
+        x = filled(1)
+        with mpi.buffer(x) as b:
+            is_lent = MPI.memory(b).address == x.data_ptr()
+        forget()
+        MPI.get_vendor()[0], is_lent
+    """
+    # MPICH is the control: it is believed.
+    lent = job[0](code, path=says_yes)
+    assert lent in [("Open MPI", False), ("MPICH", True)]
+
+
+def test_send_and_bcast_give_mpi_no_device_pointer_even_if_it_is_said_to_take_them(job):
+    code = """
+        from unittest import mock
+
+        with mock.patch.dict(os.environ, CUDASHARE_MPI_CUDA="1"):
+            x = filled(7 if rank == 0 else 0, size)
+            seen = [mpi.bcast(x, comm=world, shared=shared) for shared in (False, True)]
+            if rank == 0:
+                for dest in 1, 2, 3:
+                    mpi.send(x, dest, comm=world)
+            else:
+                seen.append(mpi.recv(0, comm=world))
+        set().union(*map(peek, seen))
+    """
+    assert job(code, size=4096) == job(code, size=LARGE) == [{7}] * 4
 
 
 TREE = """

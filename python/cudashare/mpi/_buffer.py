@@ -32,15 +32,22 @@ def library() -> Any:
 
 @functools.cache
 def _reports_cuda_support() -> bool:
-    # MPICH aborts if it is asked before MPI_Init, which `library` rules out.
-    for scope in None, library().__file__:
-        if query := getattr(ctypes.CDLL(scope), "MPIX_Query_cuda_support", None):
-            return bool(query() == 1)
-    return False
+    """Whether MPI takes a device pointer in any call, since `buffer` cannot know which follows."""
+    scopes = [ctypes.CDLL(scope) for scope in (library().__file__, None)]
+    # Open MPI, under any vendor's name, does not. Its query may say yes with the support switched
+    # off, or absent from its transport, and its non-blocking reductions crash with it switched on.
+    if any(hasattr(scope, "ompi_mpi_comm_world") for scope in scopes):
+        return False
+    # MPICH's query tells what is switched on. It aborts before MPI_Init, which `library` rules out.
+    queries = (getattr(scope, "MPIX_Query_cuda_support", None) for scope in reversed(scopes))
+    return next((bool(query() == 1) for query in queries if query), False)
 
 
 def is_cuda_aware() -> bool:
-    """Whether `buffer` gives MPI device pointers. CUDASHARE_MPI_CUDA=0 or 1 overrules MPI."""
+    """Whether `buffer` gives MPI device pointers: only where every call is known to take them.
+
+    That rules out Open MPI. CUDASHARE_MPI_CUDA=0 or 1 overrules the answer.
+    """
     setting = os.environ.get("CUDASHARE_MPI_CUDA", "")
     if setting not in ("", "0", "1"):
         raise InvalidArgumentError(f"CUDASHARE_MPI_CUDA must be 0 or 1, not {setting!r}")
