@@ -5,6 +5,7 @@ use std::fmt;
 
 use sha2::{Digest, Sha256};
 
+use super::token::REMEDY;
 use super::{PREFIX, Token};
 use crate::Result;
 
@@ -53,8 +54,8 @@ impl Name {
             Err(format!("{text:?} contains {c:?}"))
         } else if text.starts_with(PREFIX) {
             Err(format!("{text:?} starts like a token"))
-        } else if Token::lies_within(text) {
-            Err("it is a token with quotes or other text around it".into())
+        } else if let Some(how) = Token::mangling(text) {
+            Err(format!("it is a token that {how}"))
         } else {
             Ok(Self(text.into()))
         }
@@ -130,6 +131,15 @@ pub enum TokenOrName {
 
 impl TokenOrName {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
+        Self::parse_intact(bytes).map_err(|error| {
+            match decode_text(bytes).ok().and_then(|text| Token::mangling(trim(&text))) {
+                Some(how) => error!(BadToken, "this token {how}. {REMEDY}"),
+                None => error,
+            }
+        })
+    }
+
+    fn parse_intact(bytes: &[u8]) -> Result<Self> {
         let name = match decode_text(bytes).as_deref().map(trim) {
             Ok(text) if text.starts_with(PREFIX) => return Token::parse(text).map(Self::Token),
             Ok(text) => Name::check(text),
@@ -156,6 +166,8 @@ impl TokenOrName {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Kind;
+    use crate::wire::{EntryId, PeerId};
 
     #[test]
     fn a_star_stands_for_any_text_and_its_neighbours_do_not_overlap() {
@@ -166,6 +178,67 @@ mod tests {
         };
         assert!(matches("cam/*", "cam/a/b") && matches("a*b*c", "abc") && matches("a", "a"));
         assert!(!matches("ab*ba", "aba") && !matches("a*b*b", "ab") && !matches("a", "ab"));
+    }
+
+    fn token() -> String {
+        let entry = EntryId { owner: PeerId([251; 16]), index: 3, generation: 9 };
+        Token { entry, directory: 5 }.text()
+    }
+
+    fn assert_refused(text: &str, cause: &str) {
+        let error = TokenOrName::parse(text.as_bytes()).expect_err(text);
+        assert!(
+            error.kind == Kind::BadToken && error.to_string().contains(cause),
+            "{text}: {error}"
+        );
+        assert!(Name::parse(text.as_bytes()).is_err() && Pattern::parse(text.as_bytes()).is_err());
+    }
+
+    #[test]
+    fn a_token_that_is_wrapped_anywhere_says_so() {
+        let token = token();
+        for (start, end) in (1..token.len()).map(|at| token.split_at(at)) {
+            for gap in ["\n", "\r\n  ", " ", "\\n", " \\\n", "\n> ", "=\n", "\u{200b}"] {
+                assert_refused(&format!("{start}{gap}{end}"), "line break");
+                assert_refused(
+                    &format!("'{start}{gap}{end}'"),
+                    "quotes around it, and a line break",
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_token_that_is_quoted_or_encoded_says_so_even_if_it_is_cut_off() {
+        let token = token();
+        for token in [&token, &token[..30]] {
+            for (left, right) in [("'", "'"), ("\"", "\","), ("b'", "'"), ("“", "”"), ("`", "`")]
+            {
+                assert_refused(&format!("{left}{token}{right}"), "quotes");
+            }
+            for colon in ["%3A", "%3a", "%253A"] {
+                assert_refused(&token.replace(':', colon), "URL-encoded");
+                assert_refused(&format!("%22{}%22", token.replace(':', colon)), "URL-encoded");
+            }
+            assert_refused(&token.to_uppercase(), "capitals");
+        }
+        assert_refused(&format!("{token}\""), "quotes");
+        assert_refused(
+            &format!("{{\"about\": \"{PREFIX}\", \"token\": \"{token}\"}}"),
+            "around it",
+        );
+    }
+
+    #[test]
+    fn a_name_that_only_resembles_a_token_is_valid() {
+        let token = token();
+        let names = ["'camera'", "a b:c", "100%", "%é%4", "a%3Ab", "cudashare", "cudashare%3Aleft"];
+        let others = ["'cudashare:left'", "Cudashare:1:left", "jobs/cudashare:1:0123456789abcdef"];
+        for name in names.into_iter().chain(others).chain([&*token.replace(':', "_"), &token[12..]])
+        {
+            let parsed = TokenOrName::parse(name.as_bytes()).unwrap();
+            assert_eq!(parsed, TokenOrName::Name(Name(name.into())));
+        }
     }
 
     #[test]

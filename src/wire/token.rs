@@ -12,6 +12,8 @@ const TOKEN_VERSION: u32 = 1;
 pub const PREFIX: &str = "cudashare:";
 const BYTES: usize = 33;
 const CHARACTERS: usize = BYTES / 3 * 4;
+const QUOTES: [char; 7] = ['"', '\'', '`', '‘', '“', '„', '«'];
+pub const REMEDY: &str = "Pass the whole string that share() returned, unchanged.";
 
 /// A process, by a random number: pids repeat across containers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -47,7 +49,6 @@ pub struct Token {
 impl Token {
     /// Reads a token with no white space around it.
     pub fn parse(text: &str) -> Result<Self> {
-        const REMEDY: &str = "Pass the whole string that share() returned, unchanged.";
         let Some(rest) = text.strip_prefix(PREFIX) else {
             bail!(BadToken, "this is not a token: it does not start with {PREFIX:?}. {REMEDY}");
         };
@@ -68,7 +69,11 @@ impl Token {
             bail!(BadToken, "this token is cut off: it lacks {lost} of its characters. {REMEDY}");
         }
         if has > needs {
-            bail!(BadToken, "this token is {} bytes too long. {REMEDY}", has - needs);
+            bail!(
+                BadToken,
+                "this token is {} bytes too long: quotes or other text came with it. {REMEDY}",
+                has - needs
+            );
         }
         let mut bytes = [0; BYTES];
         let decoded = BASE64.decode_slice(payload, &mut bytes).is_ok();
@@ -81,11 +86,33 @@ impl Token {
         Ok(Self { entry, directory: word(24) })
     }
 
-    /// Whether a whole token lies somewhere within `text`.
-    pub fn lies_within(text: &str) -> bool {
-        let candidate =
-            text.find(PREFIX).and_then(|at| text[at..].get(..PREFIX.len() + 2 + CHARACTERS));
-        candidate.is_some_and(|candidate| Self::parse(candidate).is_ok())
+    /// What has happened to it, if `text` is a token that was changed on its way.
+    pub fn mangling(text: &str) -> Option<&'static str> {
+        // Names pass here for each frame of an operator, and nearly all lack these letters.
+        let mut letters = text.bytes().map(|byte| byte.to_ascii_lowercase());
+        if !PREFIX.trim_end_matches(':').bytes().all(|wanted| letters.any(|c| c == wanted)) {
+            return None;
+        }
+        // It may have been encoded twice.
+        let decoded = percent_decoded(&text.replace("%25", "%"));
+        let is_quoted = decoded.trim_start_matches('b').starts_with(QUOTES);
+        let mut joined = decoded.replace("\\n", "").replace("\\r", "");
+        joined.retain(|c| is_base64(c) || c == ':');
+        if holds_one(text) {
+            (!text.starts_with(PREFIX)).then_some("has quotes or other text around it")
+        } else if decoded != text && (holds_one(&joined) || starts_like_one(&decoded)) {
+            Some("is URL-encoded, with percent signs: decode it")
+        } else if holds_one(&joined) && is_quoted {
+            Some("has quotes around it, and a line break, a space or other text inside it")
+        } else if holds_one(&joined) {
+            Some("has a line break, a space or other text inside it, as when a line is wrapped")
+        } else if text.starts_with(PREFIX) || !starts_like_one(text) {
+            None
+        } else if is_quoted {
+            Some("has quotes around it, and is damaged or cut off")
+        } else {
+            Some("has capitals or other text at its start")
+        }
     }
 
     pub fn text(&self) -> String {
@@ -104,4 +131,39 @@ impl Token {
         BASE64.encode_string(bytes, &mut text);
         text
     }
+}
+
+fn is_base64(c: char) -> bool {
+    c.is_ascii_alphanumeric() || matches!(c, '-' | '_')
+}
+
+/// Whether a whole token lies somewhere within `text`.
+fn holds_one(text: &str) -> bool {
+    let mut candidates = text
+        .match_indices(PREFIX)
+        .filter_map(|(at, _)| text[at..].get(..PREFIX.len() + 2 + CHARACTERS));
+    candidates.any(|candidate| Token::parse(candidate).is_ok())
+}
+
+/// Whether the prefix in either case, a version and some base64 follow any quotes or brackets.
+fn starts_like_one(text: &str) -> bool {
+    let text = text.strip_prefix('b').unwrap_or(text);
+    let text = text.trim_start_matches(|c: char| QUOTES.contains(&c) || "([<\\ ".contains(c));
+    let mut fields = text.splitn(3, ':');
+    fields.next().is_some_and(|word| word.eq_ignore_ascii_case(PREFIX.trim_end_matches(':')))
+        && fields.next().is_some_and(|version| version.parse::<u8>().is_ok())
+        && fields.next().is_some_and(|rest| rest.chars().take_while(|&c| is_base64(c)).count() >= 8)
+}
+
+/// A token is ASCII, so each escape may stand for a character of its own.
+fn percent_decoded(text: &str) -> String {
+    let mut pieces = text.split('%');
+    let mut decoded = String::from(pieces.next().unwrap_or_default());
+    for piece in pieces {
+        match piece.get(..2).and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
+            Some(byte) => decoded.extend([char::from(byte).encode_utf8(&mut [0; 2]), &piece[2..]]),
+            None => decoded.extend(["%", piece]),
+        }
+    }
+    decoded
 }
