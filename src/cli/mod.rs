@@ -47,6 +47,9 @@ pub fn main(arguments: Vec<OsString>, relaunch: &[OsString]) -> i32 {
             let mut python = std::process::Command::new(&relaunch[0]);
             output::fail("bench", python.args(["-m", "cudashare._bench"]).args(arguments).exec())
         }
+        Err(text) if !text.use_stderr() => {
+            output::delivered(text.print()).map_or_else(|error| output::fail("help", error), |_| 0)
+        }
         Err(usage) => {
             let _ = usage.print();
             usage.exit_code()

@@ -1,13 +1,24 @@
 //! What the commands print.
 
 use std::fmt::{Display, Write as _};
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 
 use serde::Serialize;
 
+use crate::{Doing, Result};
+
 /// Prints a line. Returns false if the pipe is closed, which only means that no one wants the rest.
-pub fn say(line: impl Display) -> bool {
-    writeln!(std::io::stdout(), "{line}").is_ok()
+pub fn say(line: impl Display) -> Result<bool> {
+    delivered(writeln!(std::io::stdout(), "{line}"))
+}
+
+/// Judges a write to standard output, as `say` does.
+pub fn delivered(written: std::io::Result<()>) -> Result<bool> {
+    match written.and_then(|()| std::io::stdout().flush()) {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        Err(error) => Err(error).doing("write to standard output"),
+    }
 }
 
 /// Prints an error, and returns the exit status.

@@ -4,7 +4,8 @@ use std::fmt::Display;
 
 use serde::Serialize;
 
-use crate::cli::output::{json, say};
+use crate::Result;
+use crate::cli::output::{fail, json, say};
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -43,11 +44,14 @@ pub struct Diagnosis {
     checks: Vec<Check>,
     #[serde(skip)]
     json: bool,
+    /// The checks go on after a line is lost, since another doctor may be waiting for this one.
+    #[serde(skip)]
+    printed: Result<bool>,
 }
 
 impl Diagnosis {
     pub fn new(json: bool) -> Self {
-        Self { ok: true, checks: Vec::new(), json }
+        Self { ok: true, checks: Vec::new(), json, printed: Ok(true) }
     }
 
     pub fn add(&mut self, check: Check) {
@@ -56,8 +60,8 @@ impl Diagnosis {
             Verdict::Warning => "warning",
             Verdict::Failed => "FAILED",
         };
-        if !self.json {
-            say(format_args!("{status:8}{:11}{}", check.name, check.detail));
+        if !self.json && self.printed.is_ok() {
+            self.printed = say(format_args!("{status:8}{:11}{}", check.name, check.detail));
         }
         self.ok &= check.status != Verdict::Failed;
         self.checks.push(check);
@@ -69,11 +73,14 @@ impl Diagnosis {
 
     /// Returns the exit status.
     pub fn finish(self) -> i32 {
-        match (self.json, self.ok) {
-            (true, _) => say(json(&self, true)),
-            (false, true) => say("No check failed."),
-            (false, false) => say("A check failed. Its line says what to do."),
+        let ending = match (self.json, self.ok) {
+            (true, _) => json(&self, true),
+            (false, true) => "No check failed.".into(),
+            (false, false) => "A check failed. Its line says what to do.".into(),
         };
-        i32::from(!self.ok)
+        match self.printed.and_then(|_| say(ending)) {
+            Ok(_) => i32::from(!self.ok),
+            Err(error) => fail("doctor", error),
+        }
     }
 }

@@ -44,8 +44,10 @@ pub fn run(options: &LsOptions) -> i32 {
             }
             (false, true) => table::render(&survey) + "\n",
         };
-        if !say(text) || !options.watch || stop::wait(REFRESH).is_some() {
-            return 0;
+        match say(text) {
+            Ok(true) if options.watch && stop::wait(REFRESH).is_none() => {}
+            Ok(_) => return 0,
+            Err(error) => return fail("ls", error),
         }
     }
 }

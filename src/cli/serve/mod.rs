@@ -63,12 +63,15 @@ fn serve(options: &ServeOptions) -> Result<()> {
     let sharing =
         ShareOptions { copy: Some(false), readonly: options.readonly, ..ShareOptions::DEFAULT };
     share::publish(&name, value, sharing, &|gpu| Ok(Stream::legacy(gpu)))?;
-    say(format_args!(
+    let said = say(format_args!(
         "Serving {name} on {place}: {} tensors, {}, loaded in {:.3} s. Ctrl-C ends it.",
         tensors.len(),
         DecimalBytes(bytes as u64),
         (reading + start.elapsed()).as_secs_f64()
     ));
-    stop::wait(Duration::MAX);
-    share::unpublish(&name)
+    // Whoever started the server may be waiting for that line.
+    if said.is_ok() {
+        stop::wait(Duration::MAX);
+    }
+    share::unpublish(&name).and(said.map(drop))
 }
