@@ -2,9 +2,9 @@
 #![allow(unsafe_code)]
 
 use super::finish::finish_copies;
-use super::strides::{Squeezed, Strides, Walk, visit};
+use super::strides::{Squeezed, Strides, Walk};
 use crate::Result;
-use crate::cuda::{Address, MAX_PITCH, Place, Scope, Stream};
+use crate::cuda::{Address, Place, Stream};
 use crate::lease::SharedKeepAlive;
 use crate::memory::Scratch;
 use crate::tensor::{Storage, wait};
@@ -164,7 +164,7 @@ impl DenseBuffer {
         Ok(())
     }
 
-    /// Copies from the walk's far side to its near one, with its longest axis as rows, and waits.
+    /// Copies from the walk's far side to its near one, and waits.
     ///
     /// # Safety
     /// `keep_alive` keeps both sides, and the one on the CPU is pinned.
@@ -175,22 +175,8 @@ impl DenseBuffer {
         to: Address,
         from: Address,
     ) -> Result<()> {
-        let (width, mut axes) = (walk.width, walk.axes.clone());
-        let is_pitch = |step: isize| (width..=MAX_PITCH).contains(&(step as usize));
-        let usable = (0..axes.len()).filter(|&n| is_pitch(axes[n].near) && is_pitch(axes[n].far));
-        let rows = usable.max_by_key(|&n| axes[n].count).map(|n| axes.remove(n));
         // SAFETY: the caller's promise.
-        let copy = |scope: &Scope, near, far| unsafe {
-            match rows {
-                None => stream.transfer(scope, (to.0, near), (from.0, far), width),
-                Some(rows) => {
-                    let (to, from) = ((near, rows.near as usize), (far, rows.far as usize));
-                    stream.copy_rows(scope, to, from, (width, rows.count))
-                }
-            }
-        };
-        let enqueue = |scope| visit(&axes, to.1, from.1, &|near, far| copy(&scope, near, far));
-        finish_copies(&self.keep_alive, &[stream], || enqueue(stream.enter()?))
+        finish_copies(&self.keep_alive, &[stream], || unsafe { walk.enqueue(stream, to, from) })
     }
 
     /// Turns a lazy view's memory into its values, or back.

@@ -1,7 +1,8 @@
 //! Copies of values: into blocks of ours, to another device, and as bytes for another library.
 //!
-//! `planner` decides for all of them which bytes of a tree go, and what stays aliased. `dense` is
-//! apart, since it gives one tensor's elements and not its memory.
+//! `planner` decides for all of them which bytes of a tree go, and what stays aliased, with
+//! `overlap` and `gather` for a view that is mostly gaps. `dense` is apart,
+//! since it gives one tensor's elements and not its memory.
 //!
 //! Both ends of a copy outlive it, after an error or Ctrl-C too. Either the caller keeps them until
 //! a fence or a lease's stream has passed, or `finish_copies` does. It runs on callers' threads,
@@ -10,6 +11,8 @@
 mod finish;
 mod strides;
 mod dense;
+mod gather;
+mod overlap;
 mod planner;
 mod packed;
 mod block;
@@ -20,6 +23,7 @@ mod tests;
 
 pub use block::{BlockPlan, plan_blocks};
 pub use dense::{Access, DenseBuffer};
+pub use gather::Mover;
 pub use packed::{PackedValue, Payload, Piece};
 pub use planner::{ALIGNMENT, Fit, Run};
 pub use pointer::copy_of_pointer;

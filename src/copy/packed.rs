@@ -6,8 +6,9 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::finish::{finish_copies, spin_while};
+use super::gather::Gather;
 use super::planner::plan;
-use super::{Fit, Run};
+use super::{Fit, Mover, Run};
 use crate::Result;
 use crate::cuda::{Address, Gpu, Place, Stream};
 use crate::lease::{SharedKeepAlive, reaper};
@@ -30,13 +31,21 @@ pub struct Piece {
     /// Its bytes, all but the first `lead`, which only align the others.
     range: Range<usize>,
     lead: usize,
+    /// Set if it is a view's elements. Only the length of `range` counts then.
+    gather: Option<Box<Gather>>,
     /// Whether its sender had it on a GPU.
     pub from_gpu: bool,
 }
 
 impl Piece {
     fn new(place: Place, range: Range<usize>, lead: usize) -> Self {
-        Self { place, range, lead, from_gpu: place != Place::Host }
+        Self { place, range, lead, gather: None, from_gpu: place != Place::Host }
+    }
+
+    /// A view's elements change their place by way of pinned memory: the driver copies rows
+    /// neither between GPUs, nor to unpinned memory, and the CPU cannot write to a GPU.
+    fn is_staged(&self, to: Place) -> bool {
+        self.gather.is_some() && self.place != to
     }
 
     pub fn size(&self) -> usize {
@@ -88,11 +97,14 @@ impl PackedValue {
     fn new(mut tree: Tree, starts: Vec<Option<Address>>, keep_alive: SharedKeepAlive) -> Self {
         // For each storage: its piece, and its offset there.
         let (mut pieces, mut homes) = (Vec::new(), vec![None; starts.len()]);
-        for Run { place, origin, used, storages, .. } in plan(&mut tree, &starts, Fit::Tight) {
+        let mover = |from| Some(if from == Place::Host { Mover::Cpu } else { Mover::Driver });
+        let runs = plan(&mut tree, &starts, Fit::Tight, &mover);
+        for Run { place, origin, used, storages, gather, .. } in runs {
             for (index, range) in storages {
+                homes.resize(homes.len().max(index + 1), None);
                 homes[index] = Some((pieces.len(), range.start - origin));
             }
-            pieces.push(Piece::new(place, used.clone(), used.start - origin));
+            pieces.push(Piece { gather, ..Piece::new(place, used.clone(), used.start - origin) });
         }
         for tensor in &mut tree.tensors {
             let index = tensor.storage as usize;
@@ -111,7 +123,7 @@ impl PackedValue {
     pub fn of(value: LocalValue) -> Result<Self> {
         let (tree, storages) = value.checked()?;
         wait(&storages, None)?;
-        room::ensure(storages.len() * TENSOR_ROOM)?;
+        room::ensure(tree.tensors.len() * TENSOR_ROOM)?;
         let start = |storage: &Storage| Some((storage.place, storage.range.start));
         Ok(Self::new(tree, storages.iter().map(start).collect(), SharedKeepAlive::new(storages)))
     }
@@ -123,7 +135,7 @@ impl PackedValue {
             spin_while(|| fences.iter().any(|fence| matches!(fence.is_finished(), Ok(false))));
             wait_finished(fences, &lease.copies, Deadline::FOREVER)?;
         }
-        room::confirm(views.len() * TENSOR_ROOM)?;
+        room::confirm(tree.tensors.len() * TENSOR_ROOM)?;
         let start = |view: &ViewHandle| Some((view.place, view.range.start));
         Ok(Self::new(tree, views.iter().map(start).collect(), SharedKeepAlive::new(views)))
     }
@@ -147,7 +159,7 @@ impl PackedValue {
         room::confirm(pieces.len() * TENSOR_ROOM / 4)?;
         let piece = |(start, (size, from_gpu)): (usize, (u64, bool))| {
             let start = payload.range.start + start;
-            Piece { place: Place::Host, range: start..start + size as usize, lead: 0, from_gpu }
+            Piece { from_gpu, ..Piece::new(Place::Host, start..start + size as usize, 0) }
         };
         let pieces = starts.into_iter().zip(pieces).map(piece).collect();
         Ok((Self { tree, pieces, keep_alive: payload.keep_alive.clone() }, payload))
@@ -238,21 +250,38 @@ impl PackedValue {
     ) -> Result<()> {
         let streams = self.streams(to, pick)?;
         let on = |gpu| *streams.iter().find(|stream| stream.gpu == gpu).expect("it is listed");
+        let wanted = self.pieces.iter().zip(to).filter(|(piece, _)| !piece.range.is_empty());
+        let staged = wanted.clone().filter(|(piece, to)| piece.is_staged(to.0));
+        let size: usize = staged.map(|(piece, _)| piece.size()).sum();
+        let staging = (size > 0).then(|| Payload::new(size, Some(streams[0].gpu))).transpose()?;
+        let mut next = staging.as_ref().map_or(0, |staging| staging.range.start);
+        let all = SharedKeepAlive::new((self.keep_alive.clone(), keep_alive, staging));
         let copy = |(piece, &(place, start)): (&Piece, &Address)| {
             let to = (place, start + piece.lead);
-            let (from, size) = ((piece.place, piece.range.start), piece.range.len());
-            // SAFETY: `both` keeps the two ends until the copy has run.
+            let (mut from, size) = ((piece.place, piece.range.start), piece.range.len());
+            // SAFETY: `all` keeps the ends and the staging memory until the copy has run.
             unsafe {
-                let Some(stream) = to.0.gpu().or(from.0.gpu()).map(on) else {
+                if let Some(gather) = &piece.gather {
+                    let end = if piece.is_staged(place) { (Place::Host, next) } else { to };
+                    match piece.place.gpu() {
+                        Some(gpu) => gather.enqueue(on(gpu), end, piece.place)?,
+                        None => gather.copy(end.1),
+                    }
+                    if end == to {
+                        return Ok(());
+                    }
+                    (from, next) = (end, next + size);
+                }
+                let Some(stream) = place.gpu().or(from.0.gpu()).map(on) else {
+                    let gathered = |stream: Stream| finish_copies(&all, &[stream], || Ok(()));
+                    piece.place.gpu().map(on).map_or(Ok(()), gathered)?;
                     std::ptr::copy_nonoverlapping(from.1 as *const u8, to.1 as *mut u8, size);
                     return Ok(());
                 };
-                from.0.gpu().map_or(Ok(()), |gpu| stream.follow(on(gpu)))?;
+                piece.place.gpu().map_or(Ok(()), |gpu| stream.follow(on(gpu)))?;
                 stream.transfer(&stream.gpu.enter()?, to, from, size)
             }
         };
-        let mut wanted = self.pieces.iter().zip(to).filter(|(piece, _)| !piece.range.is_empty());
-        let both = SharedKeepAlive::new((self.keep_alive.clone(), keep_alive));
-        finish_copies(&both, &streams, || wanted.try_for_each(copy))
+        finish_copies(&all, &streams, || wanted.into_iter().try_for_each(copy))
     }
 }

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::{Fit, plan_blocks};
+use super::{Fit, Mover, plan_blocks};
 use crate::Result;
 use crate::cuda::{Place, Stream};
 use crate::lease::Lease;
@@ -14,7 +14,7 @@ use crate::wire::{Few, Tree};
 /// lease, which has the originals and is used on `streams`, keeps the copies too.
 pub fn relocate(
     tree: &mut Tree,
-    located: &mut [Located],
+    located: &mut Few<Located>,
     lease: &mut Lease,
     to: Place,
     streams: &[Stream],
@@ -33,7 +33,9 @@ pub fn relocate(
             *storage = (to, 0..0, None);
         }
     }
-    for plan in plan_blocks(tree, &starts, Fit::AnyDevice) {
+    // Rows cannot go from one GPU to another, and the reader has no stream on the first.
+    let mover = |from| (from == Place::Host || to == Place::Host).then_some(Mover::Driver);
+    for plan in plan_blocks(tree, &starts, Fit::AnyDevice, &mover) {
         let (block, stream) = (allocate(to, plan.size)?, stream_from(plan.from));
         lease.kept.blocks.push(Arc::clone(&block));
         // SAFETY: the lease keeps the block and the sources, which are pinned above.
@@ -41,6 +43,7 @@ pub fn relocate(
         lease.copies.push(Arc::new(stream.mark(&stream.gpu.enter()?)?));
         for (index, range) in plan.storages {
             let backing = (Arc::clone(&block.segment), Claim::Block(Arc::clone(&block)));
+            located.resize(located.len().max(index + 1), (to, 0..0, None));
             located[index] = (to, block.addresses(range), Some(backing));
         }
     }

@@ -1,8 +1,9 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::gather::Gather;
 use super::planner::plan;
-use super::{ALIGNMENT, Fit, PackedValue, plan_blocks};
+use super::{ALIGNMENT, Fit, Mover, PackedValue, plan_blocks};
 use crate::cuda::{Address, Place};
 use crate::tensor::{LocalValue, Storage};
 use crate::wire::{Dtype, Layout, Node, Tree};
@@ -46,7 +47,7 @@ fn rows(aligned: bool) -> impl Strategy<Value = Vec<Row>> {
 fn moves(rows: &[Row], fit: Fit) -> Vec<(usize, usize, usize)> {
     let (before, starts) = tree(rows);
     let mut after = before.clone();
-    let plans = plan_blocks(&mut after, &starts, fit);
+    let plans = plan_blocks(&mut after, &starts, fit, &|_| Some(Mover::Cpu));
     let mut moves = Vec::new();
     for (index, range) in plans.iter().flat_map(|plan| &plan.storages) {
         let (old, new) = (&before.tensors[*index], &after.tensors[*index]);
@@ -116,7 +117,7 @@ proptest! {
 #[test]
 fn storages_apart_are_copied_apart_and_only_as_far_as_they_are_reached() {
     let (mut tree, starts) = tree(&[(0, 4, 2, 3, 1), (4096, 1, 0, 5, 1), (8192, 1, 0, 0, 1)]);
-    let runs = plan(&mut tree, &starts, Fit::SameDevice);
+    let runs = plan(&mut tree, &starts, Fit::SameDevice, &|_| None);
     let used: Vec<_> = runs.iter().map(|run| run.used.start - BASE..run.used.end - BASE).collect();
     assert_eq!(used, [8..20, 4096..4101]);
 }
@@ -126,9 +127,84 @@ fn a_long_way_into_a_storage_is_cut_only_where_it_would_cost() {
     let far = 3 << 20;
     let offset = |fit| {
         let (mut tree, starts) = tree(&[(0, 1, far + 5, 1, 1)]);
-        plan(&mut tree, &starts, fit);
+        plan(&mut tree, &starts, fit, &|_| None);
         tree.tensors[0].offset
     };
     assert_eq!(far as usize % ALIGNMENT, 0);
     assert_eq!([Fit::SameDevice, Fit::AnyDevice, Fit::Tight].map(offset), [far + 5, 5, 0]);
+}
+
+/// Each element's offset in its storage, in row-major order.
+fn places(layout: &Layout) -> Vec<usize> {
+    let dimensions = layout.shape.iter().zip(&layout.strides);
+    dimensions.fold(vec![layout.offset as usize], |starts, (&count, &stride)| {
+        let row = |start: usize| (0..count).map(move |n| (start as i64 + n * stride) as usize);
+        starts.into_iter().flat_map(row).collect()
+    })
+}
+
+/// A view of bytes, and the size of the storage that it just fits.
+fn view(shape: &[i64], strides: &[i64]) -> (Layout, usize) {
+    let mut layout = Layout::new(Dtype::BYTE, shape, Some(strides));
+    let size = layout.fit_storage(BASE).unwrap().len();
+    (layout, size)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(100))]
+
+    #[test]
+    #[allow(unsafe_code)]
+    fn a_gathered_view_has_its_elements_whatever_its_strides(
+        inner in prop::collection::vec((1i64..30, -40i64..41), 0..4),
+        far in prop::sample::select(vec![-20i64 << 20, 20 << 20]),
+        far_at in 0..4usize,
+    ) {
+        let mut dimensions = inner;
+        dimensions.insert(far_at.min(dimensions.len()), (2, far));
+        let (shape, strides): (Vec<_>, Vec<_>) = dimensions.into_iter().unzip();
+        let (layout, size) = view(&shape, &strides);
+        let (mut memory, from) = (vec![0u8; size], places(&layout));
+        from.iter().for_each(|&at| memory[at] = (at % 251) as u8);
+        for mover in [Mover::Cpu, Mover::Driver] {
+            let (gather, new) = Gather::plan(&layout, memory.as_ptr() as usize, mover).unwrap();
+            let mut copy = vec![0u8; gather.size];
+            prop_assert_eq!(new.reach(), Ok(0..gather.size as i64));
+            // SAFETY: the view lies in `memory`, and the copy has the size that was asked for.
+            unsafe { gather.copy(copy.as_mut_ptr() as usize) };
+            let mut pairs = from.iter().zip(places(&new));
+            prop_assert!(pairs.all(|(&from, to)| memory[from] == copy[to]));
+        }
+    }
+}
+
+/// The strides of a view's copy.
+fn strides_after(shape: &[i64], strides: &[i64], mover: Mover) -> Vec<i64> {
+    let mut tree = Tree::of(view(shape, strides).0);
+    let runs = plan(&mut tree, &[Some((Place::Host, BASE))], Fit::Tight, &|_| Some(mover));
+    assert_eq!((runs.len(), tree.tensors[0].storage), (1, 0));
+    tree.tensors[0].strides.to_vec()
+}
+
+#[test]
+fn strides_are_kept_up_to_16_mib_of_gaps_and_up_to_half_of_the_span() {
+    let mib = 1 << 20;
+    assert_eq!(strides_after(&[2], &[16 * mib + 1], Mover::Cpu), [16 * mib + 1]);
+    assert_eq!(strides_after(&[2], &[16 * mib + 2], Mover::Cpu), [1]);
+    assert_eq!(strides_after(&[2, 10 * mib], &[30 * mib, 1], Mover::Cpu), [30 * mib, 1]);
+    assert_eq!(strides_after(&[2, 10 * mib], &[30 * mib + 1, 1], Mover::Cpu), [10 * mib, 1]);
+}
+
+#[test]
+fn the_cpu_gives_row_major_order_and_the_driver_that_of_memory() {
+    let (shape, strides) = ([3, 5, 1, 100], [-2, 0, 7, 1 << 20]);
+    assert_eq!(strides_after(&shape, &strides, Mover::Cpu), [100, 0, 100, 1]);
+    assert_eq!(strides_after(&shape, &strides, Mover::Driver), [-1, 0, 300, 3]);
+}
+
+#[test]
+fn inner_gaps_stay_where_closing_them_would_fill_a_streams_queue() {
+    assert_eq!(strides_after(&[512, 1000], &[1 << 20, 8], Mover::Driver), [1000, 1]);
+    assert_eq!(strides_after(&[513, 1000], &[1 << 20, 8], Mover::Driver), [7993, 8]);
+    assert_eq!(strides_after(&[4000, 1000], &[8200, 8], Mover::Driver), [8200, 8]);
 }

@@ -1,15 +1,16 @@
 //! Turns a value into a manifest and a table entry.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::explain;
 use crate::Result;
-use crate::copy::{BlockPlan, Fit, plan_blocks};
+use crate::copy::{BlockPlan, Fit, Mover, plan_blocks};
 use crate::cuda::{Place, Stream};
 use crate::lease::{Lease, PeerFence, TidyGuard, reaper};
-use crate::memory::{PoolBlock, Role, Segment, export_foreign};
+use crate::memory::{PoolBlock, Segment, export_foreign};
 use crate::os::{Deadline, debug, room, step};
 use crate::owner::{Export, Owner};
 use crate::protocol::MAX_BODY;
@@ -40,6 +41,8 @@ pub struct ManifestBuilder {
     segments: Numbering<(SegmentId, bool)>,
     origins: Numbering<EntryId>,
     inherited: Numbering<(PeerId, u32, u64)>,
+    /// Those whose fences have been inherited, by address and place, since many views share one.
+    leases: BTreeMap<(usize, i32), Weak<Lease>>,
     plans: Few<BlockPlan>,
     body: Vec<u8>,
     _tidy: TidyGuard,
@@ -75,13 +78,13 @@ impl ManifestBuilder {
             segments: Numbering::default(),
             origins: Numbering::default(),
             inherited: Numbering::default(),
+            leases: BTreeMap::new(),
             plans: Few::new(),
             body: Vec::new(),
         };
-        room::ensure(storages.len() * TENSOR_ROOM)?;
+        room::ensure(this.manifest.tree.tensors.len() * TENSOR_ROOM)?;
         for storage in &storages {
-            let device = this.device(storage.place, streams)?;
-            let blank = StorageRef { device, segment: None, origin: None, offset: 0, size: 0 };
+            let blank = this.blank(storage.place, streams)?;
             this.manifest.storages.push(blank);
         }
         if !this.export.is_frame {
@@ -92,7 +95,7 @@ impl ManifestBuilder {
             to_copy.extend(this.place(index, storage)?.map(|storage| (index, storage)));
         }
         if !to_copy.is_empty() {
-            this.plan(to_copy)?;
+            this.plan(to_copy, streams)?;
         }
         Ok(this)
     }
@@ -104,11 +107,11 @@ impl ManifestBuilder {
 
     /// The blocks that `fill` needs, in order.
     pub fn requests(&self) -> impl Iterator<Item = BlockRequest> {
-        self.plans.iter().flat_map(|&BlockPlan { from, size, .. }| {
+        self.plans.iter().flat_map(|plan @ &BlockPlan { from, size, .. }| {
             let (place, stream) = (self.destination(from), self.stream(from));
             let staging = BlockRequest { place: from, size, stream: None, is_staging: true };
             let block = BlockRequest { place, size, stream, is_staging: false };
-            [block].into_iter().chain(self.is_staged(from).then_some(staging))
+            [block].into_iter().chain(self.is_staged(plan).then_some(staging))
         })
     }
 
@@ -169,8 +172,13 @@ impl ManifestBuilder {
     }
 
     /// An upload from ordinary CPU memory would wait for the GPU, so it goes through a pinned block.
-    fn is_staged(&self, from: Place) -> bool {
-        from == Place::Host && self.destination(from) != from && !self.placement.lent
+    /// Rows cannot be copied to another GPU, so they are put together on their own.
+    fn is_staged(&self, plan: &BlockPlan) -> bool {
+        match (plan.from, self.destination(plan.from)) {
+            (_, Place::Host) => false,
+            (Place::Host, _) => !self.placement.lent,
+            (from, to) => from != to && plan.gathers(),
+        }
     }
 
     /// The stream that orders what comes from there, once `device` has picked it. A copy between
@@ -191,19 +199,19 @@ impl ManifestBuilder {
         Ok(to.map(|_| self.streams.len() as u32 - 1))
     }
 
+    /// A storage from there, which has yet to be located.
+    fn blank(&mut self, from: Place, streams: PickStream) -> Result<StorageRef> {
+        let device = self.device(from, streams)?;
+        Ok(StorageRef { device, segment: None, origin: None, offset: 0, size: 0 })
+    }
+
     /// Describes a storage where it lies, or gives it back to be copied.
     fn place(&mut self, index: usize, mut storage: Storage) -> Result<Option<Storage>> {
         if storage.range.is_empty() {
             return Ok(None);
         }
-        // The address of a tensor that was opened in its own process is also the original's.
-        let distinct = |view: &Arc<View>| {
-            view.backing.as_ref().is_some_and(|(segment, _)| segment.role != Role::Foreign)
-        };
         if storage.view.as_ref().is_none_or(|view| view.backing.is_none()) {
-            let views = View::covering(&storage.range).into_iter().filter(distinct);
-            storage.view =
-                views.max_by_key(|view| matches!(view.backing, Some((_, Claim::Block(_)))));
+            storage.view = View::to_share(&storage.range);
         }
         if let Some(view) = &storage.view {
             self.inherit_fences(view)?;
@@ -231,6 +239,11 @@ impl ManifestBuilder {
 
     /// The value may have been opened on another stream than ours, which then has yet to wait.
     fn inherit_fences(&mut self, view: &View) -> Result<()> {
+        let key = (Arc::as_ptr(&view.lease) as usize, view.place.ordinal());
+        let is_one_of_many = self.manifest.storages.len() > 1;
+        if is_one_of_many && self.leases.insert(key, Arc::downgrade(&view.lease)).is_some() {
+            return Ok(());
+        }
         for awaited in &view.lease.kept.fences {
             let (owner, fence) = (awaited.owner, awaited.fence);
             if !awaited.is_finished()? {
@@ -288,7 +301,7 @@ impl ManifestBuilder {
 
     /// Plans copies of what the tensors reach of these storages: one block for each place.
     #[inline(never)]
-    fn plan(&mut self, storages: Few<(usize, Storage)>) -> Result<()> {
+    fn plan(&mut self, storages: Few<(usize, Storage)>, streams: PickStream) -> Result<()> {
         self.streams.iter().try_for_each(|stream| stream.refuse_capture())?;
         let mut starts: Few<_> = self.manifest.storages.iter().map(|_| None).collect();
         for (index, storage) in storages {
@@ -306,7 +319,18 @@ impl ManifestBuilder {
             });
         }
         let fit = if self.export.is_frame { Fit::AnyDevice } else { Fit::SameDevice };
-        self.plans = plan_blocks(&mut self.manifest.tree, &starts, fit);
+        let is_pinned = self.placement.lent && self.destination(Place::Host) != Place::Host;
+        let mover =
+            |from| if from == Place::Host && !is_pinned { Mover::Cpu } else { Mover::Driver };
+        let plans = plan_blocks(&mut self.manifest.tree, &starts, fit, &|from| Some(mover(from)));
+        for plan in plans.iter().filter(|plan| plan.gathers()) {
+            let (blank, all) = (self.blank(plan.from, streams)?, &mut self.manifest.storages);
+            for &(index, _) in &plan.storages {
+                all.resize(all.len().max(index + 1), blank.clone());
+                all[index] = blank.clone();
+            }
+        }
+        self.plans = plans;
         Ok(())
     }
 
@@ -320,7 +344,7 @@ impl ManifestBuilder {
             self.export.kept.blocks.push(Arc::clone(&block));
             // SAFETY: the export keeps the blocks and the sources until the stream's fence passes.
             unsafe {
-                match stream.filter(|_| self.is_staged(plan.from)) {
+                match stream.filter(|_| self.is_staged(&plan)) {
                     Some(stream) => {
                         let staging = next();
                         self.export.sources.push(Box::new(Arc::clone(&staging)));

@@ -9,6 +9,7 @@
 //! and nothing is locked or dropped under it.
 
 mod numbering;
+mod index;
 mod view;
 mod value;
 mod allocate;

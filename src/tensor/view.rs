@@ -1,12 +1,12 @@
 //! The shared bytes behind one storage of a tensor that we made.
 
-use std::collections::BTreeMap;
 use std::ops::{Deref, Range};
 use std::sync::{Arc, Weak};
 
+use super::index::RangeIndex;
 use crate::cuda::Place;
 use crate::lease::{Hold, Kept, Lease};
-use crate::memory::{PoolBlock, Segment};
+use crate::memory::{PoolBlock, Role, Segment};
 use crate::os::{Global, Local};
 use crate::wire::Few;
 
@@ -30,24 +30,21 @@ pub struct View {
     pub backing: Option<(Arc<Segment>, Claim)>,
 }
 
-struct Listed {
-    end: usize,
-    segment_end: usize,
-    view: Weak<View>,
+/// Views by their addresses, for tensors known by an address alone.
+#[derive(Default)]
+struct Index {
+    of_blocks: RangeIndex<Weak<View>>,
+    of_peers: RangeIndex<Weak<View>>,
+    /// Of a framework's memory that was opened in its own process. The original has their address.
+    of_originals: RangeIndex<Weak<View>>,
 }
 
-/// Views by their first address and their own, for tensors known by an address alone.
-static INDEX: Global<BTreeMap<(usize, usize), Listed>> = Global::new();
+static INDEX: Global<Index> = Global::new();
 
 impl View {
     pub fn create((place, range, backing): Located, lease: Arc<Lease>) -> ViewHandle {
         let view = Arc::new(Self { place, range, lease, backing });
-        if let Some((segment, _)) = &view.backing {
-            let (end, segment_end) = (view.range.end, segment.range.end);
-            INDEX
-                .lock()
-                .insert(view.key(), Listed { end, segment_end, view: Arc::downgrade(&view) });
-        }
+        view.in_index(|index, number| index.insert(&view.range, number, Arc::downgrade(&view)));
         Local::new(view)
     }
 
@@ -58,16 +55,28 @@ impl View {
         Self::create((segment.place, range, Some((segment, Claim::Block(block)))), Arc::new(lease))
     }
 
-    fn key(&self) -> (usize, usize) {
-        (self.range.start, std::ptr::from_ref(self) as usize)
+    /// Changes the part of the index that it belongs in, if any.
+    fn in_index(&self, change: impl FnOnce(&mut RangeIndex<Weak<Self>>, usize)) {
+        let Some((segment, claim)) = &self.backing else { return };
+        let index = &mut *INDEX.lock();
+        let part = match claim {
+            _ if segment.role == Role::Foreign => &mut index.of_originals,
+            Claim::Block(_) => &mut index.of_blocks,
+            _ => &mut index.of_peers,
+        };
+        change(part, std::ptr::from_ref(self) as usize);
     }
 
     pub fn covering(range: &Range<usize>) -> Few<Arc<Self>> {
-        let index = INDEX.lock();
-        let below = index.range(..=(range.start, usize::MAX)).rev();
-        let same_segment = below.take_while(|(_, listed)| range.start < listed.segment_end);
-        let covering = same_segment.filter(|(_, listed)| range.end <= listed.end);
-        covering.filter_map(|(_, listed)| listed.view.upgrade()).collect()
+        let Index { of_blocks, of_peers, of_originals } = &*INDEX.lock();
+        let all = [of_blocks, of_peers, of_originals].into_iter().flat_map(|of| of.covering(range));
+        all.filter_map(Weak::upgrade).collect()
+    }
+
+    /// One view through which those bytes can be shared onward. That of a block needs no hold.
+    pub fn to_share(range: &Range<usize>) -> Option<Arc<Self>> {
+        let Index { of_blocks, of_peers, .. } = &*INDEX.lock();
+        of_blocks.covering(range).chain(of_peers.covering(range)).find_map(Weak::upgrade)
     }
 
     pub fn is_readonly(&self) -> bool {
@@ -77,9 +86,7 @@ impl View {
 
 impl Drop for View {
     fn drop(&mut self) {
-        if self.backing.is_some() {
-            INDEX.lock().remove(&self.key());
-        }
+        self.in_index(|index, number| index.remove(&self.range, number));
     }
 }
 

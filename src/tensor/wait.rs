@@ -1,5 +1,6 @@
 //! Waits on the CPU until an opened value is finished.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::Storage;
@@ -11,8 +12,15 @@ use crate::os::Deadline;
 /// Waits until the owner's work on an opened value has finished.
 pub fn wait(storages: &[Storage], timeout: Option<f64>) -> Result<()> {
     let deadline = Deadline::seconds("timeout", timeout)?;
-    let mut views = storages.iter().flat_map(Storage::views);
-    views.try_for_each(|view| wait_finished(&view.lease.kept.fences, &view.lease.copies, deadline))
+    // Many views share a lease. Each is kept, so that no other takes its address meanwhile.
+    let mut seen = BTreeMap::new();
+    for view in storages.iter().flat_map(Storage::views) {
+        let lease = &view.lease;
+        if storages.len() == 1 || seen.insert(Arc::as_ptr(lease), Arc::downgrade(lease)).is_none() {
+            wait_finished(&lease.kept.fences, &lease.copies, deadline)?;
+        }
+    }
+    Ok(())
 }
 
 /// Waits for its owners' work on a value, and for this process's own copies of it.

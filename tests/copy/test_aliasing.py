@@ -70,3 +70,9 @@ def test_through_mpi(backend, job, size, framework):
     assert seen[1:] == [_aliased(size)] * 2
     seen = job("after_a_write(as_numpy(mpi.bcast(views(n), framework=kind)), n)")
     assert seen == [_aliased(size)] * 3
+
+
+def test_columns_that_share_no_element_go_through_mpi_without_their_gaps(backend, job):
+    job("big = numpy.zeros((1000, 10_000)); big[:, 1] = 3")
+    seen = job("[(x.strides, x.sum()) for x in mpi.bcast([*big.T[:2]], framework='numpy')]")
+    assert seen[1:] == [[((8,), 0), ((8,), 3000)]] * 2
