@@ -21,8 +21,8 @@ mod glue {
     }
 }
 
-/// The same memory, on torch's current stream. As with any shared tensor, torch must not resize
-/// its storage while the result lives.
+/// The same memory, on torch's current stream. If torch resizes the storage, the result keeps the
+/// old bytes.
 ///
 /// ```
 /// let x = tch::Tensor::from_slice(&[1.0f32, 2.0]);

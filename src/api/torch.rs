@@ -55,15 +55,22 @@ impl Tensor {
             LoadedTorch.accept(&Tree::of(tensor.layout.clone()))?;
             let ready = || tensor.memory.ready(&tensor.stream.0, &Stream::torch().0);
             let storage = match &tensor.memory {
-                TensorMemory::Foreign(foreign) => ready()
-                    .map(|()| foreign.owner.downcast_ref())?
-                    .ok_or_else(|| {
-                    error!(
-                        Unsupported,
-                        "this tensor wraps a CPU pointer, which torch cannot keep alive through \
-                         cudashare. Use torch's from_blob, or allocate it with empty."
-                    )
-                })?,
+                TensorMemory::Foreign(foreign) => {
+                    match ready().map(|()| foreign.owner.downcast_ref::<TorchStorage>())? {
+                        Some(storage) if storage.has(&foreign.range) => storage,
+                        Some(_) => bail!(
+                            Unsupported,
+                            "torch has resized or moved the storage that this tensor was made \
+                             from, and cannot take the old bytes back. Share the tensor and open \
+                             the token, or convert torch's tensor anew."
+                        ),
+                        None => bail!(
+                            Unsupported,
+                            "this tensor wraps a CPU pointer, which torch cannot keep alive \
+                             through cudashare. Use torch's from_blob, or allocate it with empty."
+                        ),
+                    }
+                }
                 TensorMemory::View(view) if made.is_empty() && tensors.peek().is_none() => {
                     ready()?;
                     &shim.storage(view.clone())?

@@ -3,12 +3,17 @@
 //! Nothing here links libtorch or needs Python. A process loads one shim and never unloads it. The
 //! operators that the shim calls are `ops`, which hands their table down.
 //!
-//! Callers' threads call it, and a storage's deleter runs on any. Loading is the one lock. It is
-//! held while a shim is compiled, and the cache's file lock is taken under it.
+//! Callers' threads call it, and a storage's deleter runs on any. Loading is one lock. It is
+//! held while a shim is compiled, and the cache's file lock is taken under it. The pins have the
+//! other, under which nothing is called.
 
 mod find;
 mod compile;
 pub mod stream;
+mod data_ptr;
+mod symbols;
+mod allocator;
+mod pin;
 pub mod tables;
 mod shim;
 pub mod ipc;
@@ -17,6 +22,7 @@ mod tensor;
 pub use compile::compile;
 pub use find::{Libtorch, file_at, loaded_symbol};
 pub use ipc::{StorageHandle, TorchExport};
+pub use pin::Pin;
 pub use shim::Shim;
 pub use stream::Switch;
 pub use tensor::{Described, TorchStorage, accept};

@@ -14,7 +14,7 @@ use crate::tensor::ViewHandle;
 /// `c10::cuda::CUDAStream`: a device and an id, returned in two registers.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct TorchStream([u64; 2]);
+pub struct TorchStream([u64; 2]);
 
 struct Calls {
     current: unsafe extern "C" fn(i8) -> TorchStream,

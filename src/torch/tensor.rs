@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::tables::{self, Opaque, slice};
-use super::{Shim, loaded_symbol};
+use super::{Pin, Shim, loaded_symbol};
 use crate::cuda::{Gpu, Place};
 use crate::tensor::{Storage, ViewHandle, refusal};
 use crate::wire::{Dims, Dtype, Layout, Tree};
@@ -35,8 +35,8 @@ pub fn accept(tree: &Tree, version: &str, has: impl Fn(&Dtype) -> bool) -> Resul
     Ok(())
 }
 
-/// A reference to a `c10::Storage`.
-pub struct TorchStorage(&'static Shim, Opaque);
+/// A reference to a `c10::Storage`, and a pin on its bytes unless they are ours.
+pub struct TorchStorage(&'static Shim, Opaque, Option<Pin>);
 
 // SAFETY: its count is atomic, and torch takes the GIL itself where dropping needs it.
 unsafe impl Send for TorchStorage {}
@@ -53,8 +53,17 @@ pub struct Described {
     pub view: Option<ViewHandle>,
 }
 
+impl TorchStorage {
+    /// Whether it still has the bytes that it was described with.
+    pub fn has(&self, bytes: &Range<usize>) -> bool {
+        self.2.as_ref().is_none_or(|pin| pin.is_in_place(bytes))
+    }
+}
+
 impl Drop for TorchStorage {
     fn drop(&mut self) {
+        // The pin needs the storage.
+        self.2 = None;
         // SAFETY: the shim made it for us.
         unsafe { (self.0.calls.drop_storage)(self.1) }
     }
@@ -131,8 +140,8 @@ impl Shim {
             let status =
                 (self.calls.describe)(tensor, raw.as_mut_ptr(), bytes.as_mut_ptr(), &mut held);
             self.outcome(status).map_err(refusal)?;
-            let (raw, bytes, held) =
-                (raw.assume_init(), bytes.assume_init(), TorchStorage(self, held));
+            let (raw, bytes, mut held) =
+                (raw.assume_init(), bytes.assume_init(), TorchStorage(self, held, None));
             let layout = Layout {
                 storage: 0,
                 dtype: self.dtype(raw.scalar_type)?,
@@ -144,6 +153,10 @@ impl Shim {
             };
             let (place, range) =
                 (Place::from_ordinal(bytes.device)?, bytes.data..bytes.data + bytes.size);
+            if bytes.view.is_null() {
+                // A `c10::Storage` is a pointer to its `StorageImpl`.
+                held.2 = Pin::new(*held.1.cast(), &range, place != Place::Host)?;
+            }
             let view =
                 bytes.view.cast::<ViewHandle>().as_ref().filter(|view| view.live().is_some());
             Ok(Described { layout, place, range, view: view.cloned(), storage: held })
@@ -158,7 +171,7 @@ impl Shim {
         let mut storage = null_mut();
         // SAFETY: the handle keeps the bytes mapped until the deleter gets it back.
         self.outcome(unsafe { (self.calls.make_storage)(&bytes, &mut storage) }).map_err(failed)?;
-        Ok(TorchStorage(self, storage))
+        Ok(TorchStorage(self, storage, None))
     }
 
     /// A new `c10::TensorImpl`, which the caller owns. The layout has passed `accept`.

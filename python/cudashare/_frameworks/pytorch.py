@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NoReturn
 
 import torch
@@ -33,6 +34,24 @@ def register() -> None:
         setattr(torch.ops.cudashare, operator, unavailable)
     if not problem:
         guard(OPERATORS)
+    _yield_to_cuda_graphs()
+
+
+def _yield_to_cuda_graphs() -> None:
+    """`torch.compile` frees a graph's old outputs whoever holds them, and checks their deleters.
+
+    One that was just sent may still be pinned, which would fail that check.
+    """
+    free = getattr(torch._C, "_free_And_Remove_DeleterFn", None)
+    if free is None:
+        return
+
+    @functools.wraps(free)
+    def waive_and_free(storage: int) -> None:
+        _core._Pin.waive(storage)
+        free(storage)
+
+    torch._C._free_And_Remove_DeleterFn = waive_and_free
 
 
 def describe(x: torch.Tensor) -> Memory | str:
@@ -51,7 +70,7 @@ def describe(x: torch.Tensor) -> Memory | str:
     if not address and x.numel():
         return "a tensor with no storage"
     return Memory(
-        storage if address else None,
+        _core._Pin(storage, address, storage.nbytes(), x.is_cuda) if address else None,
         address,
         storage.nbytes() if address else 0,
         x.get_device(),

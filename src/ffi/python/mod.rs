@@ -77,7 +77,7 @@ mod _core {
         _begin_exit, _end_worker, _main, array::Array, buffer::Buffer, buffer::unsafe_buffer,
         channel::Loan, channel::Reader, channel::Writer, compat::_convert_torch_handle,
         compat::_open_torch_export, create::empty, create::from_pointer, create::open_ipc_handle,
-        frame::Frame, packed::Incoming, packed::Outgoing, shared_stream::_Member,
+        frame::Frame, packed::Incoming, packed::Outgoing, shared_stream::_Member, torch::_Pin,
         torch::_use_torch,
     };
     #[pymodule_export]

@@ -1,4 +1,5 @@
 //! The torch that Python has imported, with its shim if there is one.
+#![allow(unsafe_code)]
 
 use std::sync::OnceLock;
 
@@ -8,7 +9,7 @@ use pyo3::types::{PyString, PyType};
 use crate::cuda::Gpu;
 use crate::frontend::TorchRuntime;
 use crate::os::PerProcess;
-use crate::torch::{self, Shim, loaded_symbol};
+use crate::torch::{self, Pin, Shim, loaded_symbol};
 use crate::wire::{Dtype, Tree};
 use crate::{Kind, Result, ops};
 
@@ -93,4 +94,30 @@ pub fn _use_torch(
     let module = tensor.py().import("torch.nn")?.getattr("Module")?.cast_into()?.unbind();
     TORCH.get_or_init(|| Torch { tensor: tensor.unbind(), module, cdata, version, dtypes, direct });
     Ok(shim.err().map(|error| error.message))
+}
+
+/// Keeps the bytes that an `UntypedStorage` has now, where there is no shim to do it.
+#[pyclass(frozen, module = "cudashare._core")]
+pub struct _Pin {
+    _pin: Option<Pin>,
+    /// Dropped after the pin, which needs it.
+    _storage: Py<PyAny>,
+}
+
+#[pymethods]
+impl _Pin {
+    #[new]
+    fn new(storage: Bound<PyAny>, address: usize, size: usize, on_gpu: bool) -> PyResult<Self> {
+        let inner = storage.getattr("_cdata")?.extract()?;
+        // SAFETY: `_cdata` is the address of the `StorageImpl` that the object keeps alive.
+        let pin = unsafe { Pin::new(inner, &(address..address + size), on_gpu) }?;
+        Ok(Self { _pin: pin, _storage: storage.unbind() })
+    }
+
+    /// Ends the pins on the `StorageImpl` at that address.
+    #[staticmethod]
+    fn waive(storage: usize) {
+        // SAFETY: the one caller passes on what torch is about to use as such.
+        unsafe { Pin::waive(storage) }
+    }
 }

@@ -1,0 +1,65 @@
+//! Comes between torch's caching allocator and those who tell it of a stream.
+//!
+//! That allocator ignores `recordStream` for a pointer whose deleter is not its own. A tensor's
+//! method, autograd and NCCL all make the same virtual call, so the allocator gets a copy of
+//! its vtable in which that one entry is ours. `cudaMallocAsync` and pluggable allocators go by the
+//! address, and are left alone.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::data_ptr::DataPtr;
+use super::loaded_symbol;
+use super::stream::TorchStream;
+use super::symbols::Symbols;
+use crate::Result;
+
+const CURRENT: &str = "_ZN3c104cuda20CUDACachingAllocator9allocatorE";
+const CLASS: &str = "3c104cuda20CUDACachingAllocator6Native22NativeCachingAllocator";
+/// A vtable's words before its first function: an offset, and the `type_info`.
+const HEADER: usize = 2;
+
+pub type RecordStream = unsafe extern "C-unwind" fn(usize, &DataPtr, TorchStream);
+
+static REAL: OnceLock<RecordStream> = OnceLock::new();
+
+/// The allocator's own `recordStream`, for the function that stands in for it.
+pub fn record_stream() -> RecordStream {
+    *REAL.get().expect("it is set before its stand-in can be called")
+}
+
+/// Has `ours` called in place of `recordStream`. False if the allocator needs that, and its library
+/// is stripped of the symbols to do it with.
+pub fn intercept(ours: RecordStream) -> Result<bool> {
+    let Some(current) = loaded_symbol("libc10_cuda.so", CURRENT) else { return Ok(false) };
+    // SAFETY: it points to the allocator, which lives for ever and has virtual functions. In the
+    // Itanium ABI it starts with its vtable, and a `type_info` has the name in its second word.
+    let (object, vtable, name) = unsafe {
+        let Some(object) = *current.cast::<Option<&AtomicUsize>>() else { return Ok(false) };
+        let vtable = (object.load(Ordering::Relaxed) as *const usize).sub(HEADER);
+        (object, vtable, CStr::from_ptr(*(*vtable.add(1) as *const *const c_char).add(1)))
+    };
+    if REAL.get().is_some() || !name.to_string_lossy().contains(CLASS) {
+        return Ok(true);
+    }
+    let symbols = Symbols::of(current as usize)?;
+    let install = || {
+        let base = (current as usize).wrapping_sub(symbols.find(CURRENT)?.0);
+        let (table, size) = symbols.find(&format!("_ZTVN{CLASS}E"))?;
+        let method = format!("_ZN{CLASS}12recordStreamERKNS_7DataPtrENS0_10CUDAStreamE");
+        let real = base.wrapping_add(symbols.find(&method)?.0);
+        // This also tells whether the file is still the one that was loaded.
+        (base.wrapping_add(table) == vtable as usize).then_some(())?;
+        // SAFETY: the vtable has that size.
+        let mut copy = unsafe { std::slice::from_raw_parts(vtable, size / 8) }.to_vec();
+        *copy.iter_mut().find(|entry| **entry == real)? = ours as usize;
+        // SAFETY: the mangled name fixes the signature.
+        REAL.get_or_init(|| unsafe { std::mem::transmute::<usize, RecordStream>(real) });
+        // Release puts the copy, and `REAL`, before any call through it.
+        object.store(copy.leak()[HEADER..].as_ptr() as usize, Ordering::Release);
+        Some(())
+    };
+    Ok(install().is_some())
+}
