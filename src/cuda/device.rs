@@ -9,8 +9,8 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::{CUcontext, CUdevice, CUstreamCaptureMode};
 
 use super::driver::{Driver, call};
-use crate::Result;
 use crate::os::PerProcess;
+use crate::{Kind, Result};
 
 pub type Uuid = [u8; 16];
 
@@ -61,6 +61,7 @@ impl Gpu {
                     list(all)
                 ),
             },
+            Err(cause) if cause.kind == Kind::Resource => return Err(cause),
             Err(cause) => format!("It sees none: {cause}"),
         };
         bail!(Cuda, "the tensor is on {}, which this process cannot see. {seen}", spell_uuid(uuid))

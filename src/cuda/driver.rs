@@ -6,8 +6,9 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use cudarc::driver::sys::*;
 use libloading::Library;
 
+use super::descriptors;
 use crate::os::{PerProcess, exit};
-use crate::{Error, Result};
+use crate::{Error, Kind, Result};
 
 const LIBRARY: &str = "libcuda.so.1";
 
@@ -80,6 +81,7 @@ functions! {
     cuMemCreate(*mut CUmemGenericAllocationHandle, usize, *const CUmemAllocationProp, u64);
     cuMemRelease(CUmemGenericAllocationHandle);
     cuMemRetainAllocationHandle(*mut CUmemGenericAllocationHandle, *mut c_void);
+    cuMemGetAllocationPropertiesFromHandle(*mut [u64; 4], CUmemGenericAllocationHandle);
     cuMemExportToShareableHandle(
         *mut c_void, CUmemGenericAllocationHandle, CUmemAllocationHandleType, u64
     );
@@ -104,7 +106,7 @@ macro_rules! call {
         $crate::os::step(stringify!($name));
         match code {
             0 => Ok(()),
-            code => Err($crate::cuda::Failure { call: stringify!($name), code, driver: $driver }),
+            code => Err($crate::cuda::Failure::new(stringify!($name), code, $driver)),
         }
     }};
 }
@@ -113,14 +115,30 @@ pub(super) use call;
 /// A driver call that did not succeed.
 #[derive(Clone, Copy)]
 pub struct Failure {
-    pub(super) call: &'static str,
-    pub(super) code: c_uint,
-    pub(super) driver: &'static Driver,
+    call: &'static str,
+    code: c_uint,
+    driver: &'static Driver,
+    lacks_descriptors: bool,
 }
 
 impl Failure {
+    pub(super) fn new(call: &'static str, code: c_uint, driver: &'static Driver) -> Self {
+        let is_query = code == CUresult::CUDA_ERROR_NOT_READY as c_uint;
+        Self {
+            call,
+            code,
+            driver,
+            lacks_descriptors: !is_query && descriptors::explain(call, code),
+        }
+    }
+
+    /// Whether the process was out of file descriptors. Its code then says nothing.
+    pub fn lacks_descriptors(self) -> bool {
+        self.lacks_descriptors
+    }
+
     pub fn is(self, code: CUresult) -> bool {
-        self.code == code as c_uint
+        self.code == code as c_uint && !self.lacks_descriptors
     }
 }
 
@@ -138,6 +156,9 @@ impl std::fmt::Display for Failure {
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
+        if failure.lacks_descriptors {
+            return descriptors::error(failure);
+        }
         let remedy = if failure.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY) {
             " The GPU is out of memory: free some, for example with torch.cuda.empty_cache()."
         } else if failure.is(CUresult::CUDA_ERROR_NOT_INITIALIZED) {
@@ -158,12 +179,20 @@ impl Driver {
     /// Loads and initialises the driver on first use. That makes no context.
     pub fn get() -> Result<&'static Self> {
         static DRIVER: PerProcess<Result<&'static Driver>> = PerProcess::new();
-        DRIVER.get_or(Self::load).clone()
+        // With more descriptors, a later try may succeed.
+        let load = || match Self::load() {
+            Err(error) if error.kind == Kind::Resource => Err(error),
+            lasting => Ok(lasting),
+        };
+        DRIVER.get_or_try(load)?.clone()
     }
 
     fn load() -> Result<&'static Self> {
         // SAFETY: the driver's initialisers have no preconditions.
         let library = unsafe { Library::new(LIBRARY) }.map_err(|_| {
+            if descriptors::fewer_than(1) {
+                return descriptors::error("libcuda.so.1 could not be loaded");
+            }
             error!(
                 Cuda,
                 "this process has no NVIDIA driver: libcuda.so.1 could not be loaded. Install one, \
@@ -190,8 +219,9 @@ pub fn driver_version() -> Result<(i32, i32)> {
 pub fn is_absent() -> bool {
     // SAFETY: as in `Driver::load`, with the signature in `cuda.h`.
     unsafe {
-        let Ok(library) = Library::new(LIBRARY) else { return true };
+        let Ok(library) = Library::new(LIBRARY) else { return !descriptors::fewer_than(1) };
         let init = library.get::<unsafe extern "C" fn(c_uint) -> c_uint>("cuInit");
-        init.is_ok_and(|init| init(0) == CUresult::CUDA_ERROR_NO_DEVICE as c_uint)
+        let none = CUresult::CUDA_ERROR_NO_DEVICE as c_uint;
+        init.is_ok_and(|init| init(0) == none) && !descriptors::explain("cuInit", none)
     }
 }

@@ -86,12 +86,20 @@ impl Allocation {
 
 /// The one attribute that a warm share needs.
 pub fn buffer_id(address: usize) -> Option<u64> {
-    let (driver, name) = (Driver::get().ok()?, Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID);
-    let mut id = 0u64;
+    wide_attribute(Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID, address)
+}
+
+/// Where the addresses start that were reserved for a chunk and its neighbours.
+pub fn reservation(address: usize) -> Option<u64> {
+    wide_attribute(Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, address)
+}
+
+fn wide_attribute(name: Attribute, address: usize) -> Option<u64> {
+    let (driver, mut value) = (Driver::get().ok()?, 0u64);
     // SAFETY: it writes 8 bytes.
-    unsafe { call!(driver, cuPointerGetAttribute((&raw mut id).cast(), name, address as u64)) }
+    unsafe { call!(driver, cuPointerGetAttribute((&raw mut value).cast(), name, address as u64)) }
         .ok()?;
-    Some(id)
+    Some(value)
 }
 
 /// The whole allocation around an address or, for `cuMemMap` memory, the one chunk.

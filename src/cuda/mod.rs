@@ -8,6 +8,7 @@
 //! all of the process's GPU work, which may wait for a peer. So no caller holds a lock that the
 //! service thread takes, since that thread releases the waits on dead peers.
 
+mod descriptors;
 mod driver;
 mod device;
 mod stream;
@@ -15,12 +16,13 @@ pub mod memory;
 mod rows;
 pub mod vmm;
 
+pub use descriptors::or_shortage;
 pub use device::{Gpu, Place, Scope, Uuid, spell_uuid};
 pub use driver::{Failure, driver_version, is_absent};
 pub use memory::{
     Allocation, Allocator, IpcHandle, IpcMapping, Registration, allocate_for_good, buffer_id,
-    extent, ipc_handle,
+    extent, ipc_handle, reservation,
 };
 pub use rows::MAX_PITCH;
 pub use stream::{Address, DeviceWord, Event, Stream};
-pub use vmm::{Chunk, VmmMapping};
+pub use vmm::{Chunk, HandleTypes, VmmMapping};

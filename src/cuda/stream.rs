@@ -230,7 +230,9 @@ impl Event {
         let Ok(scope) = gpu.enter() else { return true };
         match Self::create(&scope) {
             Ok(event) => event.has_passed().is_err(),
-            Err(failure) => !failure.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY),
+            Err(failure) => {
+                !(failure.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY) || failure.lacks_descriptors())
+            }
         }
     }
 

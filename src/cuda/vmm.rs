@@ -42,6 +42,13 @@ pub fn granularity(scope: &Scope) -> Result<usize, Failure> {
     Ok(size)
 }
 
+/// How a chunk was made to be passed on.
+pub enum HandleTypes {
+    None,
+    Descriptor,
+    Fabric,
+}
+
 /// A reference to physical memory. A mapping or an exported descriptor keeps a reference of its own.
 pub struct Chunk<'a> {
     scope: &'a Scope,
@@ -69,6 +76,21 @@ impl<'a> Chunk<'a> {
         // SAFETY: it writes one integer, and checks the descriptor itself.
         unsafe { call!(scope.driver, cuMemImportFromShareableHandle(&mut handle, fd, AS_FD)) }?;
         Ok(Self { scope, handle })
+    }
+
+    pub fn handle_types(&self) -> Result<HandleTypes, Failure> {
+        const FABRIC: u64 = 8;
+        // A `CUmemAllocationProp`, whose second field is a set of bits that no enum can hold.
+        let (mut properties, driver) = ([0; 4], self.scope.driver);
+        // SAFETY: it writes those 32 bytes.
+        unsafe {
+            call!(driver, cuMemGetAllocationPropertiesFromHandle(&mut properties, self.handle))
+        }?;
+        Ok(match properties[0] >> 32 {
+            types if types & u64::from(AS_FD.0) != 0 => HandleTypes::Descriptor,
+            types if types & FABRIC != 0 => HandleTypes::Fabric,
+            _ => HandleTypes::None,
+        })
     }
 
     pub fn export(&self) -> Result<Fd, Failure> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::tidy_soon;
-use crate::memory::{Part, own_id};
+use crate::memory::{Batch, Part, Remainder, own_id};
 use crate::os::{Deadline, Fd, Global, Socket};
 use crate::peer::{RequestSocket, Service, Watched, bad_answer, owner_gone};
 use crate::protocol::{FencePage, Holds, Table};
@@ -91,23 +91,26 @@ impl OwnerConnection {
         any_left
     }
 
+    /// The first of a segment's parts, for `memory::import`, which asks for the rest as it goes.
     pub fn fetch_parts(&self, segment: SegmentId, deadline: Deadline) -> Result<Vec<Part>> {
-        let mut parts = Vec::new();
-        loop {
-            let request = Request::Parts { segment, first: parts.len() as u32 };
-            let (Reply::Parts { total: total @ ..=MAX_PARTS, sizes }, files) =
-                self.ask(&request, deadline)?
-            else {
-                return Err(bad_answer());
-            };
-            if files.is_empty() || files.len() != sizes.len() {
-                return Err(bad_answer());
+        let Batch { parts, total } = self.fetch_batch(segment, 0, deadline)?;
+        let ask = |peer, segment, first, deadline| {
+            Self::to(peer, deadline)?.fetch_batch(segment, first, deadline)
+        };
+        Remainder { peer: self.id, total, deadline, ask }.leave();
+        Ok(parts)
+    }
+
+    fn fetch_batch(&self, segment: SegmentId, first: usize, deadline: Deadline) -> Result<Batch> {
+        match self.ask(&Request::Parts { segment, first: first as u32 }, deadline)? {
+            (Reply::Parts { total: total @ ..=MAX_PARTS, sizes }, files)
+                if !files.is_empty() && files.len() == sizes.len() =>
+            {
+                let part = |(file, size)| Part { file, size: size as usize };
+                let parts = files.into_iter().zip(sizes).map(part).collect();
+                Ok(Batch { parts, total: total as usize })
             }
-            let part = |(file, size)| Part { file, size: size as usize };
-            parts.extend(files.into_iter().zip(sizes).map(part));
-            if parts.len() >= total as usize {
-                return Ok(parts);
-            }
+            _ => Err(bad_answer()),
         }
     }
 

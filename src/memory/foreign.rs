@@ -1,24 +1,28 @@
 //! Exports GPU memory that another allocator in this process made.
 
-use std::collections::BTreeMap;
-use std::fmt::Display;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use cudarc::driver::sys::CUresult;
 
+use super::parts::{self, Allowance, PartSource, unshareable};
 use super::segment::Mapping;
 use super::{Part, Role, Segment, cache};
-use crate::cuda::{Allocation, Allocator, Chunk, Gpu, Place, Scope, buffer_id, extent, ipc_handle};
+use crate::Result;
+use crate::cuda::{
+    Allocation, Allocator, Gpu, Place, Scope, buffer_id, extent, ipc_handle, reservation,
+};
 use crate::os::Global;
 use crate::wire::{Route, SegmentId};
-use crate::{Error, Result};
 
 /// Chunks of expandable segments by buffer id. Exporting one takes most of a millisecond.
 #[derive(Default)]
 struct ExportedChunks {
     parts: BTreeMap<u64, Weak<Part>>,
     runs: BTreeMap<Vec<u64>, SegmentId>,
+    /// Reservations of which a chunk has been exported lately.
+    tried: BTreeSet<u64>,
 }
 
 static CHUNKS: Global<ExportedChunks> = Global::new();
@@ -27,14 +31,7 @@ pub(super) fn forget_trimmed() {
     let mut chunks = CHUNKS.lock();
     chunks.parts.retain(|_, part| part.strong_count() > 0);
     chunks.runs.retain(|_, id| cache::has(*id));
-}
-
-fn unshareable(what: impl Display) -> Error {
-    error!(
-        NotShareable,
-        "this tensor is in {what}, which CUDA cannot pass to another process. Use \
-         share(x, copy=True), or allocate it with cudashare.empty(...)."
-    )
+    chunks.tried.clear();
 }
 
 fn allocation_at(address: usize, gpu: &Gpu) -> Result<Allocation> {
@@ -105,24 +102,34 @@ fn export_chunks(scope: &Scope, range: &Range<usize>) -> Result<Arc<Segment>> {
     if let Some(segment) = known.and_then(|id| cache::get(id, false)) {
         return Ok(segment);
     }
-    let mut segment = foreign(scope.gpu, Segment::next_id(), Route::Vmm, extents[0].start..next);
-    for (&id, chunk) in ids.iter().zip(extents) {
-        let known = CHUNKS.lock().parts.get(&id).and_then(Weak::upgrade);
-        let part = known.map_or_else(|| export_chunk(scope, chunk), Ok)?;
-        CHUNKS.lock().parts.insert(id, Arc::downgrade(&part));
-        segment.parts.push(part);
+    let id = Segment::own(Segment::CHUNK_SERIALS | Segment::next_id().serial);
+    let mut segment = foreign(scope.gpu, id, Route::Vmm, extents[0].start..next);
+    let chunks = ids.iter().copied().zip(extents);
+    if let Some(allowance) = Allowance::take(ids.len()) {
+        segment.parts = chunks.map(|(id, chunk)| keep(scope, id, &chunk)).collect::<Result<_>>()?;
+        segment.mapping = Mapping::gpu(allowance);
+    } else {
+        let chunks: Vec<_> = chunks.collect();
+        try_export(scope, &chunks[0].1)?;
+        segment.mapping = Mapping::chunks((), Some(PartSource::Driver(scope.gpu, chunks)));
     }
     CHUNKS.lock().runs.insert(ids, segment.id);
     Ok(cache::insert(segment))
 }
 
-fn export_chunk(scope: &Scope, chunk: Range<usize>) -> Result<Arc<Part>> {
-    let file =
-        Chunk::at(scope, chunk.start).and_then(|chunk| chunk.export()).map_err(|failure| {
-            unshareable(format_args!(
-                "mapped memory that was not made for export ({failure}), such as an expandable \
-             segment of torch before 2.5"
-            ))
-        })?;
-    Ok(Arc::new(Part { file, size: chunk.len() }))
+/// So that it is the owner, and not its reader, who learns that memory cannot be exported.
+fn try_export(scope: &Scope, chunk: &Range<usize>) -> Result<()> {
+    let start = reservation(chunk.start);
+    if start.is_none_or(|start| !CHUNKS.lock().tried.contains(&start)) {
+        parts::export(scope, chunk)?;
+        CHUNKS.lock().tried.extend(start);
+    }
+    Ok(())
+}
+
+fn keep(scope: &Scope, id: u64, chunk: &Range<usize>) -> Result<Arc<Part>> {
+    let known = CHUNKS.lock().parts.get(&id).and_then(Weak::upgrade);
+    let part = known.map_or_else(|| parts::export(scope, chunk).map(Arc::new), Ok)?;
+    CHUNKS.lock().parts.insert(id, Arc::downgrade(&part));
+    Ok(part)
 }

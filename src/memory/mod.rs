@@ -12,6 +12,7 @@
 
 pub mod lent;
 mod identity;
+mod parts;
 mod segment;
 pub mod cache;
 mod foreign;
@@ -23,7 +24,8 @@ mod trim;
 pub use foreign::export_foreign;
 pub use identity::{own_id, random_id};
 pub use import::import;
+pub use parts::{Batch, Part, Remainder};
 pub use pool::PoolBlock;
 pub use scratch::Scratch;
-pub use segment::{Part, Role, Segment};
+pub use segment::{Role, Segment};
 pub use trim::trim;

@@ -4,17 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::own_id;
+use super::parts::PartSource;
+use super::{Part, own_id};
 use crate::Result;
 use crate::cuda::{Place, Registration, Scope};
-use crate::os::{Fd, Mmap, Mutex};
+use crate::os::{Mmap, Mutex};
 use crate::wire::{Route, SegmentId};
-
-/// A descriptor for some of a segment's bytes.
-pub struct Part {
-    pub file: Fd,
-    pub size: usize,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -29,7 +24,7 @@ pub enum Role {
 /// What unmaps a segment on drop.
 pub(super) enum Mapping {
     Host(Arc<Mmap>, Mutex<Option<Registration>>),
-    Gpu { _owned: Box<dyn Send + Sync> },
+    Gpu { _owned: Box<dyn Send + Sync>, source: Option<PartSource> },
 }
 
 impl Mapping {
@@ -38,7 +33,11 @@ impl Mapping {
     }
 
     pub fn gpu(owned: impl Send + Sync + 'static) -> Self {
-        Self::Gpu { _owned: Box::new(owned) }
+        Self::chunks(owned, None)
+    }
+
+    pub fn chunks(owned: impl Send + Sync + 'static, source: Option<PartSource>) -> Self {
+        Self::Gpu { _owned: Box::new(owned), source }
     }
 }
 
@@ -50,7 +49,8 @@ pub struct Segment {
     pub readonly: bool,
     /// Its addresses in this process.
     pub range: Range<usize>,
-    /// Kept even by a reader, since imported memory cannot be exported again.
+    /// Kept even by a reader, since imported memory cannot be exported again. Another allocator's
+    /// chunks may have a `source` instead.
     pub parts: Vec<Arc<Part>>,
     pub(super) mapping: Mapping,
 }
@@ -58,6 +58,8 @@ pub struct Segment {
 impl Segment {
     /// Serial numbers from here up are a legacy allocation's buffer id plus this.
     pub(super) const LEGACY_SERIALS: u64 = 1 << 63;
+    /// Set in the serial number of a run of another allocator's chunks.
+    pub(super) const CHUNK_SERIALS: u64 = 1 << 62;
 
     pub(super) fn own(serial: u64) -> SegmentId {
         SegmentId { owner: own_id(), serial }
@@ -67,6 +69,15 @@ impl Segment {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         // Relaxed: only uniqueness matters.
         Self::own(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+
+    pub fn is_own(&self) -> bool {
+        self.role != Role::Imported
+    }
+
+    /// Set where its parts were not kept.
+    pub fn source(&self) -> Option<&PartSource> {
+        if let Mapping::Gpu { source, .. } = &self.mapping { source.as_ref() } else { None }
     }
 
     /// Registers CPU memory with the driver, once, so that copies need not wait for the GPU.

@@ -13,6 +13,7 @@
 
 pub mod directory;
 pub mod report;
+mod parts;
 mod service;
 mod request_socket;
 

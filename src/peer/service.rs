@@ -207,6 +207,10 @@ impl Service {
             },
             (Some(Request::Parts { segment, first }), ..) => {
                 match cache::get(segment, false).or_else(|| cache::get(segment, true)) {
+                    Some(segment) if segment.source().is_some() => {
+                        let begun = super::parts::answer_later(&socket, number, segment, first);
+                        begun.unwrap_or_else(|error| refuse(&error.message));
+                    }
                     Some(segment) => {
                         let parts = segment.parts.iter().skip(first as usize).take(MAX_FILES);
                         let (files, sizes): (Vec<_>, _) =

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::tables::{self, Opaque, slice};
 use super::{Pin, Shim, loaded_symbol};
-use crate::cuda::{Gpu, Place};
+use crate::cuda::{Gpu, Place, or_shortage};
 use crate::tensor::{Storage, ViewHandle, refusal};
 use crate::wire::{Dims, Dtype, Layout, Tree};
 use crate::{Error, Result};
@@ -110,7 +110,10 @@ impl Shim {
                      program with -Wl,--no-as-needed -ltorch."
                 }
             };
-            error!(Cuda, "torch {} cannot use the GPU: {why}{remedy}", self.torch.version)
+            or_shortage(error!(
+                Cuda,
+                "torch {} cannot use the GPU: {why}{remedy}", self.torch.version
+            ))
         })?;
         READY.fetch_or(bit(ordinal), Ordering::Relaxed);
         Gpu::by_ordinal(ordinal)

@@ -136,6 +136,7 @@ std::shared_ptr<Block> Block::create(int gpu, std::size_t size, std::size_t cost
 
 std::shared_ptr<Block> Block::open(const Name& name) {
   File file(open_file(path_of(name)));
+  check_system(file.fd >= 0 || errno != EMFILE, "open a file");
   if (file.fd < 0) return nullptr;
   lock_file(file.fd, LOCK_SH);
   struct flock mark = creator_lock();

@@ -1,6 +1,7 @@
 // Initialisation, and what a device says about itself.
 #include "device.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <unistd.h>
 
@@ -58,6 +59,15 @@ struct Visible {
 bool proc_matches_pid_namespace() {
   char pid[32] = {};
   return readlink("/proc/self", pid, sizeof pid - 1) > 0 && std::atoi(pid) == getpid();
+}
+
+// Whether so many more descriptors can be opened.
+bool can_open(int count) {
+  const int fd = open("/dev/null", O_RDONLY | O_CLOEXEC);
+  if (fd < 0) return errno != EMFILE;
+  const bool enough = count == 1 || can_open(count - 1);
+  close(fd);
+  return enough;
 }
 
 std::atomic<bool> forked;
@@ -138,6 +148,8 @@ extern "C" {
 Status cuInit(unsigned flags) {
   if (forked) return kNotInitialized;
   if (flags != 0) return kInvalidValue;
+  // The driver keeps 13 descriptors, and with too few it may say that there is no GPU.
+  if (!initialized && !can_open(13)) return can_open(6) ? kNoDevice : kOperatingSystem;
   static const Status outcome = initialize();
   return outcome;
 }

@@ -82,9 +82,10 @@ Status cuMemCreate(Handle* handle, std::size_t size, const AllocationProperties*
                    std::uint64_t flags) {
   return call([&] {
     const int gpu = gpu_for(properties);
-    require(!(properties->handle_types & kFabricHandle), kNotPermitted);
+    require(!(properties->handle_types & kFabricHandle) || setting("CUDASIM_FABRIC", 0),
+            kNotPermitted);
     require(size > 0 && size % kGranularity == 0 && flags == 0 &&
-            !(properties->handle_types & ~kFdHandle));
+            !(properties->handle_types & ~(kFdHandle | kFabricHandle)));
     *handle = retain(std::make_shared<Physical>(
         Physical{Block::create(gpu, size, size), device_of(gpu), properties->handle_types, false}));
   });

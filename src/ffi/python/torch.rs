@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyType};
 
-use crate::cuda::Gpu;
+use crate::cuda::{Gpu, or_shortage};
 use crate::frontend::TorchRuntime;
 use crate::os::PerProcess;
 use crate::torch::{self, Pin, Shim, loaded_symbol};
@@ -46,7 +46,9 @@ impl Torch {
     ) -> Result<T> {
         Python::try_attach(|py| py.import("torch.cuda")?.call_method0(function)?.extract())
             .ok_or_else(|| error!(Closed, "Python is exiting"))?
-            .map_err(|why| error!(Cuda, "torch {} cannot use the GPU: {why}", self.version))
+            .map_err(|why| {
+                or_shortage(error!(Cuda, "torch {} cannot use the GPU: {why}", self.version))
+            })
     }
 }
 

@@ -46,8 +46,9 @@ fn map_anew(chunks: &Chunks, descriptors: &[i32], gpu: &'static Gpu) -> Result<V
     let process = Fd::open(|| pidfd_open(pid, PidfdFlags::empty())).map_err(refused)?;
     let import = |&number: &i32| {
         let file = Fd::open(|| pidfd_getfd(&process, number, PidfdGetfdFlags::empty()));
-        let chunk =
-            Chunk::import(&scope, &file.map_err(refused)?).map_err(|_| refused(Errno::BADF));
+        let chunk = Chunk::import(&scope, &file.map_err(refused)?).map_err(|failure| {
+            if failure.lacks_descriptors() { failure.into() } else { refused(Errno::BADF) }
+        });
         Ok((chunk?, chunks.size as usize))
     };
     let imported = descriptors.iter().map(import).collect::<Result<Vec<_>>>()?;
