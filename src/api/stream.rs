@@ -11,7 +11,8 @@ use crate::frontend::{Format, StreamChoice, Target};
 use crate::ops::LoadedTorch;
 use crate::wire::{Dtype, Layout, Tree};
 
-/// A CUDA stream of a primary context. The default is each GPU's legacy default stream.
+/// A CUDA stream of any context. The default is each GPU's legacy default stream: that of its
+/// primary context and, where the thread has another current, that one's too.
 ///
 /// Work enqueued before a value is shared or sent is seen by work enqueued after it is opened or
 /// received, and neither call waits for the GPU. CPU memory ignores its stream.
@@ -29,7 +30,7 @@ impl Stream {
     /// finished with the stream. That is later than the last tensor is dropped.
     ///
     /// # Safety
-    /// The stream lives as long as `owner`, in the primary context of the GPU that it is used with.
+    /// The stream lives as long as `owner`, on the GPU that it is used with.
     pub unsafe fn from_raw(handle: *mut c_void, owner: impl Send + Sync + 'static) -> Self {
         // SAFETY: the caller's promise.
         Self(unsafe { StreamChoice::given(handle as usize, None, Some(Box::new(owner))) })

@@ -103,16 +103,25 @@ impl Gpu {
 
     /// Makes the primary context current until the scope is dropped.
     pub fn enter(&'static self) -> Result<Scope> {
-        let (driver, pushed) = (self.driver, !self.is_current()?);
+        let (driver, primary, mut current) = (self.driver, self.primary_context()?, null_mut());
+        // SAFETY: it writes one pointer.
+        unsafe { call!(driver, cuCtxGetCurrent(&mut current)) }?;
+        let pushed = current != primary;
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the context is retained, and the exchange writes the one value that it is given.
         unsafe {
             if pushed {
-                call!(driver, cuCtxPushCurrent_v2(self.primary_context()?))?;
+                call!(driver, cuCtxPushCurrent_v2(primary))?;
             }
             let _ = call!(driver, cuThreadExchangeStreamCaptureMode(&mut mode));
         }
-        Ok(Scope { gpu: self, driver, pushed, mode, thread: PhantomData })
+        Ok(Scope {
+            gpu: self,
+            driver,
+            displaced: pushed.then_some(current),
+            mode,
+            thread: PhantomData,
+        })
     }
 }
 
@@ -143,7 +152,8 @@ impl fmt::Debug for Gpu {
 pub struct Scope {
     pub gpu: &'static Gpu,
     pub(super) driver: &'static Driver,
-    pushed: bool,
+    /// The thread's own context, or null, where the primary one had to be pushed.
+    pub(super) displaced: Option<CUcontext>,
     mode: CUstreamCaptureMode,
     thread: PhantomData<*const ()>,
 }
@@ -161,7 +171,7 @@ impl Drop for Scope {
         // SAFETY: these undo `enter`, on the same thread.
         unsafe {
             let _ = call!(self.driver, cuThreadExchangeStreamCaptureMode(&mut self.mode));
-            if self.pushed {
+            if self.displaced.is_some() {
                 let _ = call!(self.driver, cuCtxPopCurrent_v2(&mut null_mut()));
             }
         }

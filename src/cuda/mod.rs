@@ -1,8 +1,8 @@
 //! The CUDA driver, found at run time: raw calls, then types that undo them on drop.
 //!
-//! It works only in primary contexts, which it retains for good, and leaves the calling thread's
-//! context and capture mode as they were. Across processes a GPU is known by its UUID, since
-//! ordinals differ.
+//! All that it makes is in primary contexts, which it retains for good, though a caller's stream may
+//! be of another. It leaves the calling thread's context and capture mode as they were. Across
+//! processes a GPU is known by its UUID, since ordinals differ.
 //!
 //! Any thread but the service thread may call it, and it has no lock. A driver call may wait for
 //! all of the process's GPU work, which may wait for a peer. So no caller holds a lock that the
@@ -11,6 +11,8 @@
 mod descriptors;
 mod driver;
 mod device;
+mod context;
+mod event;
 mod stream;
 pub mod memory;
 mod rows;
@@ -19,10 +21,11 @@ pub mod vmm;
 pub use descriptors::or_shortage;
 pub use device::{Gpu, Place, Scope, Uuid, spell_uuid};
 pub use driver::{Failure, driver_version, is_absent};
+pub use event::Event;
 pub use memory::{
     Allocation, Allocator, IpcHandle, IpcMapping, Registration, allocate_for_good, buffer_id,
     extent, ipc_handle, reservation,
 };
 pub use rows::MAX_PITCH;
-pub use stream::{Address, DeviceWord, Event, Stream};
+pub use stream::{Address, DeviceWord, Stream};
 pub use vmm::{Chunk, HandleTypes, VmmMapping};

@@ -1,7 +1,7 @@
 //! Copies rows with gaps between them, between a GPU and pinned memory. It needs no kernel.
 #![allow(unsafe_code)]
 
-use cudarc::driver::sys::{CUDA_MEMCPY2D, CUmemorytype, CUstream};
+use cudarc::driver::sys::{CUDA_MEMCPY2D, CUmemorytype};
 
 use super::driver::call;
 use super::{Scope, Stream};
@@ -44,6 +44,6 @@ impl Stream {
             Height: height,
         };
         // SAFETY: the caller's promise.
-        Ok(unsafe { call!(scope.driver, cuMemcpy2DAsync_v2(&copy, self.handle() as CUstream)) }?)
+        self.enqueue(scope, |raw| unsafe { call!(scope.driver, cuMemcpy2DAsync_v2(&copy, raw)) })
     }
 }

@@ -1,36 +1,42 @@
-//! Streams, which the caller owns, and events, which we own.
+//! Streams, which the caller owns.
+//!
+//! The driver orders nothing between contexts, and a default stream's handle means that of the
+//! current one. So a stream knows its context, and each call on it is made there. Under another
+//! context than the primary one, the caller's work may be on either's default stream, so "the
+//! default stream" stands for both: see [`Stream::twin`].
 #![allow(unsafe_code)]
 
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{
-    CUevent, CUevent_flags, CUipcEventHandle, CUresult, CUstream, CUstream_flags,
-    CUstreamWaitValue_flags,
-};
+use cudarc::driver::sys::{CUresult, CUstream, CUstream_flags, CUstreamWaitValue_flags};
 
+use super::context::{OtherContext, Pushed};
 use super::driver::call;
-use super::{Failure, Gpu, Place, Scope};
+use super::event::{self, ready};
+use super::{Event, Failure, Gpu, Place, Scope};
 use crate::os::Deadline;
 use crate::{Error, Result};
 
 const LEGACY: usize = 1;
 const PER_THREAD: usize = 2;
+const NON_BLOCKING: u32 = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
 
 /// An address, and where it lies.
 pub type Address = (Place, usize);
 
-/// A stream of a GPU's primary context.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug)]
 pub struct Stream {
     pub gpu: &'static Gpu,
     handle: usize,
+    /// `None` is the GPU's primary context.
+    context: Option<OtherContext>,
+    /// Whether `create_for_good` made it.
+    is_ours: bool,
 }
 
-/// Turns a query's "not ready" into `false`.
-fn ready(result: Result<(), Failure>) -> Result<bool> {
-    match result {
-        Err(failure) if failure.is(CUresult::CUDA_ERROR_NOT_READY) => Ok(false),
-        other => Ok(other.map(|()| true)?),
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        (self.gpu, self.handle, self.context) == (other.gpu, other.handle, other.context)
     }
 }
 
@@ -43,27 +49,55 @@ fn cannot_capture() -> Error {
 }
 
 impl Stream {
+    /// The stream that the handle means on this thread, now.
+    ///
     /// # Safety
     /// `handle` is 0, 1, 2 or a stream of that GPU which outlives every use of the result.
     pub unsafe fn new(gpu: &'static Gpu, handle: usize) -> Self {
-        Self { gpu, handle: handle.max(LEGACY) }
+        if handle <= PER_THREAD {
+            return Self { handle: handle.max(LEGACY), ..Self::callers_legacy(gpu) };
+        }
+        // SAFETY: the caller's promise.
+        let context = unsafe { OtherContext::of_stream(gpu, handle as CUstream) };
+        Self { gpu, handle, context, is_ours: false }
     }
 
+    /// That of the primary context.
     pub fn legacy(gpu: &'static Gpu) -> Self {
-        Self { gpu, handle: LEGACY }
+        Self { gpu, handle: LEGACY, context: None, is_ours: false }
+    }
+
+    /// That of the thread's context, if that is on this GPU.
+    pub fn callers_legacy(gpu: &'static Gpu) -> Self {
+        Self { context: OtherContext::current(gpu), ..Self::legacy(gpu) }
+    }
+
+    fn create(scope: &Scope, flags: u32) -> Result<Self> {
+        let mut handle = null_mut();
+        // SAFETY: it writes one pointer.
+        unsafe { call!(scope.driver, cuStreamCreate(&mut handle, flags)) }?;
+        Ok(Self { handle: handle as usize, ..Self::legacy(scope.gpu) })
     }
 
     /// A new stream, which takes turns with the legacy stream and is never destroyed.
     pub fn create_for_good(scope: &Scope) -> Result<Self> {
-        let mut handle = null_mut();
-        // SAFETY: it writes one pointer.
-        unsafe { call!(scope.driver, cuStreamCreate(&mut handle, 0)) }?;
-        Ok(Self { gpu: scope.gpu, handle: handle as usize })
+        Ok(Self { is_ours: true, ..Self::create(scope, 0)? })
     }
 
     /// A stream that covers this one's work and means the same on every thread.
     pub fn for_any_thread(self) -> Self {
-        if self.handle == PER_THREAD { Self::legacy(self.gpu) } else { self }
+        if self.handle == PER_THREAD { Self { handle: LEGACY, ..self } } else { self }
+    }
+
+    /// Whether it is of a primary context, which outlives all of our threads.
+    pub fn is_primary(self) -> bool {
+        self.context.is_none()
+    }
+
+    /// Itself or, once its context has been destroyed, the primary context's legacy stream.
+    pub fn or_survivor(self) -> Self {
+        let is_alive = self.context.is_none_or(|context| context.is_alive(self.gpu));
+        if is_alive { self } else { Self::legacy(self.gpu) }
     }
 
     pub fn handle(self) -> usize {
@@ -74,14 +108,70 @@ impl Stream {
         self.handle as CUstream
     }
 
+    /// Makes its context current, within a scope.
+    #[inline]
+    fn visit(self) -> Result<Option<Pushed>, Failure> {
+        self.context.map(|context| context.push(self.gpu)).transpose()
+    }
+
+    /// The default stream of a second context, which waits for all that this one does, and whose
+    /// work counts as this one's. For another context's default stream that is the primary
+    /// context's. For a stream of ours it is that of the caller's context.
+    #[inline]
+    fn twin(self, scope: &Scope) -> Option<Self> {
+        let legacy = Self::legacy(self.gpu);
+        match self.context {
+            Some(_) => {
+                (self.handle <= PER_THREAD).then_some(Self { handle: self.handle, ..legacy })
+            }
+            None if self.is_ours => OtherContext::displaced_by(scope)
+                .map(|other| Self { context: Some(other), ..legacy }),
+            None => None,
+        }
+    }
+
+    /// Puts it behind the work so far of that one stream, with an event that does not outlast the call.
+    fn follow_across(self, other: Self) -> Result<(), Failure> {
+        let driver = self.gpu.driver;
+        let event = other.visit().and_then(|_there| event::create(driver))?;
+        // SAFETY: both streams are live, and the driver lets a pending event be destroyed.
+        unsafe {
+            let followed = (other.visit())
+                .and_then(|_there| call!(driver, cuEventRecord(event, other.raw())))
+                .and_then(|()| self.visit())
+                .and_then(|_here| call!(driver, cuStreamWaitEvent(self.raw(), event, 0)));
+            followed.and(call!(driver, cuEventDestroy_v2(event)))
+        }
+    }
+
+    /// Enqueues a wait, on the twin too.
+    #[inline]
+    fn wait(self, scope: &Scope, wait: impl Fn(CUstream) -> Result<(), Failure>) -> Result<()> {
+        let on = |stream: Self| stream.visit().and_then(|_here| wait(stream.raw()));
+        Ok(on(self).and_then(|()| self.twin(scope).map_or(Ok(()), on))?)
+    }
+
+    /// Enqueues work, between the twin's earlier and later work.
+    #[inline]
+    pub(super) fn enqueue(
+        self,
+        scope: &Scope,
+        work: impl FnOnce(CUstream) -> Result<(), Failure>,
+    ) -> Result<()> {
+        let twin = self.twin(scope);
+        twin.map_or(Ok(()), |twin| self.follow_across(twin))?;
+        self.visit().and_then(|_here| work(self.raw()))?;
+        Ok(twin.map_or(Ok(()), |twin| twin.follow_across(self))?)
+    }
+
     /// Whether work on this stream would join a graph capture, or break one.
     pub fn is_capturing(self, _: &Scope) -> Result<bool> {
         self.captures()
     }
 
-    /// Its GPU's context is current. Any capture mode allows the call.
+    /// Its GPU's primary context is current. Any capture mode allows the call.
     fn captures(self) -> Result<bool> {
-        let mut status = 0;
+        let (_here, mut status) = (self.visit()?, 0);
         // SAFETY: the stream is live, by the contract of `new`.
         match unsafe { call!(self.gpu.driver, cuStreamIsCapturing(self.raw(), &mut status)) } {
             Err(failure) if failure.is(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) => Ok(true),
@@ -105,15 +195,19 @@ impl Stream {
 
     /// Whether work enqueued now would have nothing to wait for.
     pub fn is_idle(self, scope: &Scope) -> Result<bool> {
-        let non_blocking = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        let mut flags = non_blocking;
+        let twin = self.twin(scope);
+        Ok(self.is_idle_itself()? && twin.map_or(Ok(true), Self::is_idle_itself)?)
+    }
+
+    fn is_idle_itself(self) -> Result<bool> {
+        let (driver, _here, mut flags) = (self.gpu.driver, self.visit()?, NON_BLOCKING);
         // SAFETY: the stream is live, by the contract of `new`.
         unsafe {
             if self.handle != LEGACY {
-                call!(scope.driver, cuStreamGetFlags(self.raw(), &mut flags))?;
+                call!(driver, cuStreamGetFlags(self.raw(), &mut flags))?;
             }
             // Work on a blocking stream also follows the legacy stream's, which no query shows.
-            Ok(flags & non_blocking != 0 && ready(call!(scope.driver, cuStreamQuery(self.raw())))?)
+            Ok(flags & NON_BLOCKING != 0 && ready(call!(driver, cuStreamQuery(self.raw())))?)
         }
     }
 
@@ -124,16 +218,28 @@ impl Stream {
 
     /// An event that passes when the stream's work so far has finished.
     pub fn mark(self, scope: &Scope) -> Result<Event> {
-        let event = Event::create(scope)?;
-        // SAFETY: the event and the stream are live.
-        unsafe { call!(scope.driver, cuEventRecord(event.handle as CUevent, self.raw())) }?;
-        Ok(event)
+        let twin = self.twin(scope);
+        if self.is_primary() && twin.is_none() {
+            let event = Event::create(scope)?;
+            // SAFETY: the event and the stream are live.
+            unsafe { call!(scope.driver, cuEventRecord(event.raw(), self.raw())) }?;
+            return Ok(event);
+        }
+        // An event is recorded only in its own context, and dies with it. So a stream of the
+        // primary context waits for these, and is marked in their place.
+        let relay = Self::create(scope, NON_BLOCKING)?;
+        let followed = [self].into_iter().chain(twin).try_for_each(|one| relay.follow_across(one));
+        let event = followed.map_err(Error::from).and_then(|()| relay.mark(scope));
+        // SAFETY: we own the stream. The driver lets its work run on.
+        let _ = unsafe { call!(scope.driver, cuStreamDestroy_v2(relay.raw())) };
+        event
     }
 
     pub fn wait_event(self, scope: &Scope, event: &Event) -> Result<()> {
-        let event = event.handle as CUevent;
         // SAFETY: the event and the stream are live.
-        Ok(unsafe { call!(scope.driver, cuStreamWaitEvent(self.raw(), event, 0)) }?)
+        self.wait(scope, |raw| unsafe {
+            call!(scope.driver, cuStreamWaitEvent(raw, event.raw(), 0))
+        })
     }
 
     /// Puts this stream's later work behind another's work so far.
@@ -148,15 +254,18 @@ impl Stream {
     /// Enqueues a store to a registered word, after a barrier for the stream's earlier writes.
     pub fn write_word(self, scope: &Scope, word: DeviceWord, value: u64) -> Result<()> {
         // SAFETY: the stream is live, and unregistering the word waits for the GPU's work.
-        Ok(unsafe { call!(scope.driver, cuStreamWriteValue64_v2(self.raw(), word.0, value, 0)) }?)
+        self.enqueue(scope, |raw| unsafe {
+            call!(scope.driver, cuStreamWriteValue64_v2(raw, word.0, value, 0))
+        })
     }
 
     /// Enqueues a wait until `word - value`, taken as signed, is not negative.
     pub fn wait_word(self, scope: &Scope, word: DeviceWord, value: u64) -> Result<()> {
         let flags = CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
         // SAFETY: as in `write_word`.
-        unsafe { call!(scope.driver, cuStreamWaitValue64_v2(self.raw(), word.0, value, flags)) }?;
-        Ok(())
+        self.wait(scope, |raw| unsafe {
+            call!(scope.driver, cuStreamWaitValue64_v2(raw, word.0, value, flags))
+        })
     }
 
     /// Enqueues a copy with at least one end on a GPU.
@@ -171,83 +280,32 @@ impl Stream {
         (from_place, from): Address,
         size: usize,
     ) -> Result<()> {
-        let (driver, raw) = (scope.driver, self.raw());
+        // Mapped memory has no context from which a plain copy could tell its GPU.
+        let peers = match (to_place, from_place) {
+            (Place::Gpu(a), Place::Gpu(b)) if a != b => {
+                Some((a.primary_context()?, b.primary_context()?))
+            }
+            _ => None,
+        };
+        let driver = scope.driver;
         // SAFETY: the caller's promise.
-        Ok(unsafe {
-            match (to_place, from_place) {
-                (_, Place::Host) => {
+        self.enqueue(scope, |raw| unsafe {
+            match (to_place, from_place, peers) {
+                (_, Place::Host, _) => {
                     call!(driver, cuMemcpyHtoDAsync_v2(to as _, from as _, size, raw))
                 }
-                (Place::Host, _) => {
+                (Place::Host, ..) => {
                     call!(driver, cuMemcpyDtoHAsync_v2(to as _, from as _, size, raw))
                 }
-                // Mapped memory has no context from which a plain copy could tell its GPU.
-                (Place::Gpu(a), Place::Gpu(b)) if a != b => {
-                    let (a, b) = (a.primary_context()?, b.primary_context()?);
+                (.., Some((a, b))) => {
                     call!(driver, cuMemcpyPeerAsync(to as _, a, from as _, b, size, raw))
                 }
                 _ => call!(driver, cuMemcpyDtoDAsync_v2(to as _, from as _, size, raw)),
             }
-        }?)
+        })
     }
 }
 
 /// The GPU's address of a word in registered host memory.
 #[derive(Clone, Copy)]
 pub struct DeviceWord(pub(super) u64);
-
-/// An event without timing.
-pub struct Event {
-    gpu: &'static Gpu,
-    handle: usize,
-}
-
-impl Event {
-    fn create(scope: &Scope) -> Result<Self, Failure> {
-        let (mut handle, flags) = (null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
-        // SAFETY: it writes one pointer.
-        unsafe { call!(scope.driver, cuEventCreate(&mut handle, flags)) }?;
-        Ok(Self { gpu: scope.gpu, handle: handle as usize })
-    }
-
-    /// Another program's interprocess event. cudashare makes none, but torch's handles come with one.
-    pub fn open(scope: &Scope, handle: &[u8; 64]) -> Result<Self, Failure> {
-        let (mut event, reserved) = (null_mut(), handle.map(|byte| byte as _));
-        // SAFETY: it writes one pointer, and checks the handle itself.
-        unsafe {
-            call!(scope.driver, cuIpcOpenEventHandle(&mut event, CUipcEventHandle { reserved }))
-        }?;
-        Ok(Self { gpu: scope.gpu, handle: event as usize })
-    }
-
-    /// False at the deadline.
-    pub fn wait(&self, deadline: Deadline) -> Result<bool> {
-        Ok(deadline.until(|| Ok(self.has_passed()?.then_some(())))?.is_some())
-    }
-
-    /// After a fault such as an illegal address, every query in a context reports it.
-    pub fn context_has_faulted(gpu: &'static Gpu) -> bool {
-        let Ok(scope) = gpu.enter() else { return true };
-        match Self::create(&scope) {
-            Ok(event) => event.has_passed().is_err(),
-            Err(failure) => {
-                !(failure.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY) || failure.lacks_descriptors())
-            }
-        }
-    }
-
-    pub fn has_passed(&self) -> Result<bool> {
-        let scope = self.gpu.enter()?;
-        // SAFETY: the event is live.
-        ready(unsafe { call!(scope.driver, cuEventQuery(self.handle as CUevent)) })
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        if let Ok(scope) = self.gpu.enter() {
-            // SAFETY: we own the event. The driver lets a pending one be destroyed.
-            let _ = unsafe { call!(scope.driver, cuEventDestroy_v2(self.handle as CUevent)) };
-        }
-    }
-}

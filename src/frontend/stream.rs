@@ -15,7 +15,7 @@ use crate::{Kind, Result, torch};
 
 #[derive(Clone, Default)]
 pub enum StreamChoice {
-    /// Each GPU's legacy default stream.
+    /// Each GPU's legacy default stream, also in the caller's context.
     #[default]
     Legacy,
     /// Torch's current stream at the time of each use.
@@ -55,7 +55,7 @@ impl StreamChoice {
 
     pub fn pick(&self, gpu: &'static Gpu) -> Result<Stream> {
         match self {
-            Self::Legacy => Ok(Stream::legacy(gpu)),
+            Self::Legacy => Ok(Stream::callers_legacy(gpu)),
             Self::Torch(torch) => {
                 let gpu = torch.prepare(Some(gpu))?;
                 step("the core");

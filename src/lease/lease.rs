@@ -88,7 +88,8 @@ impl Lease {
 }
 
 impl Drop for Lease {
-    /// It makes no CUDA call: this may be any thread, in the garbage collector or a graph capture.
+    /// This may be any thread, in the garbage collector or a graph capture. So it makes no CUDA
+    /// call, but for a stream of another context than the primary one.
     fn drop(&mut self) {
         let (streams, owners) = std::mem::take(&mut *self.streams.lock());
         let used = self.tally.take().map(|tally| tally.used);

@@ -58,9 +58,27 @@ pub fn tidy_guard() -> Result<TidyGuard> {
     REAPER.get_or_try(start).map(|_| TidyGuard(()))
 }
 
-pub fn queue(streams: StreamList, events: Few<Arc<Event>>, remains: Remains) {
+pub fn queue(mut streams: StreamList, mut events: Few<Arc<Event>>, remains: Remains) {
+    if !streams.iter().all(|stream| stream.is_primary()) {
+        mark_other_contexts(&mut streams, &mut events);
+    }
     ENDINGS.lock().push(Ending { streams, events, _remains: remains });
     reap_within(POLL_INTERVAL);
+}
+
+/// A program may destroy its context as soon as it has dropped its tensors, and no call may use one
+/// meanwhile. So the thread that drops a lease marks those streams itself.
+#[cold]
+fn mark_other_contexts(streams: &mut StreamList, events: &mut Few<Arc<Event>>) {
+    streams.retain(|stream| {
+        *stream = stream.or_survivor();
+        match if stream.is_primary() { Mark::Later } else { mark(*stream, false) } {
+            Mark::Later => return true,
+            Mark::At(event) => events.push(event),
+            Mark::Passed => {}
+        }
+        false
+    });
 }
 
 /// Returns whether there will be more to do.
@@ -81,6 +99,7 @@ enum Mark {
 }
 
 fn mark(stream: Stream, is_callers: bool) -> Mark {
+    let stream = stream.or_survivor();
     let attempt = || -> Result<Mark> {
         let scope = stream.gpu.enter()?;
         if stream.is_capturing(&scope)? {

@@ -152,6 +152,13 @@ Status cuCtxGetDevice(int* device) {
   });
 }
 
+Status cuCtxGetId(Context* handle, std::uint64_t* id) {
+  return call([&] {
+    require(known(handle).footprint != nullptr, kContextIsDestroyed);
+    *id = reinterpret_cast<std::uintptr_t>(handle);
+  });
+}
+
 Status cuCtxSynchronize() {
   return call([&] {
     Context& context = current_context();
