@@ -6,6 +6,7 @@ use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::Result;
+use crate::os::daemon;
 
 const BUG: c_int = 15;
 
@@ -15,6 +16,8 @@ thread_local! {
 
 /// Runs a call from C, and returns 0 on success.
 pub fn guard(work: impl FnOnce() -> Result<()>) -> c_int {
+    // Torch takes the GIL back after an operator.
+    daemon::protect();
     let (status, message) = match catch_unwind(AssertUnwindSafe(work)) {
         Ok(Ok(())) => return 0,
         Ok(Err(error)) => (error.kind.names().1, format!("{}: {error}", error.kind.class())),

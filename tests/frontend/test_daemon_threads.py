@@ -130,3 +130,26 @@ def test_threads_may_be_looping_over_calls(spawn, capfd):
         """
     )
     _ends_quietly(process, capfd)
+
+
+@on_host
+def test_threads_may_be_looping_over_operators(spawn, capfd):
+    process = spawn()
+    process(DAEMONS)
+    process(
+        """
+        ops, x = torch.ops.cudashare, torch.ones(4)
+        ops.publish("operators", x), ops.open_reader("silent/*")
+        calls = [
+            lambda: ops.open("operators"),
+            lambda: ops.send("operators", x),
+            lambda: ops.open_dict(ops.share_dict({"x": x})),
+        ]
+        def wait_in_vain():
+            with contextlib.suppress(RuntimeError):
+                ops.recv("silent/*", 0.05)
+
+        start(*[functools.partial(repeat, call) for call in [*calls, wait_in_vain]])
+        """
+    )
+    _ends_quietly(process, capfd)
