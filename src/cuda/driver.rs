@@ -105,7 +105,10 @@ functions! {
 macro_rules! call {
     ($driver:expr, $name:ident($($argument:expr),* $(,)?)) => {{
         $crate::os::step("the core");
-        let code = ($driver.$name)($($argument),*);
+        let code = match $crate::os::exit::enter_driver() {
+            Some(_inside) => ($driver.$name)($($argument),*),
+            None => cudarc::driver::sys::CUresult::CUDA_ERROR_DEINITIALIZED as _,
+        };
         $crate::os::step(stringify!($name));
         match code {
             0 => Ok(()),
@@ -167,6 +170,8 @@ impl From<Failure> for Error {
         } else if failure.is(CUresult::CUDA_ERROR_NOT_INITIALIZED) {
             " CUDA does not work in a process forked after its parent used it: start the process \
              with \"spawn\" or \"forkserver\"."
+        } else if failure.is(CUresult::CUDA_ERROR_DEINITIALIZED) {
+            " This process is exiting: join this thread before `main` returns."
         } else if failure.is(CUresult::CUDA_ERROR_NO_DEVICE) {
             " This process sees no GPU: check CUDA_VISIBLE_DEVICES and the container's --gpus."
         } else if failure.is(CUresult::CUDA_ERROR_ILLEGAL_ADDRESS) {
@@ -205,7 +210,7 @@ impl Driver {
         let driver: &Self = Box::leak(Box::new(Self::find(Box::leak(Box::new(library)))?));
         // SAFETY: it takes no pointers.
         unsafe { call!(driver, cuInit(0)) }?;
-        exit::register(exit::close_gates);
+        exit::register(exit::close_driver);
         Ok(driver)
     }
 }

@@ -2,6 +2,7 @@
 //! are torn down.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
@@ -17,18 +18,36 @@ pub static INTERPRETER: Gate = Gate(PerProcess::new());
 /// child that waits for one of our leases to end.
 pub static PROCESS: Gate = Gate(PerProcess::new());
 
+/// For each call of the driver, on any thread: its own exit handlers must not run beside one.
+static DRIVER: Gate = Gate(PerProcess::new());
+
+thread_local!(static IS_EXITING: Cell<bool> = const { Cell::new(false) });
+
+/// Holds the exit back while it lives.
+pub struct Inside(&'static AtomicU32);
+
+impl Drop for Inside {
+    #[inline]
+    fn drop(&mut self) {
+        // Release pairs with the load in `close`.
+        self.0.fetch_sub(1, Ordering::Release);
+    }
+}
+
 /// The number of chores in progress, and `CLOSED`. One word, so one order for all accesses.
 pub struct Gate(PerProcess<AtomicU32>);
 
 impl Gate {
     /// Runs `work`, holding the exit back meanwhile, unless the gate is closed.
     pub fn pass<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
-        let word = self.0.get_or(AtomicU32::default);
+        self.enter(|| false).map(|_inside| work())
+    }
+
+    #[inline]
+    fn enter(&self, is_exempt: impl FnOnce() -> bool) -> Option<Inside> {
+        let inside = Inside(self.0.get_or(AtomicU32::default));
         // Acquire keeps the work after the count, which `close` reads.
-        let result = (word.fetch_add(1, Ordering::Acquire) & CLOSED == 0).then(work);
-        // Release pairs with the load in `close`.
-        word.fetch_sub(1, Ordering::Release);
-        result
+        (inside.0.fetch_add(1, Ordering::Acquire) & CLOSED == 0 || is_exempt()).then_some(inside)
     }
 
     pub fn is_closed(&self) -> bool {
@@ -39,7 +58,7 @@ impl Gate {
     /// Waits for the chores in progress, and lets no other start.
     pub fn close(&self) {
         let word = self.0.get_or(AtomicU32::default);
-        // AcqRel pairs with both accesses in `pass`.
+        // AcqRel pairs with `enter`, and with the drop of an `Inside`.
         if word.fetch_or(CLOSED, Ordering::AcqRel) & CLOSED != 0 {
             return;
         }
@@ -71,6 +90,19 @@ pub extern "C" fn close_gates() {
     flush();
     INTERPRETER.close();
     PROCESS.close();
+}
+
+/// `None` once another thread is ending the process.
+#[inline]
+pub fn enter_driver() -> Option<Inside> {
+    DRIVER.enter(|| IS_EXITING.get())
+}
+
+/// Leaves the driver to this thread, whose later exit handlers may still need it.
+pub extern "C" fn close_driver() {
+    close_gates();
+    IS_EXITING.set(true);
+    DRIVER.close();
 }
 
 /// Runs `handler` at exit, before the handlers of libraries that were initialised earlier.

@@ -1,10 +1,12 @@
 """A process that ends normally has status 0, wherever in our calls its daemon threads are."""
 
+import subprocess
 import sys
 
 import pytest
 
-from harness.machine import on_host
+from harness import machine
+from harness.machine import on_cuda, on_host
 
 # Each call has a thread of its own, since a thread's first call protects it for good.
 DAEMONS = """
@@ -153,3 +155,45 @@ def test_threads_may_be_looping_over_operators(spawn, capfd):
         """
     )
     _ends_quietly(process, capfd)
+
+
+# A library with a thread of its own, and an exit handler that runs when the driver's would.
+LATECOMER = """
+#include <cudashare.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+
+static decltype(&cudashare_empty) empty;
+
+static int allocate() {
+  const int64_t size = 1;
+  const cudashare_layout layout = {"uint8", 1, &size, nullptr};
+  cudashare_value* value;
+  return empty(&layout, 0, nullptr, &value);
+}
+
+extern "C" void prepare(decltype(empty) function) {
+  empty = function;
+  std::atexit([] {
+    std::thread([] { dprintf(1, "other %d ", allocate()); }).join();
+    dprintf(1, "exiting %d", allocate());
+  });
+}
+"""
+
+
+@on_cuda
+@pytest.mark.parametrize("is_late", [True, False], ids=["late", "control"])
+def test_only_the_exiting_thread_reaches_a_driver_that_is_ending(spawn, capfd, tmp_path, is_late):
+    include, path = machine.ROOT / "cpp/include", str(tmp_path / "latecomer.so")
+    command = ["g++", "-shared", "-fPIC", "-pthread", f"-I{include}", "-xc++", "-", "-o", path]
+    subprocess.run(command, input=LATECOMER, text=True, check=True)
+    process = spawn(None)
+    process("core = ctypes.CDLL(cudashare._core.__file__)", path=path)
+    steps = ["ctypes.CDLL(path).prepare(core.cudashare_empty)", "x = ours()"]
+    process("\n".join(steps if is_late else reversed(steps)))
+    assert process.exit() == 0
+    assert capfd.readouterr().out == f"other {11 if is_late else 0} exiting 0"
