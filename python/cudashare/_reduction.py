@@ -1,39 +1,23 @@
-"""Pickles CUDA tensors as tokens, for `multiprocessing`."""
+"""What the pickles of `multiprocessing` name, so none of it moves or changes its arguments.
+
+Earlier releases load today's pickles too, so those name nothing newer than these functions.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import multiprocessing
-import pickle
 import sys
-import threading
-import warnings
-from collections.abc import Callable
-from multiprocessing import queues, reduction
+from multiprocessing.process import BaseProcess
 from typing import Any
 
-from . import _core
-from .errors import NotFoundError, NotShareableError
-from .multiprocessing import _handover
-
-torch: Any = sys.modules.get("torch")
-_copy = False
-
-
-class _Putter(threading.local):
-    # The stream that was current at the `put` whose item this thread is pickling.
-    stream: Any = None
-
-
-_putter = _Putter()
+from .multiprocessing import _deferred, _handover, _loading, _pickling
 
 
 class _Setup:
     """Lies in the settings that a process hands to its children, and installs us there."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _inherit, (_copy, _handover.heir())
+        return _inherit, (_pickling.copy, _handover.heir())
 
 
 def _inherit(copy: bool, heir: str | None) -> _Setup:
@@ -43,90 +27,38 @@ def _inherit(copy: bool, heir: str | None) -> _Setup:
 
 
 def install(copy: bool) -> None:
-    global _copy
-    _copy = copy
-    multiprocessing.current_process()._config["cudashare"] = _Setup()  # type: ignore[attr-defined]
+    _pickling.copy = copy
     _handover.prepare()
-    _register()
+    _hook()
 
 
 @functools.cache
-def _register() -> None:
-    reduction.register(_core.Array, _reduce_array)
-    if torch:
-        for kind in torch.Tensor, torch.nn.Parameter:
-            reduction.register(kind, _reduce_tensor)
-        for queue in queues.Queue, queues.JoinableQueue:
-            queue.put = _noting_the_stream(queue.put)  # type: ignore[method-assign]
+def _hook() -> None:
+    _pickling.hook(_open)
+    _deferred.hook()
+    start = BaseProcess.start
+
+    @functools.wraps(start)
+    def start_with_heir(self: Any) -> None:
+        # A forked child has nothing pickled for it, and finds the heir in its copy of our memory.
+        _handover.heir()
+        self._config["cudashare"] = _Setup()
+        start(self)
+
+    BaseProcess.start = start_with_heir  # type: ignore[method-assign]
 
 
-class _OnStream:
-    """An item that is ordered on a stream, whichever thread pickles it."""
+def _open(token: str | bytes, heir: str | None, framework: Any = None) -> Any:
+    """A `str` is an earlier release's token of one tensor. `bytes` are a token of `{n: view}`.
 
-    def __init__(self, item: object, stream: object) -> None:
-        self.item, self.stream = item, stream
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        _putter.stream = self.stream
-        try:
-            return pickle.loads, (bytes(reduction.ForkingPickler.dumps(self.item)),)
-        finally:
-            _putter.stream = None
-
-
-def _noting_the_stream(put: Callable[..., None]) -> Callable[..., None]:
-    """A queue pickles on a thread of its own, whose current stream is the default one."""
-
-    @functools.wraps(put)
-    def noting_put(self: object, obj: object, *arguments: Any, **options: Any) -> None:
-        if torch.cuda.is_initialized() and torch._C._cuda_getCurrentRawStream(-1):
-            obj = _OnStream(obj, torch.cuda.current_stream())
-        put(self, obj, *arguments, **options)
-
-    return noting_put
-
-
-def _share(x: object, stream: object) -> str:
-    """An item may lie in its queue for any time, so its token does not expire."""
-    try:
-        return _core.share(x, ttl=None, copy=_copy or None, stream=stream)
-    except NotShareableError as refusal:
-        # An error would be lost with the item on the queue's thread, and leave `get` waiting.
-        token = _core.share(x, ttl=None, copy=True, stream=stream)
-        message = f"sending a copy, so the two sides will not see each other's writes: {refusal}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return token
-
-
-def _reduce_tensor(x: Any) -> Any:
-    requires_grad = x.requires_grad
-    if x.is_cuda and (not requires_grad or x.is_leaf):
-        stream = _putter.stream
-        stream = stream if stream is not None and stream.device == x.device else None
-        # Torch has its own ways for the likes of sparse tensors, or its own error.
-        with contextlib.suppress(NotShareableError):
-            token = _share(x, stream)
-            heir = _handover.note(token, x, stream)
-            if type(x) is torch.Tensor and not requires_grad:
-                return _open, (token, heir)
-            return _open_leaf, (token, heir, type(x), requires_grad)
-    return torch.multiprocessing.reductions.reduce_tensor(x)
-
-
-def _reduce_array(x: _core.Array) -> tuple[Any, ...]:
-    token = _share(x, None)
-    return _open, (token, _handover.note(token, x, None), "dlpack")
-
-
-def _open(token: str, heir: str | None, framework: Any = None) -> Any:
-    try:
-        return _core.open(token, timeout=None, framework=framework)
-    except NotFoundError:
-        if (value := _handover.claim(token, heir, framework)) is None:
-            raise
-        return value
+    The pickle goes on with `.get(n, details)`. In an earlier release that is the dict's own.
+    """
+    if isinstance(token, bytes):
+        return _loading.Views(token, heir, framework)
+    return _loading.load(token, heir, framework)
 
 
 def _open_leaf(token: str, heir: str | None, kind: type, requires_grad: bool) -> Any:
     x = _open(token, heir)
-    return x.requires_grad_() if kind is torch.Tensor else kind(x, requires_grad=requires_grad)
+    is_plain = kind is sys.modules["torch"].Tensor
+    return x.requires_grad_() if is_plain else kind(x, requires_grad=requires_grad)

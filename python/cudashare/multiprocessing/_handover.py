@@ -3,6 +3,9 @@
 A token ends with its process, and the parent may join a child before it reads the queue. So a
 child that exits has its heir, the first ancestor that called `install`, open what is unread. The
 reader then claims it there.
+
+A connection carries one request: `{token: framework}` to hand over, or a token to claim. The heir
+gives each a thread and holds no lock meanwhile, so a stopped child holds up no other.
 """
 
 from __future__ import annotations
@@ -10,17 +13,24 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
+import shutil
+import socket
+import struct
 import sys
+import tempfile
 import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from multiprocessing import connection, util
 from typing import Any
 
 from .. import _core
-from ..errors import Error
+from ..errors import Error, TimeoutError
+from . import _tokens
 
-# Seconds that an exiting child waits for its readers: before it turns to its heir, which may need
-# a CUDA context for it, and where there is no heir to be had.
+# Seconds that an exiting child waits for its readers before it turns to its heir, which may need
+# a CUDA context for it, and that anyone waits for a heir that is missing or does not answer.
 _GRACE = 0.5
 _WITHOUT_HEIR = 30
 _NO_ANSWER = OSError, EOFError, multiprocessing.AuthenticationError
@@ -31,18 +41,21 @@ class _State:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        # The address at which this process is an heir, and what it holds as one.
+        # Where this process is a heir, and what it holds or is opening as one.
+        self.listener: socket.socket | None = None
         self.address: str | None = None
-        self.held: dict[str, Any] = {}
-        # Tokens that may be unopened or unfinished, each with its framework.
-        self.sent: dict[str, Any] = {}
-        self.prune_at = 64
+        self.held: dict[str | bytes, Future[Any]] = {}
         self.will: util.Finalize[Any] | None = None
+
+    def forget(self) -> None:
+        if self.listener:
+            self.listener.close()
+        _State.__init__(self)
 
 
 _state = _State()
 _heir: str | None = None
-os.register_at_fork(after_in_child=lambda: _State.__init__(_state))
+os.register_at_fork(after_in_child=_state.forget)
 
 
 def _key() -> bytes:
@@ -54,58 +67,122 @@ def name_heir(address: str | None) -> None:
     _heir = address
 
 
+def own_heir() -> str | None:
+    """Where what this process sends may have to be claimed."""
+    return _heir if multiprocessing.parent_process() else None
+
+
 def heir() -> str | None:
     """The heir of this process's children. With none so far, this process becomes it."""
-    with _state.lock, contextlib.suppress(OSError):
+    with _state.lock, contextlib.suppress(OSError, RuntimeError):
         if _heir is None:
-            listener = connection.Listener(family="AF_UNIX", backlog=128, authkey=_key())
-            # Its socket would go before the children are joined. Its folder goes after that.
-            listener._listener._unlink.cancel()  # type: ignore[attr-defined]
-            threading.Thread(None, _serve, "cudashare-heir", [listener], daemon=True).start()
-            _state.address = str(listener.address)
-            name_heir(_state.address)
+            _listen()
     return _heir
 
 
-def _serve(listener: connection.Listener) -> None:
+def _listen() -> None:
+    """A `Listener` would remove its socket before the children are joined."""
+    with contextlib.ExitStack() as undo:
+        folder = tempfile.mkdtemp(prefix="cudashare-")
+        undo.callback(util.Finalize(None, shutil.rmtree, (folder, True), exitpriority=-100))
+        listener, address = undo.enter_context(socket.socket(socket.AF_UNIX)), f"{folder}/heir"
+        listener.setblocking(True)
+        listener.bind(address)
+        listener.listen(socket.SOMAXCONN)
+        threading.Thread(None, _accept, "cudashare-heir", [listener], daemon=True).start()
+        undo.pop_all()
+    _state.listener, _state.address = listener, address
+    name_heir(address)
+
+
+def _connection(link: socket.socket) -> connection.Connection[Any, Any]:
+    return connection.Connection(link.detach())
+
+
+def _accept(listener: socket.socket) -> None:
     while True:
         try:
-            with listener.accept() as peer:
-                request = peer.recv()
-                peer.send(_inherit(request) if isinstance(request, dict) else _pass_on(request))
-        except (Error, *_NO_ANSWER):
-            # The peer sees the hang-up. With no descriptor left, `accept` would fail in a spin.
+            link = listener.accept()[0]
+            link.setblocking(True)
+            threading.Thread(None, _serve, "cudashare-heir", [link], daemon=True).start()
+        except (OSError, RuntimeError):
+            # With no descriptor left, `accept` would fail in a spin.
             time.sleep(0.01)
 
 
-def _inherit(tokens: dict[str, Any]) -> bool:
-    with _state.lock:
-        for token, framework in tokens.items():
+def _serve(link: socket.socket) -> None:
+    # After an error, the peer sees the hang-up.
+    with contextlib.suppress(Error, *_NO_ANSWER), _connection(link) as peer:
+        connection.deliver_challenge(peer, _key())
+        connection.answer_challenge(peer, _key())
+        request = peer.recv()
+        peer.send(_inherit(request) if isinstance(request, dict) else _pass_on(request))
+
+
+def _inherit(tokens: dict[str | bytes, Any]) -> bool:
+    for token, framework in tokens.items():
+        # A reader that finds the token spent must find it here.
+        opening = _state.held[token] = Future[Any]()
+        value = None
+        try:
             # Its reader may have come first.
             with contextlib.suppress(LookupError):
-                _state.held[token] = _core.open(token, timeout=None, framework=framework)
+                value = _core.open(token, timeout=_WITHOUT_HEIR, framework=framework)
+        finally:
+            opening.set_result(value)
+            if value is None:
+                _state.held.pop(token, None)
     return True
 
 
-def _pass_on(token: str) -> str | None:
-    value = _state.held.pop(token, None)
+def _take(token: str | bytes) -> Any:
+    opening = _state.held.pop(token, None)
+    return opening and opening.result()
+
+
+def _pass_on(token: str | bytes) -> str | None:
+    value = _take(token)
     # Torch's ordinary memory cannot be passed on once its owner is gone.
     return None if value is None else _core.share(value, copy=True)
 
 
-def _ask(address: str | None, request: object) -> Any:
-    with contextlib.suppress(*_NO_ANSWER):
-        if address is not None:
-            with connection.Client(address, authkey=_key()) as peer:
+def _ask(address: str | None, request: object, is_moot: Callable[[], bool] = bool) -> Any:
+    """The heir's answer, or None if it has none, or is gone, or the answer is no longer needed."""
+    end = time.monotonic() + _WITHOUT_HEIR
+
+    def has_spoken(peer: connection.Connection[Any, Any]) -> bool:
+        while not peer.poll(0.05):
+            if is_moot() or time.monotonic() > end:
+                return False
+        return True
+
+    if address is None:
+        return None
+    with contextlib.suppress(*_NO_ANSWER), socket.socket(socket.AF_UNIX) as link:
+        link.setblocking(True)
+        # For a full backlog, and for a heir that stops in the middle of the exchange.
+        for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
+            link.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _WITHOUT_HEIR, 0))
+        link.connect(address)
+        with _connection(link) as peer:
+            if has_spoken(peer):
+                connection.answer_challenge(peer, _key())
+                connection.deliver_challenge(peer, _key())
                 peer.send(request)
-                return peer.recv()
+                if has_spoken(peer):
+                    return peer.recv()
+    if time.monotonic() > end:
+        raise TimeoutError(
+            "this item may lie with the ancestor of its sender that called install(), which has "
+            f"not answered for {_WITHOUT_HEIR} s. See whether that process is stopped or hung."
+        )
+    return None
 
 
-def claim(token: str, address: str | None, framework: Any) -> Any:
+def claim(token: str | bytes, address: str | None, framework: Any) -> Any:
     """The value of a token that no longer opens, if the heir at that address has it."""
     if address == _state.address:
-        with _state.lock:
-            value = _state.held.pop(token, None)
+        value = _take(token)
         # It was opened on another thread's stream.
         _core.wait(value)
         return value
@@ -123,38 +200,25 @@ def prepare(_: object = None) -> None:
 util.register_after_fork(_state, prepare)
 
 
-def _is_done(token: str, seconds: float = 0) -> bool:
-    return _core.wait_opened(token, timeout=max(seconds, 0))
-
-
-def note(token: str, x: Any, stream: Any) -> str | None:
-    """Sees to it that a value outlives this process. Returns where it may have to be claimed."""
-    if multiprocessing.parent_process() is None:
-        return None
-    is_array = isinstance(x, _core.Array)
-    if multiprocessing.current_process().daemon:
-        # Such as a pool's worker, which is killed as soon as its results are in.
-        _core._Outgoing(x, stream).finish()
-    with _state.lock:
-        if len(_state.sent) >= _state.prune_at:
-            _state.sent = {old: kind for old, kind in _state.sent.items() if not _is_done(old)}
-            _state.prune_at = 2 * len(_state.sent) + 64
-        _state.sent[token] = "dlpack" if is_array else None
-    return _heir
-
-
-def _wait_for_readers(seconds: float) -> dict[str, Any]:
-    """Returns the tokens that are left."""
-    end = time.monotonic() + seconds
-    sent = _state.sent.copy().items()
-    return {token: kind for token, kind in sent if not _is_done(token, end - time.monotonic())}
+def _unread(tickets: dict[bytes, Any], end: float) -> dict[bytes, Any]:
+    """Waits for their readers until then."""
+    left = tickets.items()
+    return {one: kind for one, kind in left if not _tokens.is_done(one, end - time.monotonic())}
 
 
 def _depart() -> None:
-    data = sys.modules.get("torch.utils.data")
+    tickets, data = _tokens.stop(), sys.modules.get("torch.utils.data")
     # A DataLoader ends its workers only when it wants no more batches.
-    if not _state.sent or (data and data.get_worker_info()):
+    if not multiprocessing.parent_process() or (data and data.get_worker_info()):
         return
-    if unread := _wait_for_readers(_GRACE):
-        # Once all are opened, only this process's own GPU work is left to wait for.
-        _wait_for_readers(float("inf") if _ask(_heir, unread) else _WITHOUT_HEIR)
+    if not (unread := _unread(tickets, time.monotonic() + _GRACE)):
+        return
+    # A reader that got past a spent ticket by these would leave the heir's hold unclaimed.
+    _tokens.end_all_but_tickets()
+    end = time.monotonic() + _WITHOUT_HEIR
+    with contextlib.suppress(TimeoutError):
+        if not _ask(_heir, unread, lambda: all(map(_tokens.is_done, unread))):
+            _unread(unread, end)
+    _tokens.withdraw(unread)
+    # None can be opened any more, so this waits only for the GPU work on those that were.
+    _unread(unread, float("inf"))

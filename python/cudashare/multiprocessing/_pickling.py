@@ -1,0 +1,276 @@
+"""Has `ForkingPickler` write CUDA tensors as tokens.
+
+One token stands for all of a pickle's views of one storage, and which those are is known only at
+its end. So the pickler writes blanks of a token's length, which are filled in before the bytes go
+to the file. A pickle that fails has therefore shared nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import multiprocessing
+import os
+import pickle
+import re
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from operator import methodcaller
+from typing import Any
+
+from .. import _core
+from . import _handover, _tokens
+
+torch: Any = sys.modules.get("torch")
+# Whether tensors go as snapshots.
+copy = False
+
+_TOKEN_SIZE = 56
+_MARK = os.urandom(16).hex().encode()
+_DIGITS = _TOKEN_SIZE - len(_MARK)
+_BLANK = re.compile(rb"%s(\d{%d})" % (_MARK, _DIGITS))
+
+_Reduced = tuple[Any, ...]
+
+
+class _Call:
+    """Loads as the result of a call."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: object) -> None:
+        self.reduced = function, arguments
+
+    def __reduce__(self) -> _Reduced:
+        return self.reduced
+
+
+class _Source:
+    """The views of one storage in one pickle, or one array, which has no storage."""
+
+    def __init__(self, number: int, storage: Any, opener: Callable[..., Any]) -> None:
+        self.storage, self.views = storage, dict[int, Any]()
+        ticket, *self.others = (b"%s%0*d" % (_MARK, _DIGITS, 3 * number + n) for n in range(3))
+        framework = "dlpack" if storage is None else None
+        self.opened = _Call(opener, ticket, _handover.own_heir(), framework)
+
+    def add(self, x: object, layout: tuple[Any, ...] | None) -> _Reduced:
+        number = len(self.views)
+        self.views[number] = x
+        return methodcaller("get", number, (*self.others, layout)), (self.opened,)
+
+
+class _Output:
+    """A pickler's file, and its reducers."""
+
+    def __init__(self, file: Any, opener: Callable[..., Any]) -> None:
+        self.file, self.opener = file, opener
+        # The reducers that ours stand in for.
+        self.others: dict[type, Any] = {}
+        self.sources: dict[int, _Source] = {}
+        self.chunks: list[Any] = []
+        # What the pickle in hand has shared, and the GPU work that must end before it is sent.
+        self.tickets: list[bytes] = []
+        self.work: list[_core._Outgoing] = []
+        # Takes those two over, if the pickle is sent later.
+        self.keeper: Pickled | None = None
+
+    def write(self, chunk: Any) -> None:
+        (self.chunks.append if self.sources else self.file.write)(chunk)
+
+    def dump(self, dump: Callable[[object], None], item: object) -> None:
+        try:
+            dump(item)
+            tokens = self._share(item)
+            if self.keeper:
+                self.keeper.tickets, self.keeper.work = self.tickets, self.work
+            while self.work and not self.keeper:
+                self.work.pop().finish()
+            for chunk in self.chunks:
+                is_text = isinstance(chunk, bytes)
+                self.file.write(
+                    _BLANK.sub(lambda m: tokens[int(m[1])], chunk) if is_text else chunk
+                )
+        except BaseException:
+            _tokens.withdraw(self.tickets)
+            raise
+        finally:
+            self.sources, self.chunks, self.tickets, self.work = {}, [], [], []
+
+    def _share(self, item: object) -> list[bytes]:
+        """Returns what belongs in the blanks."""
+        # A daemon, such as a pool's worker, is killed as soon as its results are in. And a result
+        # is loaded by a thread that cannot know on which stream it will be used.
+        is_result = type(item).__name__ == "_ResultItem"
+        must_finish = is_result or multiprocessing.current_process().daemon
+        tokens: list[bytes] = []
+        for source in self.sources.values():
+            issued = _tokens.issue(source.views, source.storage, copy)
+            self.tickets.append(issued[0])
+            tokens += issued + [b" " * _TOKEN_SIZE] * (3 - len(issued))
+            if must_finish:
+                x = source.views[0]
+                is_on_torch = str(x.device) != "cpu" and torch and torch.cuda.is_initialized()
+                stream = torch.cuda.current_stream(x.device) if is_on_torch else None
+                self.work.append(_core._Outgoing(x, stream))
+        return tokens
+
+    def _source(self, key: int, storage: Any) -> _Source:
+        if key not in self.sources:
+            self.sources[key] = _Source(len(self.sources), storage, self.opener)
+        return self.sources[key]
+
+    def reduce_pickled(self, item: Pickled) -> _Reduced:
+        tickets, work = item.hand_on()
+        self.tickets += tickets
+        self.work += work
+        return pickle.loads, (item.data,)
+
+    def reduce_array(self, x: _core.Array) -> _Reduced:
+        return self._source(id(x), None).add(x, None)
+
+    def reduce_storage(self, storage: Any) -> Any:
+        """A subclass of `Tensor` pickles its storage."""
+        if not storage.is_cuda:
+            return self.others[type(storage)](storage)
+        whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        return methodcaller("untyped_storage"), (whole,)
+
+    def reduce_tensor(self, x: Any) -> Any:
+        other, requires_grad = self.others[type(x)], x.requires_grad
+        is_ours = type(x) in (torch.Tensor, torch.nn.Parameter) or other is _torch_reducer()
+        reduced = None
+        # Torch has its own way for the rest, or its own error.
+        if is_ours and x.is_cuda and not x.is_quantized and (x.is_leaf or not requires_grad):
+            reduced = self._reduce_data(x)
+        if reduced is None:
+            return other(x)
+        if type(x) is torch.nn.Parameter:
+            return type(x), (_Call(reduced[0], *reduced[1]), requires_grad)
+        if requires_grad:
+            return methodcaller("requires_grad_"), (_Call(reduced[0], *reduced[1]),)
+        return reduced
+
+    def _reduce_data(self, x: Any) -> _Reduced | None:
+        # It is shared later, and by then a `__getstate__` may have given the original other memory.
+        x = x.detach()
+        if x.is_nested or x.layout != torch.strided:
+            return _reduce_to_parts(x)
+        storage = x.untyped_storage()
+        if not storage.nbytes() and x.numel():
+            return None
+        dtype = str(x.dtype).removeprefix("torch.")
+        layout = dtype, tuple(x.shape), x.stride(), x.storage_offset(), x.is_conj(), x.is_neg()
+        return self._source(storage._cdata, storage).add(x, layout)
+
+
+def _torch_reducer() -> Any:
+    return torch.multiprocessing.reductions.reduce_tensor
+
+
+def _reduce_to_parts(x: Any) -> _Reduced | None:
+    """A sparse or nested tensor, by its dense parts. A jagged one does this itself."""
+    if x.layout == torch.strided:
+        # As CPU tensors, these would load only once, and only while their sender lives.
+        tables = x._nested_tensor_size(), x._nested_tensor_strides()
+        table = functools.partial(torch.tensor, dtype=torch.int64, device="cpu")
+        lists = (_Call(table, t.tolist()) for t in (*tables, x._nested_tensor_storage_offsets()))
+        return torch._nested_view_from_buffer, (x.values(), *lists)
+    # To check it again, the receiver would have to wait for the GPU.
+    options = {"size": tuple(x.shape), "check_invariants": False}
+    if x.layout == torch.sparse_coo:
+        make = functools.partial(torch.sparse_coo_tensor, is_coalesced=x.is_coalesced(), **options)
+        return make, (x._indices(), x._values())
+    if x.layout in (torch.sparse_csr, torch.sparse_bsr):
+        indices = x.crow_indices(), x.col_indices()
+    elif x.layout in (torch.sparse_csc, torch.sparse_bsc):
+        indices = x.ccol_indices(), x.row_indices()
+    else:
+        return None
+    make = functools.partial(torch.sparse_compressed_tensor, layout=x.layout, **options)
+    return make, (*indices, x.values())
+
+
+class Pickled:
+    """Loads as the item that it is filled with, as that was then. Pickling it waits for `fill`."""
+
+    def __init__(self) -> None:
+        self.data = b""
+        self.error: BaseException | None = None
+        self.tickets: list[bytes] = []
+        self.work: list[_core._Outgoing] = []
+        self.is_filled = threading.Event()
+
+    def fill(self, item: object) -> Pickled:
+        """Keeps an error for the thread that would have met it."""
+        try:
+            file = io.BytesIO()
+            pickler = ForkingPickler(file)
+            pickler._cudashare.keeper = self  # type: ignore[attr-defined]
+            pickler.dump(item)
+            self.data = file.getvalue()
+        except BaseException as error:
+            self.error = error
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            self.is_filled.set()
+        return self
+
+    def abandon(self) -> None:
+        """Unless it is filled, has whoever waits for that fail."""
+        if not self.is_filled.is_set():
+            self.error = pickle.PicklingError("the call that sent this item was interrupted")
+            self.is_filled.set()
+
+    def hand_on(self) -> tuple[list[bytes], list[_core._Outgoing]]:
+        self.is_filled.wait()
+        if self.error:
+            raise self.error
+        duties, self.tickets, self.work = (self.tickets, self.work), [], []
+        return duties
+
+    def __reduce__(self) -> _Reduced:
+        for work in self.hand_on()[1]:
+            work.finish()
+        return pickle.loads, (self.data,)
+
+    def __del__(self) -> None:
+        """It was never sent, as when its future is cancelled."""
+        if self.tickets and not sys.is_finalizing():
+            _tokens.withdraw(self.tickets)
+
+
+@functools.lru_cache(1)
+def _tensor_types(registered: tuple[type, ...]) -> list[type]:
+    return [
+        kind for kind in registered if isinstance(kind, type) and issubclass(kind, torch.Tensor)
+    ]
+
+
+def hook(opener: Callable[..., Any]) -> None:
+    """Our reducers go into each pickler's own table, where no later `register` replaces them."""
+    init, dump = ForkingPickler.__init__, ForkingPickler.dump
+
+    @functools.wraps(init)
+    def init_with_reducers(self: Any, file: Any, *arguments: Any, **options: Any) -> None:
+        output = self._cudashare = _Output(file, opener)
+        init(self, output, *arguments, **options)
+        table = self.dispatch_table
+        table[_core.Array], table[Pickled] = output.reduce_array, output.reduce_pickled
+        if torch:
+            for kind in _tensor_types(tuple(table)):
+                output.others[kind], table[kind] = table[kind], output.reduce_tensor
+            kind = torch.UntypedStorage
+            output.others[kind], table[kind] = table[kind], output.reduce_storage
+
+    @functools.wraps(dump)
+    def dump_with_tokens(self: Any, item: object) -> None:
+        # A pickler from before `install` has none.
+        if output := getattr(self, "_cudashare", None):
+            output.dump(functools.partial(dump, self), item)
+        else:
+            dump(self, item)
+
+    ForkingPickler.__init__ = init_with_reducers  # type: ignore[method-assign]
+    ForkingPickler.dump = dump_with_tokens  # type: ignore[method-assign]
