@@ -96,6 +96,10 @@ impl<T, E: Into<std::io::Error>> Doing<T> for Result<T, E> {
             let cause = cause.into();
             let remedy = match cause.raw_os_error() {
                 Some(libc::EMFILE | libc::ENFILE) => " Raise the limit with `ulimit -n`.",
+                Some(libc::ETOOMANYREFS) => {
+                    " This user has as many descriptors in flight as `ulimit -n` allows. Resume or \
+                     end its stopped processes, or raise that limit."
+                }
                 Some(libc::ENOMEM) => " Free some memory, or raise this process's limit.",
                 Some(libc::ENOSPC) => " Make room on that file system.",
                 Some(libc::EACCES | libc::EPERM | libc::EROFS) => {

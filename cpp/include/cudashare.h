@@ -26,7 +26,7 @@ extern "C" {
 
 /* The version changes only if a program could break, and the revision rises with each addition. */
 #define CUDASHARE_ABI_VERSION 1
-#define CUDASHARE_ABI_REVISION 1
+#define CUDASHARE_ABI_REVISION 2
 
 #define CUDASHARE_FOREVER HUGE_VAL
 /* Room for any token and its terminator. */
@@ -66,6 +66,10 @@ const char* cudashare_last_error(void);
 
 /* One of the counts of Python's stats(), such as "exports", "leases" or "mapped_bytes". */
 int cudashare_stat(const char* name, uint64_t* count);
+
+/* Frees this process's idle segments, and has its readers drop their idle mappings of its memory.
+ * It returns when that is done, or a stopped reader has had a second. Since revision 2. */
+int cudashare_empty_cache(void);
 
 /* Waits until cudashare has finished with a stream, which is a little after the last value that
  * used it is freed. The stream may then be destroyed. */
@@ -228,6 +232,9 @@ int cudashare_writer_wait_for_readers(cudashare_writer* writer, size_t count, do
                                       size_t* present);
 /* Frees the name, and waits until the last frames are finished. Readers drain, and then end. */
 int cudashare_writer_close(cudashare_writer* writer);
+/* Closes it, and readers get CUDASHARE_PEER_DIED with that text after the last frame. Since
+ * revision 2. */
+int cudashare_writer_fail(cudashare_writer* writer, const char* text);
 /* Closes it too. */
 void cudashare_writer_free(cudashare_writer* writer);
 

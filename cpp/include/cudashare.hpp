@@ -26,6 +26,8 @@ inline void throw_if_failed(int status) {
 // Registers the cudashare:: operators. Call it before loading a model that uses them.
 inline void load_ops() { throw_if_failed(cudashare_load_ops()); }
 
+inline void empty_cache() { throw_if_failed(cudashare_empty_cache()); }
+
 }  // namespace cudashare
 
 #if __has_include(<ATen/core/Tensor.h>)

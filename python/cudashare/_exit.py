@@ -1,11 +1,59 @@
-"""Tells the core when this process ends, however it does."""
+"""Tells the core when this process ends, however it does, and why."""
+
+from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
+import importlib
 import os
 import sys
 
 from . import _core
+
+
+def failure(error: BaseException) -> str | None:
+    """What readers are told of an exception that ends a writer. None for a normal end."""
+    cancelled = getattr(sys.modules.get("asyncio"), "CancelledError", KeyboardInterrupt)
+    if isinstance(error, (KeyboardInterrupt, GeneratorExit, cancelled)):
+        return None
+    if isinstance(error, SystemExit) and error.code in (None, 0):
+        return None
+    text = type(error).__qualname__
+    with contextlib.suppress(Exception):
+        text = f"{text}: {error}".removesuffix(": ")
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _fail_writers(error: BaseException | None) -> None:
+    if error is not None and (why := failure(error)):
+        _core._fail_writers(why)
+
+
+def _begin_exit() -> None:
+    # A prompt or a test runner also leaves its last exception there, and then goes on.
+    trace = getattr(sys, "last_traceback", None)
+    if trace and not trace.tb_frame.f_back and not hasattr(sys, "ps1"):
+        _fail_writers(getattr(sys, "last_value", None))
+    _core._begin_exit()
+
+
+@functools.cache
+def _watch_for_exception() -> None:
+    """A worker catches the exception that ends it, and only prints it. That is also the last
+    moment at which the writers in its frames are still open.
+    """
+    bootstrap = sys.modules["multiprocessing.process"].BaseProcess._bootstrap.__code__
+    traceback = vars(importlib.import_module("traceback"))
+    show = traceback["print_exc"]
+
+    @functools.wraps(show)
+    def print_exc(*arguments: object, **options: object) -> None:
+        show(*arguments, **options)
+        if sys._getframe(1).f_code is bootstrap:
+            _fail_writers(sys.exc_info()[1])
+
+    traceback["print_exc"] = print_exc
 
 
 @functools.cache
@@ -15,6 +63,7 @@ def _end_after_threads(_: object) -> None:
     """
     threading, util = vars(sys.modules["threading"]), sys.modules["multiprocessing.util"]
     join = threading["_shutdown"]
+    _watch_for_exception()
 
     def shutdown() -> None:
         try:
@@ -35,6 +84,6 @@ def _watch_for_worker() -> None:
 
 
 def register() -> None:
-    atexit.register(_core._begin_exit)
+    atexit.register(_begin_exit)
     os.register_at_fork(after_in_child=_watch_for_worker)
     _watch_for_worker()

@@ -30,8 +30,8 @@ pub use packing::Shareable;
 pub use reader::{Frame, Reader, ReaderOptions};
 pub use shared_stream::{Block, SharedStream};
 pub use sharing::{
-    OpenOptions, ShareOptions, open, publish, revoke, share, stats, unpublish, wait_opened,
-    wait_published, wait_released,
+    OpenOptions, ShareOptions, empty_cache, open, publish, revoke, share, stats, unpublish,
+    wait_opened, wait_published, wait_released,
 };
 pub use stream::Stream;
 pub use tensor::{Layout, Tensor};

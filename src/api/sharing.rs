@@ -182,3 +182,9 @@ pub fn wait_released(token: &str, timeout: impl Into<Option<Duration>>) -> Resul
 pub fn stats() -> BTreeMap<&'static str, usize> {
     frontend::stats().into_iter().collect()
 }
+
+/// Frees this process's idle segments, and has its readers drop their idle mappings of its memory.
+/// It returns when that is done, or a stopped reader has had a second.
+pub fn empty_cache() -> Result<()> {
+    frontend::empty_cache()
+}

@@ -164,6 +164,12 @@ impl Writer {
     pub fn close(&self) -> Result<()> {
         self.0.close()
     }
+
+    /// Like [`close`](Self::close), and readers get [`Kind::PeerDied`](crate::Kind::PeerDied) with
+    /// that text after the last frame. A drop during a panic does the same.
+    pub fn fail(&self, text: &str) -> Result<()> {
+        self.0.fail(text)
+    }
 }
 
 /// A slot that is being filled, as a [`Tensor`]. Dropping it sends nothing.

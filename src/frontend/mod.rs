@@ -36,6 +36,8 @@ pub use crate::share::{
     wait_released,
 };
 
+pub use crate::tensor::{TORCH_CACHE, empty_cache};
+
 pub use copies::{IncomingCopy, LentBuffer, Neighbourhood, OutgoingCopy, copy_of};
 pub use framework::{Format, TorchRuntime};
 pub use memory::TensorMemory;
@@ -44,4 +46,4 @@ pub use shared_stream::{Block, SharedStream};
 pub use stream::StreamChoice;
 pub use target::Target;
 pub use tree::{ValueBuilder, rebuild};
-pub use writer::{Loan, Writer, end_worker};
+pub use writer::{Loan, Writer, end_worker, fail_all_writers};

@@ -1,5 +1,6 @@
 //! Writers, and the four ways in which one ends: `close`, a drop, the process's exit, and the end
 //! of a `multiprocessing` worker, which runs no exit handler and so calls [`end_worker`].
+//! Each is a failure, which its readers are told of, if an exception or a panic is the cause.
 
 use super::{Format, StreamChoice, Target, TorchRuntime, ValueBuilder};
 use crate::cuda::Place;
@@ -14,10 +15,20 @@ pub struct Writer {
     closes_on_drop: bool,
 }
 
+/// An exit flushes several times, and waits only once.
+static LAST_CHANCE: PerProcess<Deadline> = PerProcess::new();
+
 /// A process that ends normally has closed its channels, and has not died in the middle of them.
 fn close_all() {
+    let deadline = *LAST_CHANCE.get_or(exit::last_chance);
+    channel::Writer::all_open().iter().for_each(|writer| _ = writer.close(None, deadline));
+    let _ = deadline.until(|| Ok((!channel::Writer::any_is_needed()).then_some(())));
+}
+
+/// For a process that an exception is about to end.
+pub fn fail_all_writers(why: &str) {
     let deadline = exit::last_chance();
-    channel::Writer::all_open().iter().for_each(|writer| _ = writer.close(deadline));
+    channel::Writer::all_open().iter().for_each(|writer| _ = writer.close(Some(why), deadline));
 }
 
 /// Does what peers wait for at an exit, for a process that will leave by `_exit`.
@@ -88,13 +99,20 @@ impl Writer {
 
     /// In a forked child it does nothing.
     pub fn close(&self) -> Result<()> {
-        self.core().map_or(Ok(()), |writer| writer.close(Deadline::FOREVER))
+        self.core().map_or(Ok(()), |writer| writer.close(None, Deadline::FOREVER))
+    }
+
+    /// Like `close`, and the readers get `PeerDied` with that text after the last frame. The
+    /// failure may be GPU work that never ends, so that is not waited for without end.
+    pub fn fail(&self, why: &str) -> Result<()> {
+        self.core().map_or(Ok(()), |writer| writer.close(Some(why), exit::last_chance()))
     }
 
     /// What a drop does, for a binding that must first let go of its own lock.
     pub fn end(&mut self) {
         if std::mem::take(&mut self.closes_on_drop) {
-            let _ = self.core().and_then(|writer| writer.close(exit::last_chance()));
+            let failure = std::thread::panicking().then_some("a Rust panic");
+            let _ = self.core().and_then(|writer| writer.close(failure, exit::last_chance()));
         }
     }
 }

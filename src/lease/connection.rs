@@ -4,10 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use rustix::io::Errno;
+
 use super::tidy_soon;
 use crate::memory::{Batch, Part, Remainder, own_id};
 use crate::os::{Deadline, Fd, Global, Socket};
-use crate::peer::{RequestSocket, Service, Watched, bad_answer, owner_gone};
+use crate::peer::{
+    Directory, PEER, RequestSocket, Service, TIME_TO_ANSWER, Watched, bad_answer, listen,
+    owner_gone,
+};
 use crate::protocol::{FencePage, Holds, Table};
 use crate::wire::{KnownRequests, MEETING_VERSION, PeerId, Reply, Request, SegmentId};
 use crate::{Kind, Result};
@@ -28,26 +33,51 @@ pub struct OwnerConnection {
 }
 
 impl OwnerConnection {
-    /// The connection to a live owner. `NotFound` means that there is no such process.
+    /// The connection to a live owner. `NotFound` means that there is no sign of it.
     pub fn to(owner: PeerId, deadline: Deadline) -> Result<Arc<Self>> {
-        let known = CONNECTIONS.lock().get(&owner).cloned();
-        let connection = known.map_or_else(|| Self::meet(owner, deadline), Ok)?;
+        let connection = Self::known(owner).map_or_else(|| Self::meet(owner, deadline), Ok)?;
         if connection.is_dead() { Err(owner_gone()) } else { Ok(connection) }
     }
 
-    /// The connection to an earlier owner of shared memory, or `None` if it is dead.
-    pub fn if_alive(owner: PeerId, deadline: Deadline) -> Result<Option<Arc<Self>>> {
-        match Self::to(owner, deadline) {
-            Err(error) if error.kind == Kind::NotFound => Ok(None),
-            other => other.map(Some),
-        }
+    /// The connection if there is one, whose owner may be dead. It asks no one.
+    pub fn known(owner: PeerId) -> Option<Arc<Self>> {
+        CONNECTIONS.lock().get(&owner).cloned()
+    }
+
+    /// The connection to an earlier owner of what this one shares, or `None` if that is proved
+    /// dead. Where it has no socket, this one knows: it has a connection, whose end it marks.
+    pub fn to_earlier(&self, owner: PeerId, deadline: Deadline) -> Result<Option<Arc<Self>>> {
+        let mut page = None;
+        let decide = || match Self::to(owner, deadline) {
+            Err(error) if error.kind == Kind::NotFound => {
+                let refuses =
+                    Directory::get()?.connect(PEER, owner).err() == Some(Errno::CONNREFUSED);
+                if refuses || Self::known(owner).is_some_and(|known| known.is_dead()) {
+                    return Ok(Some(None));
+                }
+                let page = match &mut page {
+                    Some(page) => page,
+                    none => none.insert(self.fetch_fences(owner, deadline)?),
+                };
+                Ok(page.has_failed_all().then_some(None))
+            }
+            other => other.map(Some).map(Some),
+        };
+        deadline.at_least(TIME_TO_ANSWER).until(decide)?.ok_or_else(|| {
+            error!(
+                Timeout,
+                "the first owner of this value is alive, and has no socket in this process's \
+                 directory. Give both the same CUDASHARE_DIR. If that was cleaned, restart the \
+                 first owner or try again. The call has not spent anything."
+            )
+        })
     }
 
     #[cold]
     fn meet(owner: PeerId, deadline: Deadline) -> Result<Arc<Self>> {
         let (service, requests) = (Service::get()?, RequestSocket::to(owner, deadline)?);
         // A reader needs a socket only for `ls`, and the directory may be read-only for it.
-        let _ = service.listen();
+        let _ = listen();
         let (version, knows) = (MEETING_VERSION, KnownRequests::OURS);
         let hello = Request::Hello { version, reader: Some(own_id()), knows };
         let (reply, files) = requests.ask(&hello, &[], deadline)?;
@@ -114,7 +144,7 @@ impl OwnerConnection {
         }
     }
 
-    /// Gets a dead process's fence page from this one, which shares its memory onward.
+    /// Gets an earlier owner's fence page from this one, which shares its memory onward.
     pub fn fetch_fences(&self, owner: PeerId, deadline: Deadline) -> Result<FencePage> {
         match self.ask(&Request::Fences { owner }, deadline)? {
             (Reply::Fences, mut page) if page.len() == 1 => FencePage::open(owner, page.remove(0)),

@@ -85,10 +85,12 @@ impl Hold {
 
     /// Holds the first owner's entry for memory that came through another process, so that that
     /// one may die. `None` if the first owner is dead, and so will never reuse the memory.
-    pub fn adopt(id: EntryId, deadline: Deadline) -> Result<Option<Self>> {
-        let Some(connection) = OwnerConnection::if_alive(id.owner, deadline)? else {
-            return Ok(None);
-        };
+    pub fn adopt(
+        middle: &OwnerConnection,
+        id: EntryId,
+        deadline: Deadline,
+    ) -> Result<Option<Self>> {
+        let Some(connection) = middle.to_earlier(id.owner, deadline)? else { return Ok(None) };
         let hold = Self::raise(connection, id)?;
         let decided = || match hold.entry()?.state.adopt(id.generation) {
             _ if hold.owner.is_dead() => Ok(Some(())),

@@ -45,7 +45,7 @@ impl PeerFence {
         (owner, fence): (PeerId, Fence),
         deadline: Deadline,
     ) -> Result<Self> {
-        if let Some(connection) = OwnerConnection::if_alive(owner, deadline)? {
+        if let Some(connection) = middle.to_earlier(owner, deadline)? {
             return Ok(Self::new(&connection, fence));
         }
         let page = Arc::new(middle.fetch_fences(owner, deadline)?);

@@ -7,7 +7,8 @@ use std::time::Duration;
 use super::schedule::{QUIET, REAPER, TIDY_INTERVAL, reap_within};
 use super::{OwnerConnection, Remains, StreamList, tidy_soon};
 use crate::cuda::{Event, Stream};
-use crate::os::{Global, Hooks, Ticker, exit, now, singleton};
+use crate::os::{Global, Hooks, Ticker, exit, now, shortage, singleton};
+use crate::peer::TRIMS;
 use crate::wire::Few;
 use crate::{Result, memory};
 
@@ -35,6 +36,7 @@ pub struct TidyGuard(());
 
 impl Drop for TidyGuard {
     fn drop(&mut self) {
+        memory::keep_bounded();
         tidy_soon();
     }
 }
@@ -54,8 +56,21 @@ pub fn tidy_guard() -> Result<TidyGuard> {
             let interval = if is_quiet { QUIET_INTERVAL } else { TIDY_INTERVAL };
             if busy { Some(POLL_INTERVAL) } else { untidy.then_some(interval) }
         })
+        .inspect(|_| offer_caches())
     };
     REAPER.get_or_try(start).map(|_| TidyGuard(()))
+}
+
+fn offer_caches() {
+    shortage::CACHES.add(|| {
+        reap_now(&[]);
+        memory::trim_descriptors();
+        OwnerConnection::trim();
+    });
+    TRIMS.add(|owner| {
+        reap_now(&[]);
+        memory::trim_of(owner);
+    });
 }
 
 pub fn queue(mut streams: StreamList, mut events: Few<Arc<Event>>, remains: Remains) {

@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Segment;
 use crate::os::{Global, now};
@@ -14,6 +15,13 @@ use crate::wire::SegmentId;
 struct Cached {
     segment: Arc<Segment>,
     idle_since: Option<u64>,
+}
+
+impl Cached {
+    /// With no other reference, a new one can only come through the cache's lock.
+    fn is_unused(&self) -> bool {
+        Arc::strong_count(&self.segment) == 1
+    }
 }
 
 static CACHE: Global<BTreeMap<(SegmentId, bool), Cached>> = Global::new();
@@ -33,6 +41,8 @@ pub(super) fn has(id: SegmentId) -> bool {
 /// Returns the segment to use, which is another thread's if that came first.
 pub(super) fn insert(segment: Segment) -> Arc<Segment> {
     let key = (segment.id, segment.readonly);
+    // Relaxed: it only says when to count.
+    ADDED.fetch_add(segment.parts.len(), Ordering::Relaxed);
     let segment = Arc::new(segment);
     let mut cache = CACHE.lock();
     let new = || Cached { segment: Arc::clone(&segment), idle_since: None };
@@ -43,16 +53,24 @@ pub fn for_each(mut visit: impl FnMut(&Segment)) {
     CACHE.lock().values().for_each(|cached| visit(&cached.segment));
 }
 
-/// Removes the segments idle for `idle` nanoseconds, and says whether others are left.
-pub(super) fn take_idle(idle: u64) -> (Vec<Arc<Segment>>, bool) {
+/// Removes the `chosen` segments idle for `idle` nanoseconds, and says whether others are left.
+pub(super) fn take_idle(idle: u64, chosen: impl Fn(&Segment) -> bool) -> (Vec<Arc<Segment>>, bool) {
     let (mut cache, now, mut expired) = (CACHE.lock(), now(), Vec::new());
     cache.retain(|_, cached| {
-        // With no other reference, a new one can only come through this lock.
-        let unused = Arc::strong_count(&cached.segment) == 1;
-        cached.idle_since = unused.then(|| cached.idle_since.unwrap_or(now));
-        let keep = cached.idle_since.is_none_or(|since| now - since < idle);
+        cached.idle_since = cached.is_unused().then(|| cached.idle_since.unwrap_or(now));
+        let keep = cached.idle_since.is_none_or(|at| now - at < idle) || !chosen(&cached.segment);
         expired.extend((!keep).then(|| Arc::clone(&cached.segment)));
         keep
     });
     (expired, !cache.is_empty())
 }
+
+/// How many segments there are, and how many descriptors the unused ones have.
+pub(super) fn census() -> (usize, usize) {
+    let cache = CACHE.lock();
+    let unused = cache.values().filter(|cached| cached.is_unused());
+    (cache.len(), unused.map(|cached| cached.segment.parts.len()).sum())
+}
+
+/// The descriptors of the segments that were added since this was last set.
+pub(super) static ADDED: AtomicUsize = AtomicUsize::new(0);

@@ -7,8 +7,8 @@
 //! Callers' threads make and map segments. The reaper unmaps them, as does a caller who is out of
 //! memory. The service thread only looks them up.
 //!
-//! Lock order: the pool's free lists or the exported chunks, then the cache. None is held across a
-//! driver call. A segment's registration is, and so nothing else is locked under it.
+//! Lock order: trimming, the pool's free lists or the exported chunks, then the cache. Only the first
+//! is held across a driver call. So is a segment's registration, under which nothing is locked.
 
 pub mod lent;
 mod identity;
@@ -28,4 +28,4 @@ pub use parts::{Batch, Part, Remainder};
 pub use pool::PoolBlock;
 pub use scratch::Scratch;
 pub use segment::{Role, Segment};
-pub use trim::trim;
+pub use trim::{keep_bounded, trim, trim_descriptors, trim_of};

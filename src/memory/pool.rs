@@ -63,10 +63,11 @@ impl PoolBlock {
         })
     }
 
-    /// A block of a new segment.
-    pub fn create(place: Place, size: usize) -> Result<Self> {
+    /// A block of a new segment, which has room for `count` at least.
+    pub fn create(place: Place, size: usize, count: usize) -> Result<Self> {
         let size = block_size(possible(size)?);
-        let segment = cache::insert(create_segment(place, size.max(SEGMENT_STEP))?);
+        let segment = create_segment(place, (size * count).next_multiple_of(SEGMENT_STEP))?;
+        let segment = cache::insert(segment);
         let others = (1..segment.range.len() / size).rev().map(|n| (segment.id, n * size));
         FREE.lock().entry((place.ordinal(), size)).or_default().extend(others);
         Ok(Self { segment, offset: 0, size })

@@ -55,6 +55,11 @@ impl Scratch {
         Ok(Pages { map: Arc::new(map), registration: None })
     }
 
+    /// Frees all that is not in use. It may stall the process.
+    pub fn free_spare() {
+        let _unpinned_outside_the_lock = std::mem::take(&mut *SPARE.lock());
+    }
+
     pub fn address(&self) -> usize {
         self.0.as_ref().expect("only `drop` takes it").map.address()
     }

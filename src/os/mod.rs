@@ -27,6 +27,7 @@ mod hooks;
 pub mod exit;
 pub mod daemon;
 pub mod thread;
+pub mod shortage;
 
 pub use deadline::{Deadline, SIGNAL_INTERVAL, check_signals, now, on_signals};
 pub use fork::{Fd, Global, Local, PerProcess};

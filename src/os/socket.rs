@@ -113,6 +113,16 @@ impl Socket {
         self.poll(PollFlags::IN, timeout);
     }
 
+    /// Whether a message, a connection or end-of-file is waiting.
+    pub fn is_readable(&self) -> bool {
+        !self.poll(PollFlags::IN, Duration::ZERO).is_empty()
+    }
+
+    /// Gives the other end its end-of-file, and still hears of that end's own.
+    pub fn stop_sending(&self) {
+        let _ = net::shutdown(self, net::Shutdown::Write);
+    }
+
     /// Gives the other end its end-of-file now, after what was sent, and wakes a `wait` on this.
     pub fn hang_up(&self) {
         let _ = net::shutdown(self, net::Shutdown::Both);

@@ -210,6 +210,12 @@ impl Exports {
         self.readers.insert(key, Holder { id, holds, dies_at: u64::MAX });
     }
 
+    /// The connections of the live readers.
+    pub fn readers(&self) -> impl Iterator<Item = (u64, Option<PeerId>)> {
+        let alive = self.readers.iter().filter(|(_, reader)| reader.dies_at == u64::MAX);
+        alive.map(|(&key, reader)| (key, reader.id))
+    }
+
     pub fn reader_died(&mut self, key: u64) {
         if let Some(reader) = self.readers.get_mut(&key) {
             reader.dies_at = now() + GRACE.as_nanos() as u64;

@@ -13,6 +13,8 @@
 
 mod exports;
 mod owner;
+mod recall;
 
 pub use exports::{Export, Exports, GRACE, Standing};
 pub use owner::Owner;
+pub use recall::recall_mappings;

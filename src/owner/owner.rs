@@ -7,8 +7,8 @@ use super::{Export, Exports, Standing};
 use crate::Result;
 use crate::lease::reaper;
 use crate::memory::own_id;
-use crate::os::{Fd, Mutex, PerProcess, Ticker, exit};
-use crate::peer::{Directory, ReaderHandler, Service, report};
+use crate::os::{Fd, Mutex, PerProcess, Ticker, exit, shortage};
+use crate::peer::{Directory, ReaderHandler, Service, listen, report};
 use crate::protocol::{Holds, OwnFences, Table};
 use crate::wire::{EntryId, Few, PeerId, Report, Token};
 
@@ -29,7 +29,7 @@ pub struct Owner {
     pub id: PeerId,
     pub fences: OwnFences,
     table: Arc<Table>,
-    directory: u32,
+    directory: &'static Directory,
     exports: Mutex<Exports>,
     sweeper: Ticker,
 }
@@ -46,16 +46,15 @@ impl Owner {
             let table = Arc::new(Table::create("cudashare-table")?);
             let fences = OwnFences::create(id)?;
             // No peer has a token of ours before `get` has returned, so none comes too early.
-            service.listen()?;
-            let (mut untidy, mut quiet_ticks) = (Some(directory), 0);
+            listen()?;
+            directory.remove_leftovers();
+            let mut quiet_ticks = 0;
             let sweeper = Ticker::start("cudashare-sweep", &exit::INTERPRETER, move || {
-                untidy.take().map(Directory::remove_leftovers);
                 let busy = Self::existing().is_some_and(Self::tick);
                 quiet_ticks = if busy { 0 } else { quiet_ticks + 1 };
                 (quiet_ticks < QUIET_TICKS).then_some(SWEEP_INTERVAL)
             })?;
             let exports = Mutex::new(Exports::new(Arc::clone(&table)));
-            let directory = directory.identity();
             let owner = Arc::new(Self { id, fences, table, directory, exports, sweeper });
             service.readers.get_or_init(|| Arc::clone(&owner) as _);
             reaper::CHORES.add(|| Self::existing().is_some_and(|own| own.fences.fail_faulted()));
@@ -63,7 +62,7 @@ impl Owner {
             report::PARTS.add(Self::describe);
             Ok(owner)
         };
-        OWNER.get_or_try(start).map(Arc::as_ref)
+        OWNER.get_or_try(|| shortage::retrying(start)).map(Arc::as_ref)
     }
 
     fn describe(report: &mut Report) {
@@ -109,6 +108,11 @@ impl Owner {
         self.sweep(VISITS_AT_ONCE);
     }
 
+    pub fn sweep_all(&self) {
+        let visits = self.exports.lock().rota.len();
+        (0..visits.div_ceil(VISITS_AT_ONCE)).for_each(|_| self.sweep(VISITS_AT_ONCE));
+    }
+
     pub fn prefetch_for_frame(&self) {
         self.exports.lock().prefetch_for_frame();
     }
@@ -117,7 +121,7 @@ impl Owner {
     pub fn insert(&self, export: &mut Export, body: &[u8]) -> Result<Token> {
         let entry = self.exports.lock().insert(export, body)?;
         self.sweeper.ring(SWEEP_INTERVAL);
-        Ok(Token { entry, directory: self.directory })
+        Ok(Token { entry, directory: self.directory.identity() })
     }
 
     /// Frees the entry if it is due, and says whether it is gone.
@@ -145,6 +149,14 @@ impl Owner {
     /// The live entries that have a number of opens.
     pub fn counted(&self) -> Vec<EntryId> {
         self.exports.lock().all().filter_map(|(id, export)| export.opens.and(Some(id))).collect()
+    }
+
+    pub(super) fn readers(&self) -> Vec<(u64, Option<PeerId>)> {
+        self.exports.lock().readers().collect()
+    }
+
+    pub(super) fn has_reader(&self, key: u64) -> bool {
+        self.exports.lock().readers().any(|(found, _)| found == key)
     }
 
     pub fn live(&self) -> usize {

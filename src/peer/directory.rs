@@ -1,22 +1,23 @@
 //! The directory in which processes meet. Its permissions are the access control.
 //!
 //! It holds sockets, and a symbolic link for each name. Neither needs a data page, so a full
-//! `/dev/shm` does not matter to them.
+//! `/dev/shm` does not matter to them. Anything in it may be removed at any time, and so may it.
 
-use std::collections::BTreeSet;
-use std::fmt;
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::{fmt, io};
 
-use rustix::fs::{FlockOperation, Mode, OFlags, flock};
+use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::memory::own_id;
-use crate::os::{Fd, Mutex, PerProcess, Socket, exit};
+use super::beacons::{Beacon, Beacons};
+use super::index::DirectoryIndex;
+use crate::os::{Fd, Mutex, PerProcess, Socket};
 use crate::wire::PeerId;
 use crate::{Doing, Result};
 
@@ -24,30 +25,27 @@ const MAX_SOCKET_PATH: usize = 107;
 /// The kinds of socket: an owner's, and that of a reader who waits for writers to appear.
 pub const PEER: &str = "peer";
 pub const FOLLOWER: &str = "follower";
-/// The kinds of link that a published name has: its publisher's, and those of who waited for it.
+/// The kinds of link: a name's publisher's, those of who waited for the name, and a writer's.
 pub const VALUE: &str = "value";
 pub const SEEN: &str = "seen";
-const DRAFT: &str = "draft-";
-/// Others leave a dead publisher's link this long after its last change, so that a successor can
-/// continue its versions.
-const LINK_LIFE: Duration = Duration::from_secs(600);
+pub const CHANNEL: &str = "channel";
+pub(super) const DRAFT: &str = "draft-";
 
 static DIRECTORY: PerProcess<Directory> = PerProcess::new();
 
-/// Unlocks explicitly, since a child forked at the wrong moment may have a copy of the descriptor.
-struct DirectoryLock(Fd);
-
-impl Drop for DirectoryLock {
-    fn drop(&mut self) {
-        let _ = flock(&self.0, FlockOperation::Unlock);
-    }
-}
-
 pub struct Directory {
     path: PathBuf,
-    drafting: Mutex<()>,
-    /// The links that this process removes when it exits.
-    own_links: Mutex<BTreeSet<String>>,
+    /// The path with its symbolic links resolved, and the permissions that it had.
+    real: (PathBuf, Permissions),
+    is_default: bool,
+    /// Relaxed, like the next: neither guards data.
+    identity: AtomicU32,
+    /// A thread looks after it.
+    pub(super) is_kept: AtomicBool,
+    pub beacons: Beacons,
+    pub(super) index: DirectoryIndex,
+    /// The text of each link that this process has made. Changes to them are made under the lock.
+    pub(super) own_links: Mutex<BTreeMap<String, String>>,
 }
 
 impl fmt::Display for Directory {
@@ -56,30 +54,87 @@ impl fmt::Display for Directory {
     }
 }
 
+/// `$CUDASHARE_DIR`. A unit file or a Compose file has no shell to expand its `~`.
+fn chosen() -> Result<Option<PathBuf>> {
+    let Some(path) = std::env::var_os("CUDASHARE_DIR").filter(|path| !path.is_empty()) else {
+        return Ok(None);
+    };
+    if !path.as_encoded_bytes().starts_with(b"~") {
+        return Ok(Some(path.into()));
+    }
+    match (Path::new(&path).strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => Ok(Some(home.join(rest))),
+        _ => bail!(
+            InvalidArgument,
+            "CUDASHARE_DIR={path:?} starts with a home directory that is not known here. Give the \
+             whole path."
+        ),
+    }
+}
+
+/// Returns whether it was missing.
+fn make(path: &Path) -> Result<bool> {
+    let was_missing = !path.exists();
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
+    made.doing(format_args!("make the directory {path:?} (CUDASHARE_DIR)")).map(|()| was_missing)
+}
+
 impl Directory {
     /// `$CUDASHARE_DIR`, or `/dev/shm/cudashare-<uid>`. It is made if it is missing.
     pub fn get() -> Result<&'static Self> {
         DIRECTORY.get_or_try(|| {
-            let uid = rustix::process::geteuid().as_raw();
-            let chosen = std::env::var_os("CUDASHARE_DIR").filter(|path| !path.is_empty());
-            let path = chosen.clone().unwrap_or_else(|| format!("/dev/shm/cudashare-{uid}").into());
+            let (chosen, uid) = (chosen()?, rustix::process::geteuid().as_raw());
+            let is_default = chosen.is_none();
+            let path = chosen.unwrap_or_else(|| format!("/dev/shm/cudashare-{uid}").into());
             let path = std::path::absolute(path).doing("find the working directory")?;
-            let made = DirBuilder::new().recursive(true).mode(0o700).create(&path);
-            made.doing(format_args!("make the directory {path:?} (CUDASHARE_DIR)"))?;
-            let found = fs::symlink_metadata(&path).doing(format_args!("look at {path:?}"))?;
-            let private = found.is_dir() && found.uid() == uid && found.mode() & 0o077 == 0;
-            if chosen.is_none() && !private {
-                bail!(
-                    Resource,
-                    "the default directory {path:?} is not this user's private directory (its \
-                     owner is uid {}, its mode {:o}), so others could reach shared memory through \
-                     it. Remove it, or choose a directory with CUDASHARE_DIR.",
-                    found.uid(),
-                    found.mode() & 0o7777
-                );
-            }
-            Ok(Self { path, drafting: Mutex::default(), own_links: Mutex::default() })
+            make(&path)?;
+            let real = fs::canonicalize(&path).unwrap_or_else(|_| path.clone());
+            let found = fs::metadata(&real).map(|found| found.permissions());
+            let permissions = found.unwrap_or(Permissions::from_mode(0o700));
+            let (identity, is_kept, index, own_links) = Default::default();
+            let (beacons, real) = (Beacons::new(&real), (real, permissions));
+            let this =
+                Self { path, real, is_default, identity, is_kept, beacons, index, own_links };
+            this.restore().map(|()| this)
         })
+    }
+
+    /// Makes it again if it was removed, and checks what is there now.
+    pub fn restore(&self) -> Result<()> {
+        let (path, (real, permissions)) = (&self.path, &self.real);
+        if make(real)? {
+            let _ = fs::set_permissions(real, permissions.clone());
+        }
+        let look = if self.is_default { fs::symlink_metadata } else { fs::metadata };
+        let found = look(path).doing(format_args!("look at {self}"))?;
+        let is_ours = found.is_dir() && found.uid() == rustix::process::geteuid().as_raw();
+        if self.is_default && !(is_ours && found.mode() & 0o077 == 0) {
+            bail!(
+                Resource,
+                "the default directory {path:?} is not this user's private directory (its owner \
+                 is uid {}, its mode {:o}), so others could reach shared memory through it. Remove \
+                 it, or choose a directory with CUDASHARE_DIR.",
+                found.uid(),
+                found.mode() & 0o7777
+            );
+        }
+        let ids = [found.dev(), found.ino()].map(u64::to_le_bytes);
+        self.identity.store(crc32fast::hash(ids.as_flattened()), Ordering::Relaxed);
+        self.beacons.renew();
+        Ok(())
+    }
+
+    /// Runs what makes a file, again if a cleaning took the directory or a draft from under it.
+    pub fn making<T>(&self, mut make: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        for _ in 0..3 {
+            match make() {
+                Err(error) if error.kind() == ErrorKind::NotFound => {
+                    self.restore().map_err(io::Error::other)?;
+                }
+                other => return other,
+            }
+        }
+        make()
     }
 
     pub fn path(&self) -> &Path {
@@ -88,11 +143,10 @@ impl Directory {
 
     /// The same through every mount of this directory.
     pub fn identity(&self) -> u32 {
-        let ids = fs::metadata(&self.path).map_or([0, 0], |found| [found.dev(), found.ino()]);
-        crc32fast::hash(ids.map(u64::to_le_bytes).as_flattened())
+        self.identity.load(Ordering::Relaxed)
     }
 
-    fn open(&self) -> Result<Fd, Errno> {
+    pub(super) fn open(&self) -> Result<Fd, Errno> {
         let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
         Fd::open(|| rustix::fs::open(&self.path, flags, Mode::empty()))
     }
@@ -110,137 +164,61 @@ impl Directory {
     /// The socket gets its name once it listens, so one that refuses a connection is dead.
     pub fn listen(&self, kind: &str, id: PeerId) -> Result<Socket> {
         let draft = format!("{DRAFT}{kind}-{id}");
-        let listen = || -> std::io::Result<Socket> {
+        let listen = || {
             let socket = self.at(&draft, Socket::listen)?;
             fs::set_permissions(self.path.join(&draft), Permissions::from_mode(0o666))?;
             fs::rename(self.path.join(&draft), self.path.join(format!("{kind}-{id}")))?;
             Ok(socket)
         };
-        if kind == PEER {
-            exit::register(remove_own_files);
-        }
-        listen().doing(format_args!("make a socket in {self}"))
+        self.making(listen).doing(format_args!("make a socket in {self}"))
+    }
+
+    /// Whether that socket has lost its name.
+    pub fn lacks(&self, kind: &str, id: PeerId) -> bool {
+        self.path.join(format!("{kind}-{id}")).try_exists().is_ok_and(|exists| !exists)
     }
 
     pub fn connect(&self, kind: &str, id: impl fmt::Display) -> Result<Socket, Errno> {
         self.at(&format!("{kind}-{id}"), Socket::connect)
     }
 
-    pub fn is_dead(&self, id: impl fmt::Display) -> bool {
-        matches!(self.connect(PEER, id), Err(Errno::NOENT | Errno::CONNREFUSED))
+    /// Whether that process is known to live, with its socket or without.
+    pub fn has_sign_of(&self, id: PeerId) -> bool {
+        self.beacons.is_lit(beacon_of(id))
     }
 
-    /// Serialises the removal of dead processes' links. It is held for microseconds.
-    fn lock(&self) -> Result<DirectoryLock> {
-        let (directory, start) = (self.open().doing(format_args!("open {self}"))?, Instant::now());
-        loop {
-            match flock(&directory, FlockOperation::NonBlockingLockExclusive) {
-                Err(Errno::AGAIN) if start.elapsed() > Duration::from_secs(1) => {
-                    bail!(Timeout, "a stopped process holds the lock on {self}. Resume or end it.")
-                }
-                Err(Errno::AGAIN) => std::thread::sleep(Duration::from_millis(1)),
-                other => break other.doing(format_args!("lock {self}"))?,
-            }
+    /// Whether there is no sign of that process. That is enough to take over its names, but not to
+    /// use its memory with no hold.
+    pub fn is_gone(&self, id: PeerId) -> bool {
+        match self.connect(PEER, id) {
+            Err(Errno::NOENT) => !self.has_sign_of(id),
+            other => other.err() == Some(Errno::CONNREFUSED),
         }
-        Ok(DirectoryLock(directory))
-    }
-
-    /// The process that made a link, and its text.
-    pub fn read_owned_link(&self, link: &str) -> Result<Option<(PeerId, String)>> {
-        let target = match fs::read_link(self.path.join(link)) {
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput) => {
-                return Ok(None);
-            }
-            other => other.doing(format_args!("read a name in {self}"))?,
-        };
-        let words = target.to_str().and_then(|target| target.split_once(' '));
-        Ok(words.and_then(|(id, text)| Some((PeerId::parse(id)?, text.into()))))
     }
 
     /// What follows the dash in the names of the files of one kind.
     pub fn list(&self, kind: &str) -> Result<Vec<String>> {
-        let files = fs::read_dir(&self.path).doing(format_args!("list {self}"))?.flatten();
-        let id = |name: String| Some(name.strip_prefix(kind)?.strip_prefix('-')?.to_owned());
-        Ok(files.filter_map(|file| id(file.file_name().into_string().ok()?)).collect())
+        self.listing(kind).doing(format_args!("list {self}"))
     }
 
-    /// Whether the link is there and its process dead. Under the lock, that cannot change.
-    fn link_is_dead(&self, link: &str) -> bool {
-        let Ok(seen) = fs::read_link(self.path.join(link)) else { return false };
-        let owner = seen.to_str().and_then(|target| target.split_once(' '));
-        owner.is_none_or(|(id, _)| PeerId::parse(id).is_none() || self.is_dead(id))
-            // Its owner may have removed it, and another made it anew, before that owner exited.
-            && fs::read_link(self.path.join(link)).is_ok_and(|now| now == seen)
-    }
-
-    fn make_link(&self, link: &str, text: &str) -> std::io::Result<()> {
-        std::os::unix::fs::symlink(format!("{} {text}", own_id()), self.path.join(link))
-    }
-
-    /// Changes a link of ours in one step.
-    pub fn replace_link(&self, link: &str, text: &str) -> Result<()> {
-        let (_only_draft, draft) = (self.drafting.lock(), format!("{DRAFT}{}", own_id()));
-        let rename = |()| fs::rename(self.path.join(&draft), self.path.join(link));
-        let replaced = self.make_link(&draft, text).and_then(rename);
-        replaced
-            .inspect_err(|_| self.remove(&draft))
-            .doing(format_args!("replace a name in {self}"))
-    }
-
-    /// Makes a link that carries `text`, unless a live process has it. Returns whether it did.
-    pub fn claim_link(&self, link: &str, text: &str) -> Result<bool> {
-        let create = || match self.make_link(link, text) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
-            other => other.map(|()| true).doing(format_args!("make a name in {self}")),
-        };
-        if create()? {
-            return Ok(true);
+    /// Like `list`, for who can do without where the directory allows all but listing.
+    pub fn list_if_allowed(&self, kind: &str) -> Result<Vec<String>> {
+        match self.listing(kind) {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(Vec::new()),
+            other => other.doing(format_args!("list {self}")),
         }
-        let _lock = self.lock()?;
-        if self.link_is_dead(link) {
-            return self.replace_link(link, text).map(|()| true);
-        }
-        create()
     }
 
-    /// For a link of ours. It takes effect once this process listens.
-    pub fn remove_at_exit(&self, link: &str) {
-        self.own_links.lock().insert(link.into());
+    fn listing(&self, kind: &str) -> io::Result<Vec<String>> {
+        self.index.list(&self.path, &format!("{kind}-"), self.is_kept.load(Ordering::Relaxed))
     }
 
     pub fn remove(&self, name: &str) {
-        self.own_links.lock().remove(name);
         let _ = fs::remove_file(self.path.join(name));
-    }
-
-    /// Removes what dead processes left behind. None of it blocks anyone.
-    pub fn remove_leftovers(&self) {
-        for file in fs::read_dir(&self.path).into_iter().flatten().flatten() {
-            let Ok(name) = file.file_name().into_string() else { continue };
-            let Some((kind, id)) = name.rsplit_once('-').filter(|(_, id)| id.len() == 32) else {
-                continue;
-            };
-            let age = file.metadata().ok().and_then(|found| found.modified().ok()?.elapsed().ok());
-            let old = age.is_some_and(|age| age > LINK_LIFE);
-            let ends_with_it = kind == PEER || kind.starts_with(SEEN);
-            if (ends_with_it || old && name.starts_with(DRAFT)) && self.is_dead(id) {
-                self.remove(&name);
-            } else if old
-                && matches!(kind, VALUE | "channel")
-                && self.link_is_dead(&name)
-                && let Ok(_lock) = self.lock()
-                && self.link_is_dead(&name)
-            {
-                self.remove(&name);
-            }
-        }
     }
 }
 
-/// The socket goes last, since others take a process without one for dead.
-extern "C" fn remove_own_files() {
-    let Some(directory) = DIRECTORY.get() else { return exit::close_gates() };
-    directory.own_links.lock().retain(|link| fs::remove_file(directory.path.join(link)).is_err());
-    exit::close_gates();
-    directory.remove(&format!("{PEER}-{}", own_id()));
+/// It is lit for as long as that process listens.
+pub(super) fn beacon_of(id: PeerId) -> Beacon {
+    Beacon::new(&id.to_string(), u128::from_le_bytes(id.0) as u32)
 }

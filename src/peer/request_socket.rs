@@ -11,7 +11,7 @@ use crate::wire::{PeerId, Reply, Request, message};
 use crate::{Doing, Error, Result};
 
 /// Even with `timeout=0`, which means "do not wait for a name", an owner gets this long to answer.
-const TIME_TO_ANSWER: Duration = Duration::from_millis(500);
+pub const TIME_TO_ANSWER: Duration = Duration::from_millis(500);
 
 pub fn owner_gone() -> Error {
     error!(
@@ -43,15 +43,20 @@ pub struct RequestSocket {
 }
 
 impl RequestSocket {
-    /// `NotFound` means that there is no such process.
+    /// `NotFound` means that there is no sign of that process.
     pub fn to(owner: PeerId, deadline: Deadline) -> Result<Self> {
         let directory = Directory::get()?;
         let connect = || match directory.connect(PEER, owner) {
             Err(Errno::AGAIN) => Ok(None),
+            Err(Errno::NOENT) if directory.has_sign_of(owner) => Ok(None),
             Err(Errno::NOENT | Errno::CONNREFUSED) => Err(owner_gone()),
             other => other.map(Some).doing(format_args!("connect to a socket in {directory}")),
         };
-        let socket = deadline.at_least(TIME_TO_ANSWER).until(connect)?.ok_or_else(no_answer)?;
+        let late = || match directory.lacks(PEER, owner) {
+            true => no_answer().and(format_args!("Its socket was removed from {directory}.")),
+            false => no_answer(),
+        };
+        let socket = deadline.at_least(TIME_TO_ANSWER).until(connect)?.ok_or_else(late)?;
         Ok(Self { socket, last_number: Mutex::default() })
     }
 
@@ -77,6 +82,24 @@ impl RequestSocket {
             }
             check_signals()?;
             if deadline.left().is_zero() {
+                return Err(no_answer());
+            }
+        }
+    }
+
+    /// Waits for any answer on a new connection, until the deadline or for as long as it is
+    /// `wanted`. Descriptors that are sent to a stopped process stay in flight, even if we hang up.
+    pub fn ping(&self, deadline: Deadline, wanted: impl Fn() -> bool) -> Result<()> {
+        let deadline = deadline.at_least(TIME_TO_ANSWER);
+        // If that fails, the end of the connection follows, and the next request finds it.
+        let _ = self.socket.send(&message::encode(0, &Request::Ping), &[]);
+        loop {
+            self.socket.wait(deadline.left().min(5 * SIGNAL_INTERVAL));
+            if !matches!(self.socket.receive(), Err(Errno::AGAIN | Errno::INTR)) {
+                return Ok(());
+            }
+            check_signals()?;
+            if deadline.left().is_zero() || !wanted() {
                 return Err(no_answer());
             }
         }

@@ -3,21 +3,23 @@
 use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 
-use super::{Directory, PEER, report};
+use super::report;
 use crate::memory::{cache, own_id};
-use crate::os::{Fd, MAX_FILES, Mutex, PerProcess, Socket, singleton, thread};
+use crate::os::{
+    Deadline, Fd, Hooks, MAX_FILES, Mutex, PerProcess, Socket, exit, shortage, singleton, thread,
+};
 use crate::protocol::{Holds, fence};
 use crate::wire::{
     ChannelReport, KnownRequests, MEETING_VERSION, Mode, PeerId, Reply, Request, message,
 };
-use crate::{Doing, Result};
+use crate::{Doing, Error, Result};
 
 /// Something that has a socket of its own. Its methods and its drop run on the service thread,
 /// so they must not block, call CUDA or take the GIL.
@@ -50,8 +52,10 @@ pub trait ReaderHandler: Send + Sync {
     fn dismiss(&self, key: u64);
 }
 
+/// Each drops this process's idle mappings of that owner's memory, on a thread of their own.
+pub static TRIMS: Hooks<fn(PeerId)> = Hooks::none();
+
 enum Party {
-    Listener(Socket),
     /// With the requests that it knows, once it is welcomed. It is never hung up on, whatever it
     /// sends, since end-of-file would tell it that we died.
     Reader(Socket, Option<KnownRequests>),
@@ -64,6 +68,35 @@ pub struct Service {
     channels: Mutex<BTreeMap<u64, Weak<dyn ChannelHandler>>>,
     pub readers: OnceLock<Arc<dyn ReaderHandler>>,
     next_key: AtomicU64,
+    /// The sizes of `parties` and `channels` when they were last pruned.
+    pruned: [AtomicUsize; 2],
+}
+
+/// Forgets what has ended, once the map has doubled. Relaxed: the map's lock guards `size`.
+fn prune<T>(map: &mut BTreeMap<u64, T>, size: &AtomicUsize, has_ended: impl Fn(&T) -> bool) {
+    if map.len() >= 2 * size.load(Ordering::Relaxed) {
+        map.retain(|_, item| !has_ended(item));
+        size.store(map.len(), Ordering::Relaxed);
+    }
+}
+
+/// Returns whether it was sent. A reader that does not read its replies loses them.
+pub fn reply(socket: &Socket, number: u32, answer: &Reply, files: &[BorrowedFd]) -> bool {
+    let sent = socket.send(&message::encode(number, answer), files);
+    if let Err(error @ Errno::TOOMANYREFS) = sent
+        && let Err(Error { message: why, .. }) = Err::<(), _>(error).doing("send descriptors")
+    {
+        let _ = socket.send(&message::encode(number, &Reply::Refused { why }), &[]);
+    }
+    sent.is_ok()
+}
+
+/// Gives the caches a moment to be emptied if `work` lacks descriptors or memory.
+fn with_room<T>(work: impl Fn() -> Result<T>) -> Result<T> {
+    work().or_else(|error| {
+        shortage::relieve_soon();
+        Deadline::after(Duration::from_millis(50)).until(|| Ok(work().ok()))?.ok_or(error)
+    })
 }
 
 impl Service {
@@ -72,8 +105,8 @@ impl Service {
         let start = || {
             singleton::claim()?;
             let epoll = Fd::open(|| epoll::create(CreateFlags::CLOEXEC)).doing("make an epoll")?;
-            let (parties, channels, readers, next_key) = Default::default();
-            let service = Arc::new(Self { epoll, parties, channels, readers, next_key });
+            let (parties, channels, readers, next_key, pruned) = Default::default();
+            let service = Arc::new(Self { epoll, parties, channels, readers, next_key, pruned });
             let running = Arc::clone(&service);
             thread::spawn("cudashare-serve", move || running.run()).map(|_| service)
         };
@@ -92,18 +125,6 @@ impl Service {
         Ok(key)
     }
 
-    /// Gives this process its socket in the directory, unless it has one.
-    pub fn listen(&self) -> Result<()> {
-        static LISTENING: PerProcess<()> = PerProcess::new();
-        let start = || {
-            let socket = Directory::get()?.listen(PEER, own_id())?;
-            let mut parties = self.parties.lock();
-            parties.insert(self.enrol(&socket, EventFlags::IN)?, Party::Listener(socket));
-            Ok(())
-        };
-        LISTENING.get_or_try(start).copied()
-    }
-
     fn report(&self) -> Result<Fd> {
         let channels: Vec<_> = self.channels.lock().values().filter_map(Weak::upgrade).collect();
         report::to_file(channels.iter().map(|channel| channel.describe()).collect())
@@ -115,7 +136,8 @@ impl Service {
         let events = if messages { EventFlags::IN } else { EventFlags::ONESHOT | EventFlags::HUP };
         let (mut parties, party) =
             (self.parties.lock(), Party::Other(Arc::downgrade(watched) as _));
-        parties.retain(|_, party| !matches!(party, Party::Other(gone) if gone.strong_count() == 0));
+        let has_ended = |party: &_| matches!(party, Party::Other(gone) if gone.strong_count() == 0);
+        prune(&mut parties, &self.pruned[0], has_ended);
         parties.insert(self.enrol(watched.socket(), events)?, party);
         Ok(())
     }
@@ -123,7 +145,7 @@ impl Service {
     /// Returns the number by which readers ask for the channel, for as long as it lives.
     pub fn add_channel(&self, channel: Weak<dyn ChannelHandler>) -> u64 {
         let (key, mut channels) = (self.new_key(), self.channels.lock());
-        channels.retain(|_, channel| channel.strong_count() > 0);
+        prune(&mut channels, &self.pruned[1], |channel| channel.strong_count() == 0);
         channels.insert(key, channel);
         key
     }
@@ -148,7 +170,6 @@ impl Service {
     /// Returns the party if it is still there.
     fn attend(&self, key: u64, party: Party, events: EventFlags) -> Option<Party> {
         match party {
-            Party::Listener(ref listener) => self.accept(listener),
             Party::Reader(socket, _) if events.contains(EventFlags::HUP) => {
                 let _ = epoll::delete(&self.epoll, socket);
                 self.readers.get()?.dismiss(key);
@@ -175,9 +196,7 @@ impl Service {
     fn answer(&self, key: u64, socket: Socket, mut known: Option<KnownRequests>) -> Option<Party> {
         let Ok(message) = socket.receive() else { return Some(Party::Reader(socket, known)) };
         let (number, request) = message::decode(&message.bytes);
-        // A reader that does not read its replies loses them.
-        let send =
-            |reply, files: &[BorrowedFd]| _ = socket.send(&message::encode(number, &reply), files);
+        let send = |answer, files: &[BorrowedFd]| _ = reply(&socket, number, &answer, files);
         let refuse = |why: &str| send(Reply::Refused { why: why.into() }, &[]);
         match (request, known, self.readers.get()) {
             (Some(Request::Join { channel, mode, reader }), None, _) => {
@@ -195,7 +214,7 @@ impl Service {
                 Some(Request::Hello { version: MEETING_VERSION.., reader, knows }),
                 None,
                 Some(owner),
-            ) => match owner.admit(key, reader) {
+            ) => match with_room(|| owner.admit(key, reader)) {
                 Ok(holds) => {
                     known = Some(knows);
                     let ([table, fences], knows) = (owner.pages(), KnownRequests::OURS);
@@ -228,21 +247,26 @@ impl Service {
                 Ok(file) => send(Reply::Report, &[file.as_fd()]),
                 Err(error) => refuse(&error.message),
             },
+            (Some(Request::Ping), ..) => send(Reply::Done, &[]),
+            // The connection is this request's alone, and its end tells of a failure.
+            (Some(Request::Trim { owner }), None, _) => {
+                let _ = epoll::delete(&self.epoll, &socket);
+                let trim = move || {
+                    exit::PROCESS.pass(|| TRIMS.all().for_each(|trim| trim(owner)));
+                    reply(&socket, number, &Reply::Done, &[]);
+                };
+                let _ = thread::spawn("cudashare-trim", trim);
+                return None;
+            }
             _ => refuse("it did not understand the request, or did not expect it"),
         }
         Some(Party::Reader(socket, known))
     }
 
-    fn accept(&self, listener: &Socket) {
-        match listener.accept() {
-            Ok(socket) => {
-                if let Ok(key) = self.enrol(&socket, EventFlags::IN | EventFlags::RDHUP) {
-                    self.parties.lock().insert(key, Party::Reader(socket, None));
-                }
-            }
-            Err(Errno::AGAIN) => {}
-            // Out of descriptors. The connection stays queued, so do not spin on it.
-            Err(_) => std::thread::sleep(Duration::from_millis(5)),
+    /// Takes a connection to this process's socket.
+    pub(super) fn add_reader(&self, socket: Socket) {
+        if let Ok(key) = self.enrol(&socket, EventFlags::IN | EventFlags::RDHUP) {
+            self.parties.lock().insert(key, Party::Reader(socket, None));
         }
     }
 }

@@ -24,7 +24,7 @@ pub use builder::{ManifestBuilder, Placement};
 pub use description::Description;
 pub use explain::{describe, explain};
 pub use export::{ShareOptions, share};
-pub use open::{Opening, TIME_TO_APPEAR, open};
+pub use open::{Inquiry, Opening, TIME_TO_APPEAR, open};
 pub use publish::{check_free, publish, unpublish};
 pub use stats::stats;
 pub use tokens::{revoke, wait_opened, wait_released};

@@ -8,11 +8,11 @@ use crate::copy::relocate;
 use crate::cuda::{Gpu, Place, Stream};
 use crate::lease::{Hold, Kept, Lease, OwnerConnection, PeerFence, StreamWait, Tally, reaper};
 use crate::memory::Segment;
-use crate::os::Deadline;
+use crate::os::{Deadline, shortage};
 use crate::peer::Directory;
 use crate::protocol::StateWord;
 use crate::tensor::{Claim, Located, Opened, Receiver, View};
-use crate::wire::{Few, Layout, Manifest, StorageRef, Token, TokenOrName};
+use crate::wire::{Fence, Few, Layout, Manifest, PeerId, StorageRef, Token, TokenOrName};
 use crate::{Error, Kind, Result};
 
 /// The seconds that every interface waits, by default, for a name or a writer to appear.
@@ -21,7 +21,7 @@ pub const TIME_TO_APPEAR: f64 = 10.0;
 pub fn open(source: &TokenOrName, timeout: Option<f64>, receiver: &dyn Receiver) -> Result<Opened> {
     let deadline = Deadline::seconds("timeout", timeout)?;
     let _tidy = reaper::tidy_guard()?;
-    let open = |token: Token| open_token(token, deadline, receiver);
+    let open = |token: Token| shortage::retrying(|| open_token(token, deadline, receiver));
     match source {
         TokenOrName::Token(token) => open(*token),
         TokenOrName::Name(name) => publish::resolve(name, deadline, open),
@@ -52,7 +52,18 @@ fn open_token(token: Token, deadline: Deadline, receiver: &dyn Receiver) -> Resu
         Kind::Unsupported => error.and("The token is not spent."),
         _ => error,
     })?;
-    Ok(opening.finish(&hold, &fetch, deadline, None, Some(seen))?.0)
+    let inherit = |earlier| PeerFence::inherit(&hold.owner, earlier, deadline);
+    let inquiry = Inquiry { fetch: &fetch, inherit: &inherit, deadline };
+    Ok(opening.finish(&hold, inquiry, None, Some(seen))?.0)
+}
+
+/// How peers are asked for what this process lacks.
+pub struct Inquiry<'a> {
+    pub fetch: Fetch<'a>,
+    /// Finds a fence of an earlier owner.
+    pub inherit: &'a dyn Fn((PeerId, Fence)) -> Result<PeerFence>,
+    /// For meeting the first owners of memory that was shared onward.
+    pub deadline: Deadline,
 }
 
 /// A value that its receiver is able to take.
@@ -85,8 +96,7 @@ impl<'a> Opening<'a> {
     pub fn finish(
         self,
         hold: &Arc<Hold>,
-        fetch: Fetch,
-        deadline: Deadline,
+        Inquiry { fetch, inherit, deadline }: Inquiry,
         tally: Option<Tally>,
         seen: Option<StateWord>,
     ) -> Result<(Opened, Arc<Lease>)> {
@@ -97,7 +107,7 @@ impl<'a> Opening<'a> {
         let streams = used.map(|gpu| self.receiver.stream(gpu)).collect::<Result<Few<Stream>>>()?;
         let mut kept = Kept { holds: [Arc::clone(hold)].into(), ..Kept::default() };
         for &earlier in &manifest.inherited {
-            let awaited = PeerFence::inherit(connection, earlier, deadline)?;
+            let awaited = inherit(earlier)?;
             kept.fences.extend((!awaited.is_finished()?).then_some(awaited));
         }
         let (inherited, mut waits) = (kept.fences.len(), Few::new());
@@ -136,7 +146,7 @@ impl<'a> Opening<'a> {
     ) -> Result<Few<Located>> {
         let (manifest, mut origins) = (&self.manifest, Vec::new());
         for &origin in &manifest.origins {
-            let hold = Hold::adopt(origin, deadline)?.map(Arc::new);
+            let hold = Hold::adopt(&hold.owner, origin, deadline)?.map(Arc::new);
             kept.holds.extend(hold.clone());
             origins.push(hold.map_or(Claim::Orphan, Claim::Hold));
         }

@@ -30,7 +30,7 @@ pub fn publish(
 ) -> Result<u64> {
     let link = name.file(VALUE);
     let is_ours = NAMES.lock().get(&link).is_some_and(|ours| ours.token.is_some());
-    // Read first: the first share of a process starts to clear what the dead left behind.
+    // Read first: the first share of a process clears what the dead left behind.
     let inherited = if is_ours { 0 } else { highest(Directory::get()?, name)? };
     let options = ShareOptions { readers: None, ttl: None, ..options };
     let token = share(Some(Arc::new(name.clone())), value, options, streams)?;
@@ -53,7 +53,7 @@ fn taken(name: &Name, directory: &Directory) -> Error {
 pub fn check_free(name: &Name) -> Result<()> {
     let directory = Directory::get()?;
     match Listing::read(directory, &name.file(VALUE))? {
-        Some(listing) if !directory.is_dead(listing.publisher) => Err(taken(name, directory)),
+        Some(listing) if !directory.is_gone(listing.publisher) => Err(taken(name, directory)),
         _ => Ok(()),
     }
 }
@@ -64,12 +64,9 @@ fn install(name: &Name, link: &str, token: Token, inherited: u64) -> Result<(u64
     let ours = names.entry(link.into()).or_default();
     let version = ours.version.max(inherited) + 1;
     let text = format!("{version} {} {}", token.text(), name.as_str());
-    if ours.token.is_some() {
-        directory.replace_link(link, &text)?;
-    } else if !directory.claim_link(link, &text)? {
+    if !directory.set_link(link, &text)? {
         return Err(taken(name, directory));
     }
-    directory.remove_at_exit(link);
     ours.version = version;
     Ok((version, ours.token.replace(token)))
 }
@@ -82,7 +79,7 @@ pub fn unpublish(name: &Name) -> Result<()> {
             "this process has not published {name}. Only its publisher can unpublish it."
         );
     };
-    Directory::get()?.remove(&link);
+    Directory::get()?.remove_link(&link);
     drop(names);
     Owner::get()?.revoke(token.entry);
     Ok(())

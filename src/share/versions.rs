@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use crate::Result;
 use crate::memory::own_id;
 use crate::os::{Deadline, Global};
-use crate::peer::{Directory, SEEN, Service, VALUE};
+use crate::peer::{Directory, SEEN, VALUE, listen};
 use crate::wire::{Name, PeerId};
 
 /// The highest version that this process was given, by the link that says so.
@@ -41,22 +41,19 @@ impl Listing {
 pub fn highest(directory: &Directory, name: &Name) -> Result<u64> {
     let mut highest = Listing::read(directory, &name.file(VALUE))?.map_or(0, |last| last.version);
     let kind = name.file(SEEN);
-    // A directory may allow all but listing.
-    for id in directory.list(&kind).unwrap_or_default() {
+    for id in directory.list_if_allowed(&kind)? {
         let seen = directory.read_owned_link(&format!("{kind}-{id}"))?;
-        let seen = seen.filter(|(watcher, _)| !directory.is_dead(watcher));
+        let seen = seen.filter(|(watcher, _)| !directory.is_gone(*watcher));
         highest = highest.max(seen.and_then(|(_, text)| version(&text)).unwrap_or(0));
     }
     Ok(highest)
 }
 
 fn note(directory: &Directory, name: &Name, version: u64) -> Result<()> {
-    Service::get()?.listen()?;
-
+    listen()?;
     let (mut given, link) = (GIVEN.lock(), format!("{}-{}", name.file(SEEN), own_id()));
     if given.get(&link).is_none_or(|&known| known < version) {
-        directory.replace_link(&link, &version.to_string())?;
-        directory.remove_at_exit(&link);
+        directory.set_link(&link, &version.to_string())?;
         given.insert(link, version);
     }
     Ok(())
@@ -73,7 +70,7 @@ pub fn wait_published(name: &Name, after: i64, timeout: Option<f64>) -> Result<u
         let listing = Listing::read(directory, &link)?;
         let listing = listing.filter(|l| l.version > after && Some(l.publisher) != dead);
         let Some(Listing { publisher, version, .. }) = listing else { return Ok(None) };
-        dead = directory.is_dead(publisher).then_some(publisher);
+        dead = directory.is_gone(publisher).then_some(publisher);
         Ok(dead.is_none().then_some(version))
     };
     let Some(version) = deadline.until(later)? else {

@@ -1,5 +1,6 @@
 //! This process's part in one shared stream.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
@@ -9,13 +10,14 @@ use super::ledger::{Ledger, MAX_UNFINISHED, Unfinished, is_marked, mark_finished
 use super::turns::{Turns, remove_leftovers};
 use crate::cuda::{Gpu, Stream};
 use crate::lease::{OwnerConnection, PeerFence, reaper};
-use crate::os::{Deadline, Global, Mutex, PerProcess, Ticker, exit};
+use crate::os::{Deadline, Global, Mutex, PerProcess, Ticker, exit, shortage};
 use crate::owner::{GRACE, Owner};
-use crate::peer::Directory;
+use crate::peer::{Directory, upkeep};
 use crate::protocol::Progress;
 use crate::wire::{Fence, Name};
 use crate::{Error, Kind, Result};
 
+const TIME_TO_JOIN: Duration = Duration::from_secs(5);
 const MARK_INTERVAL: Duration = Duration::from_millis(1);
 /// More than the ledger remembers, so that no death is reported twice.
 const DEATHS_REMEMBERED: usize = 256;
@@ -27,6 +29,7 @@ struct Memberships {
     unmarked: BTreeMap<Name, (Arc<Member>, u64, Fence)>,
     /// Leases and allocators remember streams, so those of past members are kept for later ones.
     spare_streams: Vec<Stream>,
+    has_left: bool,
 }
 
 static PROCESS: Global<Memberships> = Global::new();
@@ -38,7 +41,10 @@ fn mark() -> bool {
     let over = |_: &Name, (member, block, fence): &mut (Arc<Member>, u64, Fence)| {
         let progress = owner.fences.page.progress(*fence);
         if progress == Progress::Finished {
-            let _ = mark_finished(&member.turns, *block);
+            let _ = mark_finished(&member.turns(), *block);
+        }
+        if progress != Progress::Pending {
+            member.change_load(|state| state.is_unfinished = false);
         }
         progress != Progress::Pending
     };
@@ -51,8 +57,23 @@ fn mark() -> bool {
 /// Waits for this process's blocks, so that its end is no death in the middle of one.
 fn leave_all() {
     let _ = exit::last_chance().until(|| Ok((!mark()).then_some(())));
-    let members: Vec<_> = PROCESS.lock().members.values().filter_map(Weak::upgrade).collect();
-    members.iter().for_each(|member| member.turns.leave());
+    let members = members();
+    // So that the upkeep does not make their files again.
+    PROCESS.lock().has_left = true;
+    members.iter().for_each(|member| member.turns().leave());
+}
+
+fn members() -> Vec<Arc<Member>> {
+    PROCESS.lock().members.values().filter_map(Weak::upgrade).collect()
+}
+
+/// Moves the idle members off the files that were removed. Returns whether none is left on one.
+fn restore_files() -> bool {
+    let stays = |member: &&Arc<Member>| {
+        member.turns().is_removed() && member.take_and_settle(Deadline::NOW).is_err()
+    };
+    let has_left = PROCESS.lock().has_left;
+    has_left || members().iter().filter(stays).count() == 0
 }
 
 /// The earlier blocks that are still running.
@@ -66,19 +87,25 @@ struct OpenBlock {
     depth: usize,
 }
 
-#[derive(Default)]
 struct MemberState {
+    /// It changes only during a turn of this process that has no block.
+    turns: Arc<Turns>,
+    /// No block is left on an earlier file of the stream.
+    is_alone: bool,
+    /// This process's last block is not marked as finished.
+    is_unfinished: bool,
     /// The thread whose turn it is.
     holder: Option<ThreadId>,
     block: Option<OpenBlock>,
     /// Lost blocks that have been reported, or that came before this member.
     told: VecDeque<u64>,
+    /// Those that were found since the last report.
+    untold: Vec<u64>,
     streams: Vec<Stream>,
 }
 
 pub struct Member {
     name: Name,
-    turns: Turns,
     state: Mutex<MemberState>,
 }
 
@@ -87,7 +114,7 @@ struct Turn<'a>(&'a Member);
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        self.0.turns.give(|| self.0.state.lock().holder = None);
+        self.0.turns().give(|| self.0.change_load(|state| state.holder = None));
     }
 }
 
@@ -97,13 +124,18 @@ impl Member {
         let directory = Directory::get()?;
         FIRST.get_or(|| {
             exit::flush_at_exit(leave_all);
+            upkeep::FILES.add(restore_files);
             remove_leftovers(directory);
         });
         if let Some(member) = PROCESS.lock().members.get(&name).and_then(Weak::upgrade) {
             return Ok(member);
         }
-        let turns = Turns::join(&name, Deadline::seconds("timeout", Some(5.0))?)?;
-        let member = Arc::new(Self { name: name.clone(), turns, state: Mutex::default() });
+        let turns =
+            Arc::new(shortage::retrying(|| Turns::join(&name, Deadline::after(TIME_TO_JOIN)))?);
+        let (is_alone, is_unfinished, holder, block, told, untold, streams) = Default::default();
+        let state =
+            MemberState { turns, is_alone, is_unfinished, holder, block, told, untold, streams };
+        let member = Arc::new(Self { name: name.clone(), state: Mutex::new(state) });
         member.overlook_earlier_deaths()?;
         let mut process = PROCESS.lock();
         let other = process.members.get(&name).and_then(Weak::upgrade);
@@ -115,55 +147,122 @@ impl Member {
         Ok(other.unwrap_or(member))
     }
 
+    fn turns(&self) -> Arc<Turns> {
+        Arc::clone(&self.state.lock().turns)
+    }
+
+    /// Changes who has the turn or what is unfinished, and with them the beacon.
+    fn change_load(&self, change: impl FnOnce(&mut MemberState)) {
+        let state = &mut *self.state.lock();
+        change(state);
+        state.turns.set_busy(state.holder.is_some() || state.is_unfinished);
+    }
+
     fn overlook_earlier_deaths(&self) -> Result<()> {
-        let turn = self.try_take()?.then(|| Turn(self));
-        let ledger = (0..100).find_map(|_| Ledger::read(&self.turns).transpose()).transpose()?;
+        let turns = self.turns();
+        let turn = self.try_take(&turns)?.then(|| Turn(self));
+        let ledger = (0..100).find_map(|_| Ledger::read(&turns).transpose()).transpose()?;
         let Ledger { block, inside, unfinished, mut lost } = ledger.unwrap_or_default();
         lost.extend((inside && turn.is_some()).then_some(block));
         drop(turn);
         let directory = Directory::get()?;
-        let orphans = unfinished.iter().filter(|block| directory.is_dead(block.member));
+        let orphans = unfinished.iter().filter(|block| directory.is_gone(block.member));
         self.state.lock().told.extend(lost.into_iter().chain(orphans.map(|block| block.block)));
         Ok(())
     }
 
-    fn try_take(&self) -> Result<bool> {
+    fn try_take(&self, turns: &Arc<Turns>) -> Result<bool> {
         let mut state = self.state.lock();
-        let taken = state.holder.is_none() && self.turns.try_take()?;
+        let is_free = state.holder.is_none() && Arc::ptr_eq(&state.turns, turns);
+        let taken = is_free && turns.try_take()?;
         if taken {
             state.holder = Some(thread::current().id());
+            turns.set_busy(true);
         }
         Ok(taken)
     }
 
-    fn take(&self, deadline: Deadline) -> Result<Turn<'_>> {
-        if !self.turns.wait(deadline, &|| self.try_take())? {
-            bail!(
-                Timeout,
-                "another process or thread did not leave its block of the stream {} in time. It \
-                 may be stopped. Try again, or give a longer timeout.",
-                self.name
-            );
-        }
-        Ok(Turn(self))
+    fn still_held(&self) -> Error {
+        error!(
+            Timeout,
+            "another process or thread did not leave its block of the stream {} in time. It may \
+             be stopped. Try again, or give a longer timeout.",
+            self.name
+        )
     }
 
-    /// Takes a turn, and gives it up again while a stopped member cannot be met. One that has met
-    /// it can go on meanwhile, and strikes its finished block from the ledger.
-    fn take_and_settle(&self, deadline: Deadline) -> Result<(Turn<'_>, Ledger, Earlier)> {
+    fn take(&self, deadline: Deadline) -> Result<Turn<'_>> {
         loop {
-            let turn = self.take(deadline)?;
-            match self.settle() {
-                Err(error) if error.kind == Kind::Timeout && !deadline.left().is_zero() => {}
-                other => return other.map(|(ledger, earlier)| (turn, ledger, earlier)),
+            let (turns, taken) = (self.turns(), Cell::new(false));
+            let take = || {
+                taken.set(self.try_take(&turns)?);
+                Ok(taken.get() || !Arc::ptr_eq(&turns, &self.turns()))
+            };
+            if !turns.wait(deadline, &take)? {
+                return Err(self.still_held());
+            } else if taken.get() {
+                return Ok(Turn(self));
             }
         }
     }
 
+    /// Takes a turn on the stream's present file, and gives it up again while a stopped member
+    /// cannot be met. One that has met it can go on meanwhile, and strikes its finished block from
+    /// the ledger.
+    fn take_and_settle(&self, deadline: Deadline) -> Result<(Turn<'_>, Ledger, Earlier)> {
+        loop {
+            let (turn, turns) = (self.take(deadline)?, self.turns());
+            let (ledger, earlier) = match self.settle(&turns) {
+                Err(error) if error.kind == Kind::Timeout && !deadline.left().is_zero() => continue,
+                other => other?,
+            };
+            // The beacon is lit by now. So either this sees the removal, or whoever has the next
+            // file sees the beacon.
+            if turns.is_removed() {
+                self.finish(&earlier, deadline)?;
+                self.move_on(turn)?;
+            } else if self.is_alone(&turns) {
+                return Ok((turn, ledger, earlier));
+            } else {
+                drop(turn);
+                self.outlast_earlier_files(&turns, deadline)?;
+            }
+        }
+    }
+
+    /// Leaves a removed file, on which no block is left and none can begin.
+    fn move_on(&self, turn: Turn) -> Result<()> {
+        let next = Arc::new(Turns::join(&self.name, Deadline::after(GRACE))?);
+        mark();
+        std::mem::forget(turn);
+        self.turns().give(|| {
+            let state = &mut *self.state.lock();
+            state.turns.set_busy(false);
+            (state.turns, state.is_alone, state.holder) = (next, false, None);
+        });
+        Ok(())
+    }
+
+    /// Whether no block is left on an earlier file. None can begin there, so that lasts.
+    fn is_alone(&self, turns: &Turns) -> bool {
+        let mut state = self.state.lock();
+        state.is_alone = state.is_alone || !turns.is_busy_elsewhere();
+        state.is_alone
+    }
+
+    /// Waits for the blocks that had begun when a cleaning removed their file.
+    fn outlast_earlier_files(&self, turns: &Turns, deadline: Deadline) -> Result<()> {
+        let is_over = || Ok((turns.is_removed() || !turns.is_busy_elsewhere()).then_some(()));
+        deadline.until(is_over)?.ok_or_else(|| self.still_held())?;
+        // A death may have ended one, and kernels outlast their process.
+        thread::sleep(GRACE);
+        Ok(())
+    }
+
     /// Reads the ledger during a turn, and brings it up to date with deaths and finished work.
-    fn settle(&self) -> Result<(Ledger, Earlier)> {
-        let Some(mut ledger) = Ledger::read(&self.turns)? else {
-            Ledger::new().write(&self.turns)?;
+    fn settle(&self, turns: &Turns) -> Result<(Ledger, Earlier)> {
+        let Some(mut ledger) = Ledger::read(turns)? else {
+            Ledger::new().write(turns)?;
             bail!(
                 Protocol,
                 "the record of the stream {} was damaged by a faulty process, so its earlier \
@@ -178,7 +277,7 @@ impl Member {
             lost.push(ledger.block);
         }
         for &Unfinished { block, member, fence } in &ledger.unfinished {
-            if is_marked(&self.turns, block)? {
+            if is_marked(turns, block)? {
                 continue;
             }
             let connection = OwnerConnection::to(member, Deadline::NOW);
@@ -188,26 +287,33 @@ impl Member {
                 Err(error) if !matches!(error.kind, Kind::NotFound | Kind::PeerDied) => {
                     return Err(error);
                 }
-                Err(_) => lost.extend((!is_marked(&self.turns, block)?).then_some(block)),
+                Err(_) => lost.extend((!is_marked(turns, block)?).then_some(block)),
             }
         }
         ledger.unfinished.retain(|listed| earlier.iter().any(|(block, _)| *block == listed.block));
         if !lost.is_empty() {
             lost.into_iter().for_each(|block| ledger.lose(block));
-            ledger.write(&self.turns)?;
+            ledger.write(turns)?;
         }
-        self.report(&ledger.lost)?;
+        self.note_lost(ledger.lost.iter().copied());
         Ok((ledger, earlier))
     }
 
-    /// Raises if one of these lost blocks has not been reported.
-    fn report(&self, lost: &[u64]) -> Result<()> {
-        let told = &mut self.state.lock().told;
-        let new: Vec<u64> = lost.iter().copied().filter(|block| !told.contains(block)).collect();
-        if new.is_empty() {
+    fn note_lost(&self, lost: impl Iterator<Item = u64>) {
+        let MemberState { told, untold, .. } = &mut *self.state.lock();
+        let new: Vec<_> =
+            lost.filter(|lost| !told.contains(lost) && !untold.contains(lost)).collect();
+        untold.extend(new);
+        untold.drain(..untold.len().saturating_sub(DEATHS_REMEMBERED));
+    }
+
+    /// Raises if a lost block has not been reported.
+    fn report(&self) -> Result<()> {
+        let MemberState { told, untold, .. } = &mut *self.state.lock();
+        if untold.is_empty() {
             return Ok(());
         }
-        told.extend(new);
+        told.extend(untold.drain(..));
         told.drain(..told.len().saturating_sub(DEATHS_REMEMBERED));
         bail!(
             PeerDied,
@@ -231,7 +337,8 @@ impl Member {
             || Ok(earlier.iter().all(|(_, a)| !matches!(a.is_finished(), Ok(false))).then_some(()));
         deadline.until(over)?.ok_or_else(|| self.timeout())?;
         let lost = earlier.iter().filter(|(_, awaited)| awaited.is_finished().is_err());
-        self.report(&lost.map(|&(block, _)| block).collect::<Vec<_>>())
+        self.note_lost(lost.map(|&(block, _)| block));
+        Ok(())
     }
 
     /// This member's stream on that GPU.
@@ -272,6 +379,7 @@ impl Member {
         }
         let stream = gpu.map(|gpu| Owner::get().and_then(|_| self.stream(gpu))).transpose()?;
         let (turn, mut ledger, earlier) = self.take_and_settle(deadline)?;
+        self.report()?;
         follow_outer(stream)?;
         match stream {
             Some(stream) if earlier.len() < MAX_UNFINISHED => {
@@ -283,10 +391,13 @@ impl Member {
                 };
                 earlier.iter().try_for_each(order)?;
             }
-            _ => self.finish(&earlier, deadline).map(|()| ledger.unfinished.clear())?,
+            _ => {
+                self.finish(&earlier, deadline).and_then(|()| self.report())?;
+                ledger.unfinished.clear();
+            }
         }
         (ledger.block, ledger.inside) = (ledger.block.wrapping_add(1), true);
-        ledger.write(&self.turns)?;
+        ledger.write(&self.turns())?;
         self.state.lock().block = Some(OpenBlock { ledger, earlier, stream, depth: 1 });
         std::mem::forget(turn);
         Ok(stream)
@@ -319,11 +430,14 @@ impl Member {
             ledger.unfinished.retain(|earlier| earlier.member != owner.id);
             ledger.unfinished.push(Unfinished { block, member: owner.id, fence });
             let (name, unmarked) = (self.name.clone(), (Arc::clone(self), block, fence));
-            let _dropped_outside_the_lock = PROCESS.lock().unmarked.insert(name, unmarked);
+            let mut process = PROCESS.lock();
+            self.state.lock().is_unfinished = true;
+            let _dropped_outside_the_lock = process.unmarked.insert(name, unmarked);
+            drop(process);
             marker.ring(MARK_INTERVAL);
         }
         ledger.inside = false;
-        ledger.write(&self.turns)
+        ledger.write(&self.turns())
     }
 
     /// Waits until every block that has begun, in any process, has finished.
@@ -334,11 +448,13 @@ impl Member {
                 return Err(self.timeout());
             }
             Some((_, earlier)) => earlier,
-            None => self.take_and_settle(deadline)?.2,
+            None => {
+                self.take_and_settle(deadline).and_then(|found| self.report().map(|()| found.2))?
+            }
         };
         let finished = self.finish(&earlier, deadline);
         mark();
-        finished
+        finished.and_then(|()| self.report())
     }
 }
 

@@ -10,7 +10,7 @@ use rustix::fs::{self, FallocateFlags, Mode, OFlags};
 use rustix::io::{Errno, pread, pwrite};
 
 use crate::os::{Deadline, Fd, Lock, Mmap, SIGNAL_INTERVAL, check_signals, futex, locks, now};
-use crate::peer::Directory;
+use crate::peer::{Beacon, Directory, upkeep};
 use crate::wire::Name;
 use crate::{Doing, Result};
 
@@ -33,6 +33,8 @@ pub struct Turns {
     map: Mmap,
     /// Whoever queued before this has let a turn go by, and is taken to be stopped.
     ignored: AtomicU64,
+    /// It is of this file, among all that the stream has had.
+    beacon: Beacon,
 }
 
 fn open(directory: &Directory, name: &str, more: OFlags) -> Result<Fd, Errno> {
@@ -64,8 +66,8 @@ pub fn remove_leftovers(directory: &Directory) {
 
 impl Turns {
     pub fn join(name: &Name, deadline: Deadline) -> Result<Self> {
-        let (directory, name) = (Directory::get()?, name.file(KIND));
-        let attempt = || -> Result<Option<Fd>, Errno> {
+        let (directory, name) = (upkeep::start()?, name.file(KIND));
+        let attempt = || -> Result<Option<(Fd, Fd)>, Errno> {
             let file = match open(directory, &name, OFlags::CREATE | OFlags::EXCL) {
                 Ok(file) => fs::fchmod(&file, Mode::from_raw_mode(0o666)).map(|()| file)?,
                 Err(Errno::EXIST) => match open(directory, &name, OFlags::empty()) {
@@ -75,10 +77,13 @@ impl Turns {
                 Err(cause) => return Err(cause),
             };
             let joined = locks::set(&file, Lock::Shared, MEMBERS)?;
-            Ok(Some(file).filter(|file| joined && is_listed(directory, &name, file)))
+            // A mapping keeps its descriptor's locks, so it gets one that has none.
+            let unlocked = open(directory, &name, OFlags::empty())?;
+            Ok((joined && is_listed(directory, &name, &file)).then_some((file, unlocked)))
         };
         let doing = format!("open a stream's file in {directory}");
-        let Some(file) = deadline.until(|| attempt().doing(&doing))? else {
+        let attempt = || directory.making(|| Ok(attempt()?)).doing(&doing);
+        let Some((file, unlocked)) = deadline.until(attempt)? else {
             bail!(Timeout, "a stopped process is removing this stream's file. Resume or end it.");
         };
         match fs::fallocate(&file, FallocateFlags::empty(), 0, SIZE as u64) {
@@ -86,10 +91,24 @@ impl Turns {
             other => other,
         }
         .doing(&doing)?;
-        // A mapping keeps its descriptor's locks, so it gets one that has none.
-        let map =
-            Mmap::unchecked(&open(directory, &name, OFlags::empty()).doing(&doing)?, 0, 4, true)?;
-        Ok(Self { directory, name, file, map: map.not_inherited()?, ignored: QUEUE.into() })
+        let map = Mmap::unchecked(&unlocked, 0, 4, true)?.not_inherited()?;
+        let beacon = Beacon::new(&name, fs::fstat(&file).doing(&doing)?.st_ino as u32);
+        Ok(Self { directory, name, file, map, ignored: QUEUE.into(), beacon })
+    }
+
+    /// Whether a cleaning has removed the file, so that those who join now get another.
+    pub fn is_removed(&self) -> bool {
+        !is_listed(self.directory, &self.name, &self.file)
+    }
+
+    /// Says whether this process has a block on this file that is open or unfinished.
+    pub fn set_busy(&self, is_busy: bool) {
+        self.directory.beacons.set(self.beacon, is_busy);
+    }
+
+    /// Whether a process has such a block on another file of the stream.
+    pub fn is_busy_elsewhere(&self) -> bool {
+        self.directory.beacons.has_rival(self.beacon)
     }
 
     /// What lies beyond the file's end reads as it was.

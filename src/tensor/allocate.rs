@@ -2,28 +2,37 @@
 
 use std::sync::Arc;
 
+use super::reclaim::{free_idle, make_room_on_gpu};
 use super::{Opened, Receiver, View, ViewHandle};
 use crate::cuda::{Place, Stream};
 use crate::lease::reaper;
-use crate::memory::{self, PoolBlock};
+use crate::memory::PoolBlock;
+use crate::os::shortage;
 use crate::owner::Owner;
 use crate::wire::{Layout, Tree};
 use crate::{Kind, Result};
 
-/// Takes back what readers and streams have finished with before it asks for more memory.
+/// Empties every cache before it fails.
 pub fn allocate(place: Place, size: usize) -> Result<Arc<PoolBlock>> {
+    allocate_among(place, size, 1).or_else(|error| {
+        match error.kind {
+            Kind::Cuda => make_room_on_gpu()?,
+            Kind::Resource => free_idle(),
+            _ => return Err(error),
+        }
+        shortage::retrying(|| allocate_among(place, size, 1))
+    })
+}
+
+/// Takes back what readers and streams have finished with before it makes a segment, with room for
+/// `count` such blocks.
+pub fn allocate_among(place: Place, size: usize, count: usize) -> Result<Arc<PoolBlock>> {
     let reclaimed = || {
         reaper::reap_now(&[]);
         Owner::existing().inspect(|owner| owner.sweep_for_memory());
         PoolBlock::reuse(place, size)
     };
-    let create = || match PoolBlock::create(place, size) {
-        Err(error) if matches!(error.kind, Kind::Cuda | Kind::Resource) => {
-            memory::trim(0);
-            PoolBlock::create(place, size)
-        }
-        other => other,
-    };
+    let create = || PoolBlock::create(place, size, count);
     PoolBlock::reuse(place, size).or_else(reclaimed).map_or_else(create, Ok).map(Arc::new)
 }
 

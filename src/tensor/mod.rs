@@ -12,12 +12,14 @@ mod numbering;
 mod index;
 mod view;
 mod value;
+mod reclaim;
 mod allocate;
 mod wrap;
 mod wait;
 
-pub use allocate::{BlockRequest, allocate, empty};
+pub use allocate::{BlockRequest, allocate, allocate_among, empty};
 pub use numbering::Numbering;
+pub use reclaim::{SPARE_BLOCKS, TORCH_CACHE, empty_cache, free_mappings};
 pub use value::{LocalValue, Opened, PickStream, Receiver, Storage, Untyped, refusal};
 pub use view::{Claim, Located, View, ViewHandle};
 pub use wait::{wait, wait_finished};

@@ -24,7 +24,7 @@ pub enum Request {
     Parts { segment: SegmentId, first: u32 },
     /// The fence page of an earlier owner, now dead. Answered by `Fences`.
     Fences { owner: PeerId },
-    /// The first and only request on a connection to one of the owner's channels. It comes with
+    /// The last request on a connection, which then belongs to one of the channels. It comes with
     /// the reader's bell: a page and a socket. Answered by `Joined` or `Gone`.
     Join {
         channel: u64,
@@ -34,6 +34,11 @@ pub enum Request {
     },
     /// What the process shares and holds. Answered by `Report`.
     Report,
+    /// Any answer shows that the process runs, so it may be sent to one that will refuse it.
+    Ping,
+    /// The only request on a connection to a reader: drop the idle mappings of that owner's memory.
+    /// Answered by `Done` once they are gone.
+    Trim { owner: PeerId },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -75,6 +80,11 @@ pub enum Reply {
     },
     /// Comes with a sealed memory file that holds the report.
     Report,
+    Done,
+    /// Sent unasked after `Joined`, ahead of end-of-file: why the writer gave up.
+    Failed {
+        why: String,
+    },
 }
 
 /// Which frames of a channel a reader gets.
@@ -92,7 +102,7 @@ pub enum Mode {
 pub struct KnownRequests(pub u64);
 
 impl KnownRequests {
-    pub const OURS: Self = Self(0b11111);
+    pub const OURS: Self = Self(0b111_1111);
 
     pub fn has(self, request: &Request) -> bool {
         // A variant is encoded as its number, which here follows one byte.
@@ -139,6 +149,8 @@ mod tests {
             Request::Fences { owner },
             Request::Join { channel: 0, mode: Mode::All, reader: None },
             Request::Report,
+            Request::Ping,
+            Request::Trim { owner },
         ];
         for (bit, request) in all.iter().enumerate() {
             assert!(

@@ -9,6 +9,7 @@ import pytest
 from harness import command, machine
 
 COMMANDS = ["ls", "ls --json", "ls --watch", "doctor", "doctor --json", "--version", "ls --help"]
+COMMANDS += ["bench --help"]
 
 
 def run(arguments, stdout):

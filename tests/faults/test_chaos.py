@@ -1,4 +1,4 @@
-"""Kills and stops owners, readers, writers and members of a stream at random points.
+"""Kills and stops owners, readers, writers and members of a stream, and cleans their directory.
 
 CHAOS_ROUNDS sets how often.
 """
@@ -11,13 +11,21 @@ import time
 
 import pytest
 
-from harness import machine
+from harness import cleaning, machine
 from harness.process import RemoteError
 
 ROUNDS = int(os.environ.get("CHAOS_ROUNDS", "20"))
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
 ROUNDS_BETWEEN_AUDITS = 10
 SURVIVORS, VICTIMS = (1, 2), (3, 4)
+# Where the players' counts of blocks start on the board.
+BLOCKS = 4
+STRIKES = ["kill", "stop", "stop kill"] * 2 + [
+    "clean",
+    "clean kill",
+    "stop clean",
+    "stop clean kill",
+]
 RESOURCES = """
     def resources():
         free = DEVICE == "cuda" and driver.free_bytes()
@@ -29,13 +37,14 @@ class Arena:
     def __init__(self, spawn, directory):
         self.spawn, self.directory, self.random = spawn, directory, random.Random(SEED)
         os.mkfifo(directory / "tokens")
-        (directory / "board").write_bytes(bytes(64))
+        (directory / "board").write_bytes(bytes(128))
         with open(directory / "board", "r+b") as board:
             self.board = memoryview(mmap.mmap(board.fileno(), 0)).cast("Q")
         self.players = {}
 
     def enter(self, slot):
         env = {"CUDASIM_DIR": str(self.directory / "gpus"), "OPENBLAS_NUM_THREADS": "1"}
+        env["CUDASHARE_DIR"] = str(self.directory / "meeting")
         self.players[slot] = player = self.spawn(None, env=env)
         setup = "from harness.chaos import Chaos; chaos = Chaos(*arguments)"
         player.start(setup, unanswered=True, arguments=(self.directory, slot, self.random.random()))
@@ -53,19 +62,28 @@ class Arena:
             time.sleep(0.002)
 
     def strike(self):
-        slot = self.random.choice(VICTIMS)
+        slot, strike = self.random.choice(VICTIMS), self.random.choice(STRIKES)
+        if "clean" in strike:
+            # A member that misses one of the stream's files altogether misses its deaths too.
+            self.await_progress([BLOCKS + player for player in self.players])
         self.await_progress([slot])
         time.sleep(self.random.uniform(0, 0.03))
-        victim, action = self.players[slot], self.random.choice(["kill", "stop", "stop and kill"])
-        if action != "kill":
-            victim.signal(signal.SIGSTOP)
+        victim = self.players[slot]
+        if "stop" in strike:
+            victim.stop()
+        if "clean" in strike:
+            self.random.choice([cleaning.empty, cleaning.remove])(self.directory / "meeting")
+        if "stop" in strike:
             time.sleep(self.random.choice([0.01, 0.05, 0.3]))
-        if action == "stop":
-            victim.signal(signal.SIGCONT)
-        else:
+            # The simulator's GPU stops with its process, and a survivor may be waiting for it.
+            if victim.backend != "sim":
+                self.await_progress(SURVIVORS)
+        if "kill" in strike:
             self.remove(slot)
             self.enter(slot)
             self.play(slot)
+        else:
+            victim.signal(signal.SIGCONT)
         self.await_progress(SURVIVORS)
 
     def remove(self, slot):

@@ -38,8 +38,8 @@ class Chaos:
         self.stream, self.turns = None, cudashare.SharedStream("chaos", timeout=0.05)
         self.tokens = os.open(f"{directory}/tokens", os.O_RDWR | os.O_NONBLOCK)
         with open(f"{directory}/board", "r+b") as board:
-            # Word 0 is the order to rest, each process counts its checks in a word of its own, and
-            # the last three count those of tokens, frames and blocks.
+            # Word 0 is the order to rest, each process counts its checks in a word of its own and its
+            # blocks four words on, and the last three count the checks of tokens, frames and blocks.
             self.board = memoryview(mmap.mmap(board.fileno(), 0)).cast("Q")
         if DEVICE == "cuda":
             driver.start()
@@ -109,6 +109,7 @@ class Chaos:
         assert self.told_of_death or len(peek(seen)) == 1, f"a block saw the halves {peek(seen)}"
         self.told_of_death = False
         self.board[-1] += 1
+        self.board[self.slot + 4] += 1
 
     def check(self, x, value):
         seen = peek(x)

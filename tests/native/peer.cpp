@@ -104,6 +104,22 @@ void channels(c10::Device device) {
   right.close();
   EXPECT(reader.next(10)->seq() == 1 && !reader.next(10));
 
+  std::optional<cudashare::Reader> witness;
+  try {
+    cudashare::Writer doomed("doomed");
+    witness.emplace("doomed");
+    doomed.send(row(7, device));
+    throw std::range_error("unwinds");
+  } catch (const std::range_error&) {
+  }
+  EXPECT(peek(witness->recv(10).tensor()) == 7);
+  EXPECT(status_of([&] { witness->next(10); }) == CUDASHARE_PEER_DIED);
+  EXPECT(std::string(cudashare_last_error()).find("a C++ exception") != std::string::npos);
+  cudashare::empty({64 << 20}, at::kByte, at::kCPU);
+  const auto before = cudashare::stat("segment_bytes");
+  cudashare::empty_cache();
+  EXPECT(cudashare::stat("segment_bytes") + (64 << 20) <= before);
+
   cudashare::SharedStream shared("blocks", device);
   EXPECT((shared.enter().stream() != nullptr) == device.is_cuda());
   shared.synchronize(10);

@@ -1,6 +1,8 @@
 // Streams of frames. Include cudashare.hpp, and not this.
 #pragma once
 
+#include <exception>
+
 #include "value.hpp"
 
 namespace cudashare {
@@ -33,7 +35,7 @@ class Loan {
   detail::Owned<cudashare_loan> raw_;
 };
 
-// Destroying it closes the channel.
+// Destroying it closes the channel, as a failure if an exception is the cause.
 class Writer {
  public:
   // `device` puts frames there. By default they stay where they are.
@@ -42,6 +44,14 @@ class Writer {
       : raw_(detail::call<cudashare_writer*>(cudashare_writer_open, detail::text(name), depth,
                                              detail::device(device)),
              cudashare_writer_free) {}
+
+  Writer(Writer&&) = default;
+  Writer& operator=(Writer&&) = default;
+  ~Writer() {
+    if (raw_ && std::uncaught_exceptions() > exceptions_) {
+      cudashare_writer_fail(raw_.get(), "a C++ exception");
+    }
+  }
 
   // Copies `x` into a slot, and returns the frame's number.
   uint64_t send(const Value& x, const SendOptions& options = {}) {
@@ -64,8 +74,14 @@ class Writer {
 
   void close() { throw_if_failed(cudashare_writer_close(raw_.get())); }
 
+  // Closes it, and readers get PeerDiedError with that text after the last frame.
+  void fail(const std::string& text) {
+    throw_if_failed(cudashare_writer_fail(raw_.get(), text.c_str()));
+  }
+
  private:
   detail::Owned<cudashare_writer> raw_;
+  int exceptions_ = std::uncaught_exceptions();
 };
 
 // Its memory is not overwritten while it, or any tensor or value from it, is left.

@@ -87,7 +87,17 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    # A buffer keeps the error that argparse would hide, until it is flushed here.
+    sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
     try:
-        main()
+        try:
+            main()
+        finally:
+            try:
+                sys.stdout.flush()
+            except OSError as error:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+                lost = f"cudashare bench: could not write to standard output: {error.strerror}."
+                sys.exit(0 if isinstance(error, BrokenPipeError) else lost)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

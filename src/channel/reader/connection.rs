@@ -2,21 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use rustix::io::Errno;
 
 use super::ReaderOptions;
-use crate::Result;
-use crate::channel::names::WriterId;
 use crate::channel::pages::{DEPTHS, ReaderBell, RingPage, SEATS};
 use crate::channel::upstream::Upstream;
 use crate::memory::{Part, Segment, own_id};
-use crate::os::{Deadline, Fd, Mutex, Socket};
+use crate::os::{Deadline, Fd, Mutex, Socket, shortage};
 use crate::peer::{RequestSocket, Service, Watched, bad_answer};
 use crate::protocol::{FencePage, Progress, Seat};
 use crate::wire::{Fence, PeerId, Reply, Request, message};
+use crate::{Doing, Result};
 
 /// Notices in one turn, so that a faulty writer cannot keep the service thread.
 const NOTICES_AT_ONCE: usize = 1024;
@@ -29,11 +28,24 @@ enum ReceivedSlot {
     Mapped(Option<Arc<Segment>>),
 }
 
+pub fn duplicate(Part { file, size }: &Part) -> Result<Part> {
+    let file = Fd::open(|| file.as_fd().try_clone_to_owned()).doing("copy a descriptor")?;
+    Ok(Part { file, size: *size })
+}
+
 /// What a reader brings to each writer that it joins.
 pub struct ReaderSetup {
     pub options: ReaderOptions,
     pub bell: Arc<ReaderBell>,
     pub bell_file: Fd,
+    /// Relaxed: the bell's fences order it.
+    pub closed: AtomicBool,
+}
+
+impl ReaderSetup {
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Ordering::Relaxed)
+    }
 }
 
 pub struct WriterConnection {
@@ -46,16 +58,17 @@ pub struct WriterConnection {
     /// Locked after `slots`. No stream waits on these pages, so dropping one calls no driver.
     upstream: Mutex<Upstream<FencePage>>,
     hung_up: AtomicBool,
+    /// Why the writer gave up, if it said.
+    pub failure: OnceLock<String>,
 }
 
 impl WriterConnection {
     /// Returns it with the number of its first frame, or `None` if that writer has closed.
     pub fn join(
-        (owner, channel): WriterId,
-        ReaderSetup { options, bell, bell_file }: &ReaderSetup,
+        (requests, channel): (RequestSocket, u64),
+        ReaderSetup { options, bell, bell_file, .. }: &ReaderSetup,
         deadline: Deadline,
     ) -> Result<Option<(Arc<Self>, u64)>> {
-        let requests = RequestSocket::to(owner, deadline)?;
         let join = Request::Join { channel, mode: options.mode, reader: Some(own_id()) };
         let (reply, files) =
             requests.ask(&join, &[bell_file.as_fd(), bell.poke.as_fd()], deadline)?;
@@ -68,9 +81,10 @@ impl WriterConnection {
             }
             _ => return Err(bad_answer()),
         };
-        let (bell, (slots, upstream, hung_up)) = (Arc::clone(bell), Default::default());
+        let (bell, (slots, upstream, hung_up, failure)) = (Arc::clone(bell), Default::default());
         let socket = requests.socket;
-        let connection = Arc::new(Self { socket, page, seat, bell, slots, upstream, hung_up });
+        let connection =
+            Arc::new(Self { socket, page, seat, bell, slots, upstream, hung_up, failure });
         Service::get()?.watch(&connection, true)?;
         Ok(Some((connection, first)))
     }
@@ -94,13 +108,21 @@ impl WriterConnection {
                 Err(Errno::CONNRESET | Errno::INTR) => continue,
                 other => return other.is_err(),
             };
+            if message.lost_files {
+                shortage::relieve_soon();
+            }
             match message::decode(&message.bytes).1 {
                 Some(Reply::Slots { retired, added }) => {
                     retired.iter().for_each(|serial| _ = slots.remove(serial));
                     let room = MAX_SLOTS.saturating_sub(slots.len());
                     let part = |file, size| ReceivedSlot::Sent(Part { file, size: size as usize });
-                    let new = added.into_iter().zip(message.files).take(room);
-                    slots.extend(new.map(|((serial, size), file)| (serial, part(file, size))));
+                    let mut files = message.files.into_iter();
+                    // One whose descriptor was lost is asked for, and then kept like the others.
+                    let mut slot =
+                        |size| files.next().map_or(ReceivedSlot::Mapped(None), |f| part(f, size));
+                    slots.extend(
+                        added.into_iter().take(room).map(|(serial, size)| (serial, slot(size))),
+                    );
                     self.seat().heard.fetch_add(1, Ordering::Relaxed);
                 }
                 Some(Reply::Upstream { owner }) => {
@@ -108,20 +130,20 @@ impl WriterConnection {
                         self.upstream.lock().add(owner, page);
                     }
                 }
+                Some(Reply::Failed { why }) => _ = self.failure.set(why),
                 _ => {}
             }
         }
         true
     }
 
-    /// The descriptor of a slot, if the writer has sent it.
-    pub fn take_part(&self, serial: u64) -> Option<Part> {
+    /// The descriptor of a slot, if the writer has sent it. It is kept until the slot is mapped,
+    /// since a writer that has ended cannot send it again.
+    pub fn part(&self, serial: u64) -> Result<Option<Part>> {
         let mut slots = self.slots.lock();
         self.listen(&mut slots);
-        match std::mem::replace(slots.get_mut(&serial)?, ReceivedSlot::Mapped(None)) {
-            ReceivedSlot::Sent(part) => Some(part),
-            ReceivedSlot::Mapped(_) => None,
-        }
+        let Some(ReceivedSlot::Sent(part)) = slots.get(&serial) else { return Ok(None) };
+        duplicate(part).map(Some)
     }
 
     /// Whether an earlier owner's fence is known to have passed.

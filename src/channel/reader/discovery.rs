@@ -1,138 +1,222 @@
-//! Finds and joins a reader's writers: the first ones for its caller, later ones on a thread.
+//! Follows a reader's patterns, and its names if it reconnects.
+//!
+//! One thread hears the knocks. Each process that has writers to join gets a thread until they are
+//! joined, so one that is stopped holds up no other.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use super::connection::{ReaderSetup, WriterConnection};
 use super::state::ReaderState;
-use super::subscription::Subscription;
-use crate::channel::names::{self, Follower, WriterId};
-use crate::os::{Deadline, SIGNAL_INTERVAL, check_signals, now, thread};
-use crate::peer::Directory;
-use crate::wire::{Name, Pattern};
-use crate::{Doing, Error, Kind, Result};
+use super::subscription::{Arrival, Subscription};
+use crate::Result;
+use crate::channel::names::{self, Follower, Knocks, WriterId};
+use crate::os::{Deadline, Mutex, SIGNAL_INTERVAL, shortage, thread};
+use crate::peer::TIME_TO_ANSWER;
+use crate::wire::{Name, Pattern, PeerId};
 
-/// The pause before another try at a writer that is stopped, or that could not be joined.
+/// The pause before another try at a writer that could not be joined.
 const RETRY: Duration = Duration::from_secs(1);
+/// The names with no writer whose epochs are remembered.
+const MAX_PAST_NAMES: usize = 4096;
+
+/// A name's last writer.
+struct KnownName {
+    writer: WriterId,
+    /// The epoch of the next that is joined.
+    epoch: u64,
+    /// `None` until that writer has answered.
+    connection: Option<Weak<WriterConnection>>,
+}
+
+struct JoinTask {
+    source: (Name, WriterId),
+    rank: usize,
+    arrival: Arrival,
+    is_retry: bool,
+    /// Whoever waits for it.
+    _waiter: Waiter,
+}
+
+type Waiter = Arc<dyn Send + Sync>;
+
+#[derive(Default)]
+struct Findings {
+    names: BTreeMap<Name, KnownName>,
+    /// The names that were in use when the past ones were last forgotten.
+    in_use: usize,
+    /// An unknown name starts here, so that the epochs of a forgotten one still rise.
+    first_epoch: u64,
+    /// A process has an entry for as long as it has a thread.
+    tasks: BTreeMap<PeerId, VecDeque<JoinTask>>,
+}
+
+impl Findings {
+    fn forget_past_names(&mut self) {
+        if self.names.len() >= 2 * self.in_use + MAX_PAST_NAMES {
+            let is_past = |_: &Name, known: &mut KnownName| {
+                known.connection.as_ref().is_some_and(|gone| gone.strong_count() == 0)
+            };
+            let epochs = self.names.extract_if(.., is_past).map(|(_, known)| known.epoch);
+            self.first_epoch = epochs.fold(self.first_epoch, u64::max);
+            self.in_use = self.names.len();
+        }
+    }
+}
 
 pub struct Discovery {
+    /// All of the reader's, since the first that matches gives a source its rank.
     wanted: Vec<Pattern>,
-    reconnect: bool,
-    /// For each name: the last writer that was tried, and how many were joined.
-    known: BTreeMap<Name, (WriterId, u64)>,
-    /// When to try again.
-    failed: BTreeMap<WriterId, u64>,
+    reader: Weak<ReaderState>,
+    setup: Arc<ReaderSetup>,
+    follower: Arc<Follower>,
+    findings: Mutex<Findings>,
+}
+
+/// Whether that name's writers may come and go.
+pub fn follows(wanted: &[Pattern], reconnect: bool, name: &Name) -> bool {
+    wanted.iter().any(|pattern| (reconnect || pattern.exact().is_none()) && pattern.matches(name))
 }
 
 impl Discovery {
-    pub fn new(wanted: Vec<Pattern>, reconnect: bool) -> Self {
-        Self { wanted, reconnect, known: BTreeMap::new(), failed: BTreeMap::new() }
+    /// Joins the writers that are there and run. Returns what stops the search for later ones.
+    pub fn start(wanted: Vec<Pattern>, reader: &Arc<ReaderState>) -> Result<Weak<Follower>> {
+        // A writer makes its link and then knocks, so it is in the scan or it finds this socket.
+        let (follower, findings) = (shortage::retrying(Follower::listen)?, Mutex::default());
+        let (setup, reader) = (Arc::clone(&reader.setup), Arc::downgrade(reader));
+        let this = Arc::new(Self { wanted, reader, setup, follower, findings });
+        let (stopper, waiter): (_, Waiter) = (Arc::downgrade(&this.follower), Arc::new(()));
+        let joined = || Ok((Arc::strong_count(&waiter) == 1).then_some(()));
+        let started = shortage::retrying(|| this.scan(Arrival::Late, &waiter)).and_then(|()| {
+            let theirs = Arc::clone(&this);
+            thread::spawn("cudashare-find", move || theirs.listen())?;
+            Deadline::after(TIME_TO_ANSWER).until(joined)
+        });
+        started.inspect_err(|_| this.follower.stop()).map(|_| stopper)
     }
 
-    pub fn follows_any(&self) -> bool {
-        self.reconnect || self.wanted.iter().any(|pattern| pattern.exact().is_none())
+    fn listen(self: &Arc<Self>) {
+        let mut has_missed = false;
+        loop {
+            let time = if has_missed { SIGNAL_INTERVAL } else { Duration::MAX };
+            let heard = match shortage::retrying(|| self.follower.knocks(time)) {
+                Ok(Some(knocks)) => self.hear(knocks, has_missed),
+                Ok(None) => return,
+                Err(error) => Err(error),
+            };
+            if let Err(error) = &heard {
+                self.reader.upgrade().filter(|_| !has_missed).inspect(|r| r.complain(error));
+                // A knock may stay queued, so do not spin on it.
+                std::thread::sleep(5 * SIGNAL_INTERVAL);
+            }
+            has_missed = heard.is_err();
+        }
     }
 
-    fn follows(&self, name: &Name) -> bool {
-        self.reconnect || self.wanted.iter().any(|p| p.exact().is_none() && p.matches(name))
+    fn hear(self: &Arc<Self>, Knocks { named, others }: Knocks, has_missed: bool) -> Result<()> {
+        for (name, knock) in named {
+            let waiter: Waiter = Arc::new(knock);
+            names::find(&name)?.map_or(Ok(()), |new| self.offer(new, Arrival::Waiting, &waiter))?;
+        }
+        if has_missed || others.is_some() {
+            let waiter: Waiter = Arc::new(others);
+            shortage::retrying(|| self.scan(Arrival::Waiting, &waiter))?;
+        }
+        Ok(())
     }
 
-    fn joined(&self, name: &Name) -> u64 {
-        self.known.get(name).map_or(0, |&(_, joined)| joined)
-    }
-
-    /// The names that must have a writer, and have had none.
-    fn absent(&self) -> impl Iterator<Item = &Name> {
-        let exact = self.wanted.iter().filter_map(Pattern::exact);
-        exact.filter(|name| !self.follows(name) && self.joined(name) == 0)
-    }
-
-    /// Joins the writers that are new. `deadline` is for those that must be there.
-    fn scan(&mut self, reader: &ReaderState, deadline: Deadline) -> Result<()> {
+    fn scan(self: &Arc<Self>, arrival: Arrival, waiter: &Waiter) -> Result<()> {
         let exact: Option<Vec<&Name>> = self.wanted.iter().map(Pattern::exact).collect();
         let found = match exact {
             Some(all) => all.into_iter().filter_map(|n| names::find(n).transpose()).collect(),
             None => names::all(),
         }?;
-        self.failed.retain(|failed, _| found.iter().any(|(_, writer)| writer == failed));
-        for (name, writer) in found {
-            let Some(rank) = self.wanted.iter().position(|p| p.matches(&name)) else { continue };
-            let (follows, epoch) = (self.follows(&name), self.joined(&name));
-            let tried = self.known.get(&name).is_some_and(|&(last, _)| last == writer);
-            let resting = self.failed.get(&writer).is_some_and(|&until| now() < until);
-            if tried || resting || !follows && epoch > 0 {
-                continue;
-            }
-            let deadline = if follows { Deadline::NOW } else { deadline };
-            match Subscription::join((name.clone(), writer), epoch, &reader.setup, deadline) {
-                Ok(joined) => {
-                    self.failed.remove(&writer);
-                    self.known.insert(name, (writer, epoch + u64::from(joined.is_some())));
-                    joined.into_iter().for_each(|joined| reader.add(joined, rank, follows));
-                }
-                Err(error) if !follows || error.kind == Kind::Interrupted => return Err(error),
-                Err(_) => _ = self.failed.insert(writer, now() + RETRY.as_nanos() as u64),
-            }
+        found.into_iter().try_for_each(|source| self.offer(source, arrival, waiter))
+    }
+
+    /// Has the writer joined, if it is wanted and new.
+    fn offer(
+        self: &Arc<Self>,
+        (name, writer): (Name, WriterId),
+        arrival: Arrival,
+        waiter: &Waiter,
+    ) -> Result<()> {
+        let is_followed = follows(&self.wanted, self.setup.options.reconnect, &name);
+        let rank = self.wanted.iter().position(|pattern| pattern.matches(&name));
+        let Some(rank) = rank.filter(|_| is_followed) else { return Ok(()) };
+        let findings = &mut *self.findings.lock();
+        let known = findings.names.get(&name);
+        if known.is_some_and(|known| known.writer == writer) {
+            return Ok(());
         }
+        let epoch = known.map_or(findings.first_epoch, |known| known.epoch);
+        if !findings.tasks.contains_key(&writer.0) {
+            let this = Arc::clone(self);
+            thread::spawn("cudashare-join", move || this.join_all(writer.0))?;
+        }
+        findings.forget_past_names();
+        findings.names.insert(name.clone(), KnownName { writer, epoch, connection: None });
+        let (source, _waiter) = ((name, writer), Arc::clone(waiter));
+        let task = JoinTask { source, rank, arrival, is_retry: false, _waiter };
+        findings.tasks.entry(writer.0).or_default().push_back(task);
         Ok(())
     }
 
-    fn not_found(&self) -> Error {
-        let names = self.absent().map(Name::to_string).collect::<Vec<_>>().join(", ");
-        let directory = Directory::get().map_or_else(|_| "?".into(), Directory::to_string);
-        error!(
-            NotFound,
-            "no live process writes to {names} in {directory}. Check the name, give a longer \
-             timeout or reconnect=True, and give both processes the same CUDASHARE_DIR (for \
-             containers: --ipc=host, or a common volume)."
-        )
+    /// The next that still counts. With none, the process has no thread any more.
+    fn next_task(&self, process: PeerId) -> Option<JoinTask> {
+        let Findings { names, tasks, .. } = &mut *self.findings.lock();
+        let is_current = |JoinTask { source: (name, writer), .. }: &JoinTask| {
+            !self.setup.is_closed() && names.get(name).is_some_and(|known| known.writer == *writer)
+        };
+        let queue = tasks.get_mut(&process)?;
+        let task = std::iter::from_fn(|| queue.pop_front()).find(is_current);
+        task.or_else(|| tasks.remove(&process).and(None))
     }
 
-    /// Waits for the writers that must be there. Returns what stops the search for later ones.
-    pub fn start(
-        mut self,
-        reader: &Arc<ReaderState>,
-        deadline: Deadline,
-    ) -> Result<Weak<Follower>> {
-        if !self.follows_any() {
-            self.scan(reader, deadline)?;
-            if self.absent().next().is_none() {
-                return Ok(Weak::new());
-            }
-        }
-        // A writer makes its link and then knocks, so it is in the scan or it finds this socket.
-        let follower = Arc::new(Follower::listen()?);
-        self.scan(reader, deadline)?;
-        while self.absent().next().is_some() {
-            if deadline.left().is_zero() {
-                return Err(self.not_found());
-            }
-            let knocks = follower.knocks(deadline.left().min(5 * SIGNAL_INTERVAL));
-            let _waiting = knocks.doing("accept a connection")?;
-            check_signals()?;
-            self.scan(reader, deadline)?;
-        }
-        if !self.follows_any() {
-            return Ok(Weak::new());
-        }
-        let (reader, theirs) = (Arc::downgrade(reader), Arc::clone(&follower));
-        thread::spawn("cudashare-find", move || self.follow(&reader, &theirs))?;
-        Ok(Arc::downgrade(&follower))
-    }
-
-    fn follow(mut self, reader: &Weak<ReaderState>, follower: &Follower) {
-        let mut retry = !self.failed.is_empty();
-        loop {
-            let knocks = follower.knocks(if retry { RETRY } else { Duration::MAX });
-            let Some(reader) = reader.upgrade().filter(|reader| !reader.is_closed()) else {
-                return;
+    fn join_all(&self, process: PeerId) {
+        while let Some(task) = self.next_task(process) {
+            let error = match Subscription::join(&task.source, task.arrival, &self.setup, None) {
+                Ok(joined) => {
+                    self.add(&task, joined);
+                    continue;
+                }
+                Err(error) => error,
             };
-            retry = self.scan(&reader, Deadline::FOREVER).is_err() || !self.failed.is_empty();
-            drop(reader);
-            // Out of descriptors. The knock stays queued, so do not spin on it.
-            if knocks.is_err() {
-                std::thread::sleep(SIGNAL_INTERVAL);
+            if !task.is_retry {
+                self.reader.upgrade().inspect(|reader| reader.complain(&error));
             }
+            let again = JoinTask { is_retry: true, _waiter: Arc::new(()), ..task };
+            drop(task._waiter);
+            let has_news = || {
+                let tasks = &self.findings.lock().tasks;
+                self.setup.is_closed() || tasks[&process].iter().any(|task| !task.is_retry)
+            };
+            let _ = Deadline::after(RETRY).until(|| Ok(has_news().then_some(())));
+            self.findings.lock().tasks.entry(process).or_default().push_back(again);
+        }
+    }
+
+    fn add(
+        &self,
+        JoinTask { source: (name, writer), rank, .. }: &JoinTask,
+        joined: Option<Subscription>,
+    ) {
+        let mut findings = self.findings.lock();
+        let Some(known) = findings.names.get_mut(name) else { return };
+        let is_current = known.writer == *writer;
+        // Its frames would come after its successor's.
+        let is_overtaken = !is_current && known.connection.is_some();
+        if is_current {
+            known.connection =
+                Some(joined.as_ref().map_or_else(Weak::new, Subscription::connection));
+        }
+        if let Some((mut joined, reader)) =
+            joined.zip(self.reader.upgrade()).filter(|_| !is_overtaken)
+        {
+            joined.epoch = known.epoch;
+            known.epoch += 1;
+            reader.add(joined, *rank, true);
         }
     }
 }

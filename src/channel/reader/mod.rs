@@ -4,19 +4,22 @@
 //! turn. A frame is consumed only once it is open, so a timeout or Ctrl-C loses none. One that can
 //! never be opened is skipped, with an error. A reader holds at most `depth` frames of each writer.
 //!
-//! Callers' threads receive. The discovery thread adds subscriptions. The service thread takes in
-//! slots, and notices a writer's end.
+//! Callers' threads receive. The discovery's threads add subscriptions, and an errand's asks a
+//! peer for what a frame lacks. The service thread takes in slots, and notices a writer's end.
 //!
-//! Lock order: the sources, a connection's slots, then its upstream pages. The sources are held
-//! across CUDA calls and requests to a writer, so the service thread takes only the other two.
+//! Lock order: the discovery's findings, the sources, a connection's slots, then its upstream
+//! pages. The sources are held across CUDA calls, so the service thread takes only the last two. No
+//! lock is held while a peer is asked.
 
 mod cached;
 mod frame;
 mod options;
 mod connection;
+mod errands;
 mod subscription;
 mod sources;
 mod state;
+mod required;
 mod discovery;
 mod reader;
 

@@ -1,17 +1,19 @@
 //! A reader's calls. Each keeps the state alive, so `close` need not wait for them.
 
+use std::collections::BTreeSet;
 use std::os::fd::RawFd;
 use std::sync::{Arc, Weak};
 
-use super::discovery::Discovery;
+use super::discovery::{Discovery, follows};
+use super::required;
 use super::sources::Gathering;
 use super::state::{ReaderState, closed};
 use super::{Frame, ReaderOptions};
 use crate::Result;
 use crate::channel::names::Follower;
 use crate::lease::{reaper, tidy_soon};
-use crate::os::{Deadline, Mutex, step};
-use crate::peer::Service;
+use crate::os::{Deadline, Mutex, shortage, step};
+use crate::peer::listen;
 use crate::tensor::Receiver;
 use crate::wire::Pattern;
 
@@ -19,7 +21,7 @@ pub struct Reader {
     /// `None` once it is closed.
     state: Mutex<Option<Arc<ReaderState>>>,
     /// Its thread keeps it.
-    follower: Weak<Follower>,
+    follower: Option<Weak<Follower>>,
 }
 
 impl Reader {
@@ -31,11 +33,17 @@ impl Reader {
         }
         let _tidy = reaper::tidy_guard()?;
         // So that `ls` lists a reader that has no writer yet.
-        let _ = Service::get()?.listen();
-        let discovery = Discovery::new(names, options.reconnect);
-        let state = Arc::new(ReaderState::new(options, discovery.follows_any())?);
-        let follower = discovery.start(&state, deadline)?;
-        Ok(Self { state: Mutex::new(Some(state)), follower })
+        let _ = listen();
+        let follows_any = options.reconnect || names.iter().any(|name| name.exact().is_none());
+        let state = shortage::retrying(|| ReaderState::new(options, follows_any))?;
+        let follower = follows_any.then(|| Discovery::start(names.clone(), &state)).transpose()?;
+        // From here on, a failure closes it.
+        let this = Self { state: Mutex::new(Some(Arc::clone(&state))), follower };
+        let exact = names.iter().enumerate().filter_map(|(rank, name)| Some((rank, name.exact()?)));
+        let mut seen = BTreeSet::new();
+        let is_required =
+            |&(_, name): &_| !follows(&names, options.reconnect, name) && seen.insert(name);
+        required::join_all(&state, exact.filter(is_required).collect(), deadline).map(|()| this)
     }
 
     fn state(&self) -> Result<Arc<ReaderState>> {
@@ -45,7 +53,7 @@ impl Reader {
     /// A frame is large, and moving it from call to call takes longer than allocating it.
     pub fn recv(&self, timeout: Option<f64>, receiver: &dyn Receiver) -> Result<Box<Frame>> {
         let (deadline, state) = (Deadline::seconds("timeout", timeout)?, self.state()?);
-        let frame = state.call(deadline, |sources| sources.next(receiver, deadline))?;
+        let frame = state.call(deadline, |sources| sources.next(receiver))?;
         step("make the frame, and unlock");
         frame.ok_or_else(|| state.timeout("Try again, or give a longer timeout.", None))
     }
@@ -75,7 +83,7 @@ impl Reader {
     pub fn close(&self) {
         let Some(state) = self.state.lock().take() else { return };
         state.close();
-        self.follower.upgrade().inspect(|follower| follower.stop());
+        self.follower.as_ref().and_then(Weak::upgrade).inspect(|follower| follower.stop());
         drop(state);
         tidy_soon();
     }

@@ -1,5 +1,6 @@
 //! A reader's sources, and which of them gives the next frame.
 
+use std::cmp::Reverse;
 use std::collections::VecDeque;
 
 use super::Frame;
@@ -10,6 +11,9 @@ use crate::tensor::Receiver;
 use crate::wire::{Mode, Name};
 use crate::{Error, Result};
 
+/// The writers that have ended with frames unread, which a reader that may drop frames keeps.
+const MAX_PAST_WRITERS: usize = 32;
+
 /// The writers of one name.
 struct Source {
     /// The place, among the reader's names and patterns, of the first that matches.
@@ -18,6 +22,8 @@ struct Source {
     follows: bool,
     /// Each is drained before its successor.
     writers: VecDeque<Subscription>,
+    /// When its last writer was added.
+    added: u64,
 }
 
 pub struct Sources {
@@ -26,6 +32,10 @@ pub struct Sources {
     follows: bool,
     all: Vec<Source>,
     turn: usize,
+    /// Writers that were added so far.
+    added: u64,
+    /// What kept a writer from being joined. The next call raises it.
+    pub complaint: Option<Error>,
 }
 
 /// A `gather` in progress.
@@ -52,25 +62,22 @@ impl Source {
     }
 
     /// `Closed` once no writer is left. A death is an error, once, unless the source is followed.
-    fn look(&mut self, mode: Mode, deadline: Deadline) -> Result<Readiness> {
+    fn look(&mut self, mode: Mode) -> Result<Readiness> {
         while mode == Mode::Latest && self.writers.get(1).is_some_and(Subscription::has_frames) {
             self.writers.pop_front();
         }
         while let Some(writer) = self.writers.front_mut() {
-            let look = writer.look(deadline)?;
+            let look = writer.look()?;
             if !matches!(look, Readiness::Closed | Readiness::Died) {
                 return Ok(look);
             }
-            if let (Some(writer), Readiness::Died, false) =
-                (self.writers.pop_front(), look, self.follows)
-            {
-                bail!(
-                    PeerDied,
-                    "the writer of {} died, or its GPU work faulted. Its last frame may be \
-                     incomplete, which frame.wait() tells. Other sources go on; with \
-                     reconnect=True a reader waits for the next writer.",
-                    writer.name
-                );
+            let is_told = !self.follows || mode == Mode::All && writer.was_cut_short();
+            let obituary = (look == Readiness::Died && is_told).then(|| writer.obituary());
+            self.writers.pop_front();
+            if let Some(error) = obituary {
+                let remedy = "Other sources go on; with reconnect=True a reader waits for the next \
+                              writer.";
+                return Err(if self.follows { error } else { error.and(remedy) });
             }
         }
         Ok(Readiness::Closed)
@@ -79,24 +86,46 @@ impl Source {
 
 impl Sources {
     pub fn new(mode: Mode, follows: bool) -> Self {
-        Self { mode, follows, all: Vec::new(), turn: 0 }
+        Self { mode, follows, all: Vec::new(), turn: 0, added: 0, complaint: None }
     }
 
     pub fn add(&mut self, writer: Subscription, rank: usize, follows: bool) {
-        self.forget_ended();
+        self.drop_past_writers(MAX_PAST_WRITERS);
+        self.added += 1;
         let key = (rank, &*writer.name);
         let found = self.all.binary_search_by(|source| (source.rank, source.name()).cmp(&key));
         let index = found.unwrap_or_else(|index| {
-            self.all.insert(index, Source { rank, follows, writers: VecDeque::new() });
+            self.all.insert(index, Source { rank, follows, writers: VecDeque::new(), added: 0 });
             self.turn += usize::from(index < self.turn);
             index
         });
+        self.all[index].added = self.added;
         let writers = &mut self.all[index].writers;
         // A reader that may drop frames does not keep the memory of every writer that it missed.
         let surplus = if self.mode == Mode::All { 0 } else { writers.len().saturating_sub(1) };
         writers.drain(..surplus);
-        writers.retain(|writer| !writer.has_ended() || writer.has_frames());
+        writers.retain(|writer| !writer.is_spent());
         writers.push_back(writer);
+    }
+
+    /// Drops the followed writers that have nothing more to give and, unless every frame counts,
+    /// all but the latest `keep` of those that have ended.
+    pub fn drop_past_writers(&mut self, keep: usize) {
+        let (mut past, may_drop) = (Vec::new(), self.mode != Mode::All);
+        for source in self.all.iter_mut().filter(|source| source.follows) {
+            source.writers.retain(|writer| !writer.is_spent());
+            past.extend(
+                (may_drop && source.writers.iter().any(Subscription::has_ended)).then_some(source),
+            );
+        }
+        past.sort_by_key(|source| Reverse(source.added));
+        past.into_iter().skip(keep).for_each(|source| source.writers.retain(|w| !w.has_ended()));
+        self.forget_ended();
+    }
+
+    /// Until then a peer that runs may be about to give what a frame lacks.
+    pub fn fair_until(&mut self) -> u64 {
+        self.writers().map(|writer| writer.fair_until()).max().unwrap_or(0)
     }
 
     fn forget_ended(&mut self) {
@@ -123,7 +152,9 @@ impl Sources {
         self.forget_ended();
         let news =
             |of: &Source| of.writers.iter().any(|w| w.has_frames() || w.has_ended() && !of.follows);
-        self.all.iter().any(news) || self.all.is_empty() && !self.follows
+        self.complaint.is_some()
+            || self.all.iter().any(news)
+            || self.all.is_empty() && !self.follows
     }
 
     /// The names of the sources at those places, or of all.
@@ -146,11 +177,7 @@ impl Sources {
     }
 
     /// The next frame of the first source, in turn, that has one.
-    pub fn next(
-        &mut self,
-        receiver: &dyn Receiver,
-        deadline: Deadline,
-    ) -> Result<Step<Box<Frame>>> {
+    pub fn next(&mut self, receiver: &dyn Receiver) -> Result<Step<Box<Frame>>> {
         let (mut on_gpu, mut full, mut any_with_room) = (false, None, false);
         let (count, first) = (self.all.len(), self.turn);
         for index in (first..count).chain(0..first.min(count)) {
@@ -164,8 +191,8 @@ impl Sources {
                     return Ok(Step::Done(frame));
                 }
             }
-            match source.look(self.mode, deadline)? {
-                Readiness::Ready => match source.writers[0].take(receiver, deadline)? {
+            match source.look(self.mode)? {
+                Readiness::Ready => match source.writers[0].take(receiver)? {
                     Some(frame) => {
                         source.writers[0].consume(frame.seq);
                         return Ok(Step::Done(Box::new(frame)));
@@ -198,7 +225,7 @@ impl Sources {
         self.forget_ended();
         gathering.missing.clear();
         for (index, source) in self.all.iter_mut().enumerate() {
-            match source.look(self.mode, deadline)? {
+            match source.look(self.mode)? {
                 Readiness::Ready => ready.push(index),
                 Readiness::Full(depth, _) => return Err(too_many(source.name(), depth)),
                 Readiness::Closed | Readiness::Died => {}
@@ -225,11 +252,11 @@ impl Sources {
         }
         // A source may have a newer frame since it was looked at, before the last one arrived.
         for &index in ready.iter().filter(|_| self.mode == Mode::Latest) {
-            if self.all[index].look(self.mode, deadline)? != Readiness::Ready {
+            if self.all[index].look(self.mode)? != Readiness::Ready {
                 return Ok(Step::Again { on_gpu: true, until: 0 });
             }
         }
-        let take = |&index: &usize| self.all[index].writers[0].take(receiver, deadline);
+        let take = |&index: &usize| self.all[index].writers[0].take(receiver);
         let Some(frames) = ready.iter().map(take).collect::<Result<Option<Vec<_>>>>()? else {
             return Ok(Step::Again { on_gpu: true, until: 0 });
         };

@@ -1,8 +1,9 @@
 //! What a reader's calls and its discovery share, and the loop in which a call waits.
 
+use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, MutexGuard};
+use std::sync::{Arc, MutexGuard, Weak};
 use std::time::Duration;
 
 use super::ReaderOptions;
@@ -12,23 +13,36 @@ use super::subscription::Subscription;
 use crate::channel::pages::ReaderBell;
 use crate::channel::waiting::{Step, wait};
 use crate::lease::reaper;
-use crate::os::{Deadline, Mutex, Socket};
-use crate::{Doing, Error, Result};
+use crate::os::{Deadline, Global, Mutex, PerProcess, Socket, now, shortage};
+use crate::{Doing, Error, Kind, Result};
 
 /// Even with `timeout=0`, a call waits so long for another thread's attempt to end.
 const TIME_FOR_OTHERS: Duration = Duration::from_millis(100);
 
 /// What calls in progress and the discovery use. Its end closes every connection.
 pub struct ReaderState {
-    pub setup: ReaderSetup,
+    pub setup: Arc<ReaderSetup>,
     /// The other end of the bell's socket.
     readable: Socket,
     /// It is not held while a call sleeps, so a signal handler or another thread may make one too.
     sources: Mutex<Sources>,
-    /// Relaxed, like the next: the bell's fences order both.
-    closed: AtomicBool,
-    /// Someone has asked for `readable`.
+    /// Someone has asked for `readable`. Relaxed: the bell's fences order it.
     polled: AtomicBool,
+}
+
+static FOLLOWING: Global<BTreeMap<usize, Weak<ReaderState>>> = Global::new();
+
+/// A reader that is in a call is left out, since that call may be the one that asks.
+fn drop_past_writers() {
+    let readers: Vec<_> = FOLLOWING.lock().values().filter_map(Weak::upgrade).collect();
+    let idle = readers.iter().filter_map(|reader| reader.sources.try_lock());
+    idle.for_each(|mut sources| sources.drop_past_writers(0));
+}
+
+impl Drop for ReaderState {
+    fn drop(&mut self) {
+        FOLLOWING.lock().remove(&(std::ptr::from_ref(self) as usize));
+    }
 }
 
 pub fn closed() -> Error {
@@ -37,16 +51,23 @@ pub fn closed() -> Error {
 
 impl ReaderState {
     /// `follows` says that more sources may come at any time.
-    pub fn new(options: ReaderOptions, follows: bool) -> Result<Self> {
+    pub fn new(options: ReaderOptions, follows: bool) -> Result<Arc<Self>> {
+        static HOOKED: PerProcess<()> = PerProcess::new();
+        HOOKED.get_or(|| shortage::LAST_RESORTS.add(drop_past_writers));
         let (readable, poke) = Socket::pair().doing("make a socket")?;
         let (bell, bell_file) = ReaderBell::create(poke)?;
-        let setup = ReaderSetup { options, bell: Arc::new(bell), bell_file };
+        let (bell, closed) = (Arc::new(bell), false.into());
+        let setup = Arc::new(ReaderSetup { options, bell, bell_file, closed });
         let sources = Mutex::new(Sources::new(options.mode, follows));
-        Ok(Self { setup, readable, sources, closed: false.into(), polled: false.into() })
+        let this = Arc::new(Self { setup, readable, sources, polled: false.into() });
+        if follows {
+            FOLLOWING.lock().insert(Arc::as_ptr(&this) as usize, Arc::downgrade(&this));
+        }
+        Ok(this)
     }
 
     pub fn close(&self) {
-        self.closed.store(true, Ordering::Relaxed);
+        self.setup.closed.store(true, Ordering::Relaxed);
         self.setup.bell.ring();
     }
 
@@ -58,7 +79,16 @@ impl ReaderState {
     }
 
     pub fn is_closed(&self) -> bool {
-        self.closed.load(Ordering::Relaxed)
+        self.setup.is_closed()
+    }
+
+    /// Has the next call raise it if it is a shortage, since a writer's frames may be lost to that.
+    pub fn complain(&self, error: &Error) {
+        if error.kind == Kind::Resource {
+            let lost = "A new writer could not be joined for now. This reader goes on trying.";
+            self.sources.lock().complaint = Some(error.clone().and(lost));
+            self.setup.bell.ring();
+        }
     }
 
     pub fn add(&self, subscription: Subscription, rank: usize, follows: bool) {
@@ -96,12 +126,20 @@ impl ReaderState {
         mut attempt: impl FnMut(&mut Sources) -> Result<Step<T>>,
     ) -> Result<Option<T>> {
         let (_tidy, mut reaped) = (reaper::tidy_guard()?, false);
-        let result = wait(self.setup.bell.words(), deadline, self.setup.options.spin, || {
+        let mut attempt = || {
             if self.is_closed() {
                 return Err(closed());
             }
             let Some(mut sources) = self.lock(deadline)? else { return Ok(Step::again(true)) };
-            let step = attempt(&mut sources)?;
+            sources.complaint.take().map_or(Ok(()), Err)?;
+            let step = match shortage::retrying(|| attempt(&mut sources)) {
+                // This reader's own past writers were left out, since it is in a call.
+                Err(error) if error.kind == Kind::Resource => {
+                    sources.drop_past_writers(0);
+                    attempt(&mut sources)
+                }
+                other => other,
+            }?;
             match step {
                 Step::Done(_) => self.rest(&mut sources),
                 // While there is time, so that the next frame need not wait for it.
@@ -109,7 +147,17 @@ impl ReaderState {
                 Step::Again { .. } => {}
             }
             Ok(step)
-        });
+        };
+        let (bell, spin) = (self.setup.bell.words(), self.setup.options.spin);
+        let mut wait = |until| wait(bell, until, spin, &mut attempt);
+        let mut result = wait(deadline);
+        // Even with `timeout=0`, a peer gets its time to answer.
+        if let Ok(None) = result
+            && let Some(at) = self.sources.try_lock().map(|mut sources| sources.fair_until())
+            && at > now()
+        {
+            result = wait(Deadline { at });
+        }
         if !matches!(result, Ok(Some(_)))
             && let Ok(Some(mut sources)) = self.lock(Deadline::NOW)
         {

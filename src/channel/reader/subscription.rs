@@ -1,22 +1,23 @@
 //! One writer's frames, as a reader takes them.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use super::cached::CachedFrame;
-use super::connection::{ReaderSetup, WriterConnection};
+use super::connection::{ReaderSetup, WriterConnection, duplicate};
+use super::errands::Errands;
 use super::{Completion, Frame, ReaderOptions};
 use crate::channel::names::WriterId;
 use crate::cuda::Stream;
-use crate::lease::{Hold, OwnerConnection, Tally, reaper};
+use crate::lease::{Hold, OwnerConnection, PeerFence, Tally, reaper};
 use crate::memory::Part;
-use crate::os::{Deadline, prefetch, step};
-use crate::peer::bad_answer;
+use crate::os::{Deadline, prefetch, shortage, step};
+use crate::peer::{RequestSocket, bad_answer};
 use crate::protocol::{MAX_BODY, Progress};
-use crate::share::{Description, Opening};
+use crate::share::{Description, Inquiry, Opening};
 use crate::tensor::Receiver;
-use crate::wire::{Body, EntryId, Few, Label, Manifest, Mode, Name, SegmentId};
+use crate::wire::{Body, EntryId, Fence, Few, Label, Manifest, Mode, Name, PeerId, SegmentId};
 use crate::{Error, Kind, Result};
 
 /// Enough for the slots of a usual depth. A search through more would cost what it saves.
@@ -28,13 +29,22 @@ pub enum Readiness {
     /// `take` has a frame to give.
     Ready,
     Empty,
-    /// A frame is there, and waits for GPU work: the writer's on it, or ours on earlier ones. Or
-    /// frames were lost just now, and another look tells what is left.
+    /// A frame is there, and waits for GPU work: the writer's on it, or ours on earlier ones. Or it
+    /// waits for an errand, or frames were lost just now and another look tells what is left.
     Busy,
     /// The caller holds as many frames as it may: that many, and whether another is there.
     Full(usize, bool),
     Closed,
     Died,
+}
+
+/// Which of a reader and its writer was there first.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Arrival {
+    /// The writer. Its earlier frames were never this reader's.
+    Late,
+    /// The reader. Each frame that it does not get counts as dropped.
+    Waiting,
 }
 
 /// A frame that is held, and has not been given out.
@@ -55,7 +65,8 @@ impl Candidate {
 
 pub struct Subscription {
     pub name: Arc<Name>,
-    epoch: u64,
+    /// It counts the earlier writers of its name.
+    pub epoch: u64,
     options: ReaderOptions,
     owner: Arc<OwnerConnection>,
     connection: Arc<WriterConnection>,
@@ -73,19 +84,31 @@ pub struct Subscription {
     streams: Few<Stream>,
     /// A frame was lost to the writer's end, or to a fault of its GPU work.
     failed: bool,
+    /// It was the former.
+    is_out_of_reach: bool,
+    /// Descriptors that the writer has not sent, and the fences of owners that we have not met.
+    parts: Errands<SegmentId, Vec<Part>>,
+    earlier: Errands<PeerId, PeerFence>,
 }
 
 impl Subscription {
-    /// `None` if that writer has closed or died. `epoch` counts the earlier writers of its name.
+    /// `None` if that writer has closed or died. With no deadline, it waits for a stopped writer
+    /// until the reader is closed.
     pub fn join(
-        (name, writer): (Name, WriterId),
-        epoch: u64,
+        (name, (process, channel)): &(Name, WriterId),
+        arrival: Arrival,
         setup: &ReaderSetup,
-        deadline: Deadline,
+        deadline: Option<Deadline>,
     ) -> Result<Option<Self>> {
-        let join = |owner| Ok((owner, WriterConnection::join(writer, setup, deadline)?));
-        let (owner, connection, next) = match OwnerConnection::to(writer.0, deadline).and_then(join)
-        {
+        let (patience, deadline) =
+            (deadline.unwrap_or(Deadline::FOREVER), deadline.unwrap_or(Deadline::NOW));
+        let join = || {
+            let requests = RequestSocket::to(*process, deadline)?;
+            requests.ping(patience, || !setup.is_closed())?;
+            let owner = OwnerConnection::to(*process, deadline)?;
+            Ok((owner, WriterConnection::join((requests, *channel), setup, deadline)?))
+        };
+        let (owner, connection, next) = match shortage::retrying(join) {
             Ok((owner, Some((connection, first)))) => (owner, connection, first),
             Err(error) if error.kind != Kind::NotFound => {
                 return Err(error.and(format_args!("It is the writer of {name}.")));
@@ -93,20 +116,59 @@ impl Subscription {
             _ => return Ok(None),
         };
         Ok(Some(Self {
-            name: Arc::new(name),
-            epoch,
+            name: Arc::new(name.clone()),
+            epoch: 0,
             options: setup.options,
             owner,
             connection,
             next,
-            expected: next,
+            expected: if arrival == Arrival::Late { next } else { 0 },
             candidate: None,
             copied: None,
             cached: VecDeque::new(),
             tally: Tally::default(),
             streams: Few::new(),
             failed: false,
+            is_out_of_reach: false,
+            parts: Errands::default(),
+            earlier: Errands::default(),
         }))
+    }
+
+    pub fn connection(&self) -> Weak<WriterConnection> {
+        Arc::downgrade(&self.connection)
+    }
+
+    /// What became of a writer for which `look` says `Died`.
+    pub fn obituary(&self) -> Error {
+        let name = &self.name;
+        match self.connection.failure.get() {
+            Some(why) => error!(PeerDied, "the writer of {name} failed with {why:?}."),
+            None if self.was_cut_short() => error!(
+                PeerDied,
+                "the writer of {name} closed, and ended before this reader could get all of its \
+                 frames. This reader was stopped for too long, or out of file descriptors."
+            ),
+            None => error!(
+                PeerDied,
+                "the writer of {name} died, or its GPU work faulted. Its last frame may be \
+                 incomplete, which frame.wait() tells."
+            ),
+        }
+    }
+
+    /// Whether the writer closed as it should, and yet a frame could not be had.
+    pub fn was_cut_short(&self) -> bool {
+        self.is_out_of_reach && self.connection.page.ring().head().closed
+    }
+
+    /// Until then a peer that runs may be about to give what the next frame lacks.
+    pub fn fair_until(&self) -> u64 {
+        self.parts.fair_until().max(self.earlier.fair_until())
+    }
+
+    fn is_waiting(&self) -> bool {
+        self.parts.is_waiting() || self.earlier.is_waiting()
     }
 
     pub fn has_frames(&self) -> bool {
@@ -115,6 +177,11 @@ impl Subscription {
 
     pub fn has_ended(&self) -> bool {
         self.failed || self.connection.has_hung_up() || self.connection.page.ring().head().closed
+    }
+
+    /// Whether it has neither a frame nor a loss left to tell of.
+    pub fn is_spent(&self) -> bool {
+        self.has_ended() && !self.has_frames() && !self.was_cut_short()
     }
 
     /// Ends the leases of released frames whose streams have passed.
@@ -134,7 +201,7 @@ impl Subscription {
         views.for_each(|view| view.lease.forget_streams());
     }
 
-    pub fn look(&mut self, deadline: Deadline) -> Result<Readiness> {
+    pub fn look(&mut self) -> Result<Readiness> {
         if let Some(frame) = &self.copied {
             let is_copied = frame.completion.is_copied()?;
             return Ok(if is_copied { Readiness::Ready } else { Readiness::Busy });
@@ -149,6 +216,8 @@ impl Subscription {
             return Ok(Readiness::Full(depth, has_frame));
         } else if !has_frame {
             return Ok(Readiness::Empty);
+        } else if self.is_waiting() {
+            return Ok(Readiness::Busy);
         }
         if self.tally.used() >= depth {
             self.reap();
@@ -157,7 +226,7 @@ impl Subscription {
             }
         }
         for _ in 0..depth {
-            self.choose(deadline)?;
+            self.choose()?;
             let Some(candidate) = &self.candidate else { break };
             match candidate.progress() {
                 Progress::Pending if self.options.finishes() => break,
@@ -169,7 +238,7 @@ impl Subscription {
     }
 
     /// Makes the right frame the candidate, if there is one.
-    fn choose(&mut self, deadline: Deadline) -> Result<()> {
+    fn choose(&mut self) -> Result<()> {
         let (ring, newest) = (self.connection.page.ring(), self.options.mode == Mode::Latest);
         if let Some(candidate) = &self.candidate {
             let sent = ring.head().sent;
@@ -181,7 +250,7 @@ impl Subscription {
                 // A writer may always be ahead of its GPU, so give way only to a finished frame.
                 if candidate.progress() != Progress::Pending {
                     let finished = |seq| {
-                        let better = self.hold(ring.entry(seq)?, seq, deadline)?.ok()?;
+                        let better = self.hold(ring.entry(seq)?, seq)?.ok()?;
                         (better.progress() == Progress::Finished).then_some(better)
                     };
                     if let Some(better) =
@@ -194,7 +263,7 @@ impl Subscription {
             }
         }
         let mut next = self.next;
-        let found = ring.find(&mut next, newest, |entry| self.hold(entry, 0, deadline));
+        let found = ring.find(&mut next, newest, |entry| self.hold(entry, 0));
         (self.next, self.candidate) = (next, None);
         match found {
             Some(Ok(candidate)) => self.candidate = Some(Candidate { seq: next, ..candidate }),
@@ -256,14 +325,14 @@ impl Subscription {
     }
 
     /// `None` if the entry has been closed.
-    fn hold(&self, entry: u64, seq: u64, deadline: Deadline) -> Option<Result<Candidate>> {
+    fn hold(&self, entry: u64, seq: u64) -> Option<Result<Candidate>> {
         let attempt = || {
             let hold = self.raise(entry)?;
             let mut buffer = [0; MAX_BODY];
             let Some(body) = hold.copy_frame(&mut buffer)? else { return Ok(None) };
             let is_cached = self.cached.iter().any(|cached| cached.read(body).is_some());
             let Description { manifest, label, segment } =
-                Description::read(Body::decode(body)?, &|id| self.fetch(id, deadline))?;
+                Description::read(Body::decode(body)?, &|id| self.fetch(id))?;
             segment.inspect(|segment| self.connection.keep_mapped(segment));
             let label = label.ok_or_else(bad_answer)?;
             Ok(Some(Candidate { seq, hold: Arc::new(hold), manifest, label, is_cached }))
@@ -271,15 +340,29 @@ impl Subscription {
         attempt().transpose()
     }
 
-    fn fetch(&self, id: SegmentId, deadline: Deadline) -> Result<Vec<Part>> {
-        match (id.owner == self.owner.id).then(|| self.connection.take_part(id.serial)).flatten() {
-            Some(part) => Ok(vec![part]),
-            None => self.owner.fetch_parts(id, deadline),
+    fn fetch(&self, id: SegmentId) -> Result<Vec<Part>> {
+        let sent = (id.owner == self.owner.id).then(|| self.connection.part(id.serial));
+        if let Some(part) = sent.transpose()?.flatten() {
+            return Ok(vec![part]);
         }
+        let owner = Arc::clone(&self.owner);
+        let errand = move || shortage::retrying(|| owner.fetch_parts(id, Deadline::FOREVER));
+        self.parts.ask(id, errand, |parts| parts.iter().map(duplicate).collect())
+    }
+
+    fn inherit(&self, (owner, fence): (PeerId, Fence)) -> Result<PeerFence> {
+        if let Some(known) = OwnerConnection::known(owner) {
+            return Ok(PeerFence::new(&known, fence));
+        }
+        let writer = Arc::clone(&self.owner);
+        let errand = move || PeerFence::inherit(&writer, (owner, fence), Deadline::FOREVER);
+        let mut found = self.earlier.ask(owner, errand, |found| Ok(found.clone()))?;
+        found.fence = fence;
+        Ok(found)
     }
 
     /// Opens the frame that `look` found, without consuming it. `None` calls for another look.
-    pub fn take(&mut self, receiver: &dyn Receiver, deadline: Deadline) -> Result<Option<Frame>> {
+    pub fn take(&mut self, receiver: &dyn Receiver) -> Result<Option<Frame>> {
         if let Some(frame) = &self.copied {
             for view in &frame.data.views {
                 let Some(gpu) = view.place.gpu() else { continue };
@@ -295,8 +378,10 @@ impl Subscription {
         manifest.inherited.retain(|&mut (owner, fence)| !self.connection.has_passed(owner, fence));
         let opening = Opening::check(manifest, self.options.device, receiver);
         let opening = opening.map_err(|error| self.skip(seq, error))?;
-        let (fetch, tally) = (|id| self.fetch(id, deadline), Some(self.tally.clone()));
-        let (data, lease) = match opening.finish(&hold, &fetch, deadline, tally, None) {
+        let (fetch, inherit) = (&|id| self.fetch(id), &|earlier| self.inherit(earlier));
+        let (requests, tally) =
+            (Inquiry { fetch, inherit, deadline: Deadline::NOW }, Some(self.tally.clone()));
+        let (data, lease) = match opening.finish(&hold, requests, tally, None) {
             Ok(opened) => opened,
             Err(error) => return self.refuse(seq, error).map(|()| None),
         };
@@ -323,6 +408,8 @@ impl Subscription {
 
     fn pass(&mut self, next: u64) {
         (self.next, self.copied) = (next, None);
+        self.parts.rest();
+        self.earlier.rest();
         self.connection.seat().advance(next);
         if self.options.mode == Mode::All {
             self.connection.page.bell().ring(|| ());
@@ -343,7 +430,12 @@ impl Subscription {
     /// Decides what an error means for a frame. One that another try may open is kept.
     fn refuse(&mut self, seq: u64, error: Error) -> Result<()> {
         match error.kind {
-            Kind::NotFound => self.lose(seq),
+            Kind::NotFound => {
+                self.is_out_of_reach = true;
+                self.lose(seq);
+            }
+            // An errand is under way.
+            Kind::Timeout => {}
             // The death may be that of an earlier writer, whose frame this one passed on.
             Kind::PeerDied => self.pass(seq + 1),
             Kind::Protocol => return Err(self.skip(seq, error)),

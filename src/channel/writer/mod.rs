@@ -8,13 +8,14 @@
 //! Any number of callers' threads send, and fill their slots with no lock held. The service thread
 //! admits and dismisses readers.
 //!
-//! Lock order: the open writers, a writer's state, then the owner's exports, the service's parties
+//! Lock order: the open writers, the needed ones, a writer's state, then the owner's exports, the service's parties
 //! or the pool's free lists. The service thread takes the state, so it is never held across a CUDA
 //! call or the GIL.
 
 mod pace;
 mod slots;
 mod template;
+mod in_flight;
 mod subscriber;
 mod state;
 mod writer;

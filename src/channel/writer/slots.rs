@@ -12,6 +12,8 @@ use crate::wire::MemoryUse;
 const SPARE_AFTER: u64 = 1_000_000_000;
 /// No slot is so small that using part of it counts as waste.
 const SMALL: usize = 1 << 20;
+/// One held frame keeps its whole segment.
+const MAX_BATCH: usize = 1 << 30;
 
 struct Slot {
     /// It is free while this is the only reference.
@@ -69,6 +71,20 @@ impl SlotSet {
         if old < size { size.max(old + old / 4) } else { size }
     }
 
+    /// How many slots of that size a new segment should have room for, in a set that is growing
+    /// towards `full`. Each segment is a descriptor for each reader, so a deep ring must have few.
+    /// The memory at most doubles.
+    pub fn batch(&self, size: usize, full: usize) -> usize {
+        let bytes: usize = self.slots.iter().map(|slot| slot.block.size()).sum();
+        (bytes.min(MAX_BATCH) / size.max(1)).min(full.saturating_sub(self.slots.len())).max(1)
+    }
+
+    pub fn drop_free(&mut self) {
+        let before = self.slots.len();
+        self.slots.retain_mut(|slot| !slot.is_free());
+        self.version += u64::from(self.slots.len() != before);
+    }
+
     pub fn add(&mut self, block: &Arc<PoolBlock>) {
         self.slots.push(Slot { block: Arc::clone(block), needed: (now(), self.turn) });
         self.version += 1;
@@ -94,7 +110,7 @@ mod tests {
     fn the_smallest_free_slot_is_taken_and_a_held_one_never() {
         let mut slots = SlotSet::default();
         for size in [4096, 512] {
-            slots.add(&Arc::new(PoolBlock::create(Place::Host, size).unwrap()));
+            slots.add(&Arc::new(PoolBlock::create(Place::Host, size, 1).unwrap()));
         }
         let held = [(); 3].map(|()| slots.take(Place::Host, 100));
         assert_eq!(

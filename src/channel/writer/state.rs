@@ -15,13 +15,13 @@ use crate::channel::upstream::Upstream;
 use crate::cuda::Place;
 use crate::lease::{PeerFence, reaper};
 use crate::memory::PoolBlock;
-use crate::os::{Fd, Mutex, Socket, debug, now, step};
+use crate::os::{Fd, Mutex, Socket, debug, now, shortage, step};
 use crate::owner::Owner;
-use crate::peer::{ChannelHandler, JoinRequest, Service, Watched};
+use crate::peer::{ChannelHandler, JoinRequest, Service, Watched, reply};
 use crate::protocol::Progress;
 use crate::share::describe;
-use crate::tensor::{BlockRequest, allocate};
-use crate::wire::{ChannelReport, EntryId, Mode, Name, Reply, message};
+use crate::tensor::{BlockRequest, allocate, allocate_among};
+use crate::wire::{ChannelReport, EntryId, Mode, Name, Reply};
 use crate::{Error, Result};
 
 #[derive(Default)]
@@ -39,6 +39,8 @@ struct Guarded {
     /// Closed entries that a reader may still hold.
     leaving: SmallVec<[EntryId; 8]>,
     subscribers: Vec<Subscriber>,
+    /// Once closed: the seats of the readers of all frames who could not be sent every slot.
+    dependants: Vec<usize>,
     slots: SlotSet,
     staging: SlotSet,
     upstream: Upstream<Arc<Fd>>,
@@ -171,18 +173,46 @@ impl WriterState {
         }
     }
 
-    /// Tells the readers that no frame will follow.
-    pub fn close(&self) {
+    /// Tells the readers that no frame will follow, and of a failure that is the cause.
+    pub fn close(&self, failure: Option<&str>) {
         let state = &mut *self.state.lock();
         if std::mem::replace(&mut state.closed, true) {
             return;
         }
-        state.subscribers.iter_mut().for_each(|s| s.tell(&state.slots, &self.page, true));
-        self.page.ring().close(state.sent);
+        // The rations go first to those who must get every frame.
+        state.subscribers.sort_by_key(|reader| reader.mode != Mode::All);
+        let has_frames =
+            |reader: &&mut Subscriber| self.page.seat(reader.seat).cursor() < state.sent;
+        let draining = state.subscribers.iter_mut().filter(has_frames);
+        draining.for_each(|reader| reader.tell(&state.slots, &self.page, true));
+        match failure {
+            Some(why) => state.subscribers.iter().for_each(|reader| reader.tell_failure(why)),
+            None => self.page.ring().close(state.sent),
+        }
         state.subscribers.iter().for_each(|reader| reader.bell.ring());
+        let lacks =
+            |reader: &&Subscriber| reader.mode == Mode::All && !reader.has_slots(&state.slots);
+        state.dependants =
+            state.subscribers.iter().filter(lacks).map(|reader| reader.seat).collect();
         (state.slots, state.staging) = Default::default();
         self.wind_down(state);
         self.page.bell().ring(|| ());
+    }
+
+    /// Whether a reader of all frames has some left that it cannot get without this process.
+    pub fn is_needed(&self) -> bool {
+        let state = self.state.lock();
+        let has_frames = |seat| self.page.seat(seat).cursor() < state.sent;
+        state.subscribers.iter().any(|s| state.dependants.contains(&s.seat) && has_frames(s.seat))
+    }
+
+    /// Gives up the slots that hold no frame.
+    pub fn drop_free_slots(&self) {
+        self.tidy();
+        let state = &mut *self.state.lock();
+        state.slots.drop_free();
+        state.staging.drop_free();
+        state.subscribers.iter_mut().for_each(|s| s.tell(&state.slots, &self.page, false));
     }
 
     /// Once closed, it keeps only the readers that have frames left to read, and only those frames.
@@ -212,6 +242,7 @@ impl WriterState {
         let JoinRequest { number, mode, reader: id, files } = join;
         let mut files = files.into_iter();
         let (Some(bell), Some(poke)) = (files.next(), files.next()) else {
+            shortage::relieve_soon();
             bail!(Resource, "the writer is out of file descriptors. Raise its `ulimit -n`.");
         };
         let bell = ReaderBell::open(&bell, Socket::from_peer(poke))?;
@@ -231,11 +262,14 @@ impl WriterState {
         self.page.seat(seat).received.store(0, Relaxed);
         Service::get()?.watch(connection, true)?;
         let joined = Reply::Joined { depth: self.page.depth() as u32, seat: seat as u32, first };
-        if connection.socket.send(&message::encode(number, &joined), &[self.file.as_fd()]).is_ok() {
+        if reply(&connection.socket, number, &joined, &[self.file.as_fd()]) {
             let (connection, told) = (Arc::clone(connection) as _, SentSlots::default());
             let mut reader = Subscriber { connection, mode, id, seat, first, bell, told };
             reader.tell(&state.slots, &self.page, false);
-            state.upstream.iter().for_each(|(owner, file)| reader.introduce(*owner, file));
+            state
+                .upstream
+                .iter()
+                .for_each(|(owner, file)| reader.introduce(*owner, file, &self.page));
             state.subscribers.push(reader);
             self.page.bell().ring(|| ());
         }
@@ -246,7 +280,7 @@ impl WriterState {
     pub fn inherit(&self, PeerFence { owner, page, .. }: &PeerFence) {
         let state = &mut *self.state.lock();
         if state.upstream.add(*owner, Arc::clone(&page.file)) {
-            state.subscribers.iter().for_each(|reader| reader.introduce(*owner, &page.file));
+            state.subscribers.iter_mut().for_each(|s| s.introduce(*owner, &page.file, &self.page));
         }
     }
 
@@ -265,8 +299,11 @@ impl WriterState {
             return Ok(block);
         }
         let roomy = set(&mut self.state.lock()).make_way(place, size);
-        let exactly = |error| if roomy > size { allocate(place, size) } else { Err(error) };
-        let block = allocate(place, roomy).or_else(exactly)?;
+        // No reader gets a staging segment's descriptor, and pinning it takes time for each byte.
+        let full = if is_staging { 0 } else { self.page.depth() + 1 };
+        let count = set(&mut self.state.lock()).batch(roomy, full);
+        let wished = (roomy > size || count > 1).then(|| allocate_among(place, roomy, count).ok());
+        let block = wished.flatten().map_or_else(|| allocate(place, size), Ok)?;
         let route = describe(&block.segment.route);
         debug!("{} gets a slot of {} bytes by {route}", self.name, block.size());
         let state = &mut *self.state.lock();
@@ -296,8 +333,8 @@ impl ChannelHandler for WriterState {
         let connection = Arc::new(ReaderConnection { socket, writer: Arc::clone(&self) });
         let number = join.number;
         let refused = |why: Error| Some(Reply::Refused { why: why.message });
-        if let Some(reply) = self.enrol(&connection, join).unwrap_or_else(refused) {
-            let _ = connection.socket.send(&message::encode(number, &reply), &[]);
+        if let Some(answer) = self.enrol(&connection, join).unwrap_or_else(refused) {
+            reply(&connection.socket, number, &answer, &[]);
         }
     }
 }

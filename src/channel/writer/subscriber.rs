@@ -1,10 +1,11 @@
 //! One reader, as its writer knows it.
 
 use std::collections::BTreeSet;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use super::in_flight::{InFlight, Urgency};
 use super::slots::SlotSet;
 use crate::channel::pages::{ReaderBell, RingPage};
 use crate::os::{Fd, MAX_FILES};
@@ -28,7 +29,7 @@ pub struct Subscriber {
 pub struct SentSlots {
     segments: BTreeSet<u64>,
     version: u64,
-    notices: u64,
+    in_flight: InFlight,
     /// Retired segments that it may still have.
     unheard: usize,
 }
@@ -44,45 +45,84 @@ impl Subscriber {
         ReaderReport { id: *id, mode: *mode, behind: sent - next, dropped }
     }
 
-    pub fn introduce(&self, owner: PeerId, fences: &Fd) {
-        let notice = message::encode(0, &Reply::Upstream { owner });
-        let _ = self.connection.socket().send(&notice, &[fences.as_fd()]);
+    fn send(&self, notice: &Reply, files: &[BorrowedFd]) -> bool {
+        self.connection.socket().send(&message::encode(0, notice), files).is_ok()
+    }
+
+    /// Returns whether it has heard every notice.
+    fn has_heard(&mut self, page: &RingPage) -> bool {
+        self.told.in_flight.hear(page.seat(self.seat).heard.load(Ordering::Relaxed))
+    }
+
+    /// A reader that is not sent the page meets that owner, or asks for it.
+    pub fn introduce(&mut self, owner: PeerId, fences: &Fd, page: &RingPage) {
+        self.has_heard(page);
+        // A reader counts only notices of slots, so an empty one follows.
+        if self.told.in_flight.allowance(Urgency::Ahead).is_some_and(|allowed| allowed > 0)
+            && self.send(&Reply::Upstream { owner }, &[fences.as_fd()])
+            && self.send(&Reply::Slots { retired: Vec::new(), added: Vec::new() }, &[])
+        {
+            self.told.in_flight.add_notice(1);
+        }
     }
 
     /// Sends the descriptors of new slots ahead of their frames, so that the reader can drain
     /// them after this process is gone. A descriptor pins its memory, so a reader that does not
-    /// listen gets no more of them, except at the `last` time. It can ask for what it lacks.
+    /// listen gets only some, and the rest at the `last` time. It can ask for what it lacks.
+    #[inline]
     pub fn tell(&mut self, slots: &SlotSet, page: &RingPage, last: bool) {
-        let (told, socket) = (&mut self.told, self.connection.socket());
-        if told.version == slots.version {
-            return;
+        if !self.has_slots(slots) || !self.told.in_flight.is_empty() {
+            self.tell_anew(slots, page, last);
         }
-        if page.seat(self.seat).heard.load(Ordering::Relaxed) == told.notices {
-            told.unheard = 0;
+    }
+
+    pub fn has_slots(&self, slots: &SlotSet) -> bool {
+        self.told.version == slots.version
+    }
+
+    #[cold]
+    fn tell_anew(&mut self, slots: &SlotSet, page: &RingPage, last: bool) {
+        if self.has_heard(page) {
+            self.told.unheard = 0;
         }
-        let live = slots.segments();
-        loop {
+        let urgency = match (last, self.mode) {
+            (false, _) => Urgency::Ahead,
+            (true, Mode::All) => Urgency::Promised,
+            (true, _) => Urgency::Last,
+        };
+        while !self.has_slots(slots)
+            && let Some(allowed) = self.told.in_flight.allowance(urgency)
+            && (allowed > 0 || last)
+        {
+            let (told, live) = (&self.told, slots.segments());
             let retired = told.segments.iter().copied().filter(|serial| !live.contains_key(serial));
             let retired: Vec<_> = retired.take(MAX_FILES).collect();
-            let listens = last || told.unheard <= page.depth();
-            let new = live.iter().filter(|(serial, _)| listens && !told.segments.contains(serial));
-            let (added, files): (Vec<_>, Vec<_>) = new
+            let mut new = live.iter().filter(|(serial, _)| !told.segments.contains(serial));
+            let allowed = if last || told.unheard <= page.depth() { allowed } else { 0 };
+            let (added, files): (Vec<_>, Vec<_>) = (&mut new)
+                .take(allowed.min(MAX_FILES))
                 .map(|(&serial, segment)| (serial, &segment.parts[0]))
                 .map(|(serial, part)| ((serial, part.size as u64), part.file.as_fd()))
-                .take(MAX_FILES)
                 .unzip();
             if retired.is_empty() && added.is_empty() {
-                told.version = if listens { slots.version } else { told.version };
+                self.told.version = new.next().map_or(slots.version, |_| told.version);
                 return;
             }
-            let notice = Reply::Slots { retired: retired.clone(), added: added.clone() };
-            if socket.send(&message::encode(0, &notice), &files).is_err() {
+            if !self.send(&Reply::Slots { retired: retired.clone(), added: added.clone() }, &files)
+            {
                 return;
             }
-            told.notices += 1;
+            let told = &mut self.told;
+            told.in_flight.add_notice(added.len());
             told.unheard += retired.len();
             told.segments.retain(|serial| !retired.contains(serial));
             told.segments.extend(added.iter().map(|&(serial, _)| serial));
         }
+    }
+
+    /// To an earlier release, this looks like the writer's death.
+    pub fn tell_failure(&self, why: &str) {
+        self.send(&Reply::Failed { why: why.into() }, &[]);
+        self.connection.socket().stop_sending();
     }
 }

@@ -1,7 +1,7 @@
 //! A writer's calls: each takes room in the ring, fills a slot, and publishes the entry.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::state::{Obstacle, WriterState};
@@ -12,19 +12,26 @@ use crate::channel::pages::DEPTHS;
 use crate::channel::waiting::{Step, wait};
 use crate::cuda::Place;
 use crate::lease::{reaper, tidy_soon};
-use crate::os::{Deadline, Global};
+use crate::os::{Deadline, Global, PerProcess, shortage};
 use crate::owner::Export;
 use crate::peer::Service;
 use crate::share::{ManifestBuilder, Placement};
-use crate::tensor::{BlockRequest, LocalValue, Opened, PickStream, Receiver, Storage, ViewHandle};
+use crate::tensor::{
+    BlockRequest, LocalValue, Opened, PickStream, Receiver, SPARE_BLOCKS, Storage, ViewHandle,
+};
 use crate::wire::{EntryId, Label, Layout, Name, Tree};
 
 pub const DEFAULT_DEPTH: i64 = 4;
+/// The bytes of a failure's text that readers get.
+const MAX_FAILURE: usize = 2048;
 /// How long a writer looks for room before it sleeps.
 const SPIN: Duration = Duration::from_micros(20);
 
 /// The open writers. The lock also keeps changes to their links from overlapping.
 static OPEN: Global<BTreeMap<Name, Writer>> = Global::new();
+
+/// Closed ones whose readers lack descriptors.
+static NEEDED: Global<Vec<Weak<WriterState>>> = Global::new();
 
 /// It stays open until `close`.
 #[derive(Clone)]
@@ -69,15 +76,22 @@ impl Writer {
         let Some(depth) = u32::try_from(depth).ok().filter(|depth| DEPTHS.contains(depth)) else {
             bail!(InvalidArgument, "depth must be from 2 to {}, not {depth}", DEPTHS.end());
         };
-        let writer = Arc::new(WriterState::new(name.clone(), depth, device)?);
+        static HOOKED: PerProcess<()> = PerProcess::new();
+        HOOKED.get_or(|| {
+            SPARE_BLOCKS.add(|| Self::all_open().iter().for_each(|w| w.0.drop_free_slots()))
+        });
+        let writer =
+            Arc::new(shortage::retrying(|| WriterState::new(name.clone(), depth, device))?);
         let number = Service::get()?.add_channel(Arc::downgrade(&writer) as _);
         let mut open = OPEN.lock();
         names::claim(&name, number)?;
-        open.insert(name, Self(Arc::clone(&writer)));
+        let this = Self(writer);
+        open.insert(name.clone(), this.clone());
         drop(open);
-        // A follower that cannot be reached is a late reader, no worse.
-        let _ = names::knock();
-        Ok(Self(writer))
+        let knocked = shortage::retrying(|| names::knock(Some(&name)));
+        knocked
+            .inspect_err(|error| _ = this.close(Some(&error.message), Deadline::NOW))
+            .map(|()| this)
     }
 
     /// This process's open writer of that name.
@@ -162,13 +176,26 @@ impl Writer {
         })
     }
 
-    /// Frees the name, lets the readers drain, and waits until the last frames are finished.
-    pub fn close(&self, deadline: Deadline) -> Result<()> {
+    /// Whether a closed writer's reader must get frames that it can only ask this process for.
+    pub fn any_is_needed() -> bool {
+        let mut needed = NEEDED.lock();
+        needed.retain(|writer| writer.upgrade().is_some_and(|writer| writer.is_needed()));
+        !needed.is_empty()
+    }
+
+    /// Frees the name, lets the readers drain, and waits until the last frames are finished. With a
+    /// `failure`, the readers then get that in place of the end.
+    pub fn close(&self, failure: Option<&str>, deadline: Deadline) -> Result<()> {
+        let failure = failure.map(|why| &why[..why.floor_char_boundary(MAX_FAILURE)]);
         let mut open = OPEN.lock();
         if open.get(&*self.0.name).is_some_and(|writer| Arc::ptr_eq(&writer.0, &self.0)) {
             open.remove(&*self.0.name);
             names::give_up(&self.0.name);
-            self.0.close();
+            self.0.close(failure);
+            if self.0.is_needed() {
+                Self::any_is_needed();
+                NEEDED.lock().push(Arc::downgrade(&self.0));
+            }
         }
         drop(open);
         tidy_soon();

@@ -160,6 +160,15 @@ extern "C" fn cudashare_writer_close(writer: Option<&Writer>) -> c_int {
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn cudashare_writer_fail(writer: Option<&Writer>, why: *const c_char) -> c_int {
+    guard(|| {
+        // SAFETY: the header's contract.
+        let text = String::from_utf8_lossy(unsafe { bytes("text", why) }?);
+        required("writer", writer)?.fail(&text)
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cudashare_writer_free(writer: Option<Box<Writer>>) {
     free(writer);
 }

@@ -28,7 +28,7 @@ extern "C" fn cudashare_abi_version() -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn cudashare_abi_revision() -> u32 {
-    1
+    2
 }
 
 #[unsafe(no_mangle)]
@@ -39,6 +39,11 @@ extern "C" fn cudashare_last_error() -> *const c_char {
 #[unsafe(no_mangle)]
 extern "C" fn cudashare_load_ops() -> c_int {
     guard(crate::load_ops)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudashare_empty_cache() -> c_int {
+    guard(crate::empty_cache)
 }
 
 #[unsafe(no_mangle)]

@@ -112,13 +112,27 @@ impl Writer {
         py.detach(|| self.0.close())
     }
 
+    /// Like `close`, and readers get PeerDiedError with that text after the last frame.
+    ///
+    /// An exception that leaves the `with` block, or ends the process, does the same.
+    fn fail(&self, py: Python, text: &str) -> Result<()> {
+        py.detach(|| self.0.fail(text))
+    }
+
     fn __enter__(slf: Py<Self>) -> Py<Self> {
         slf
     }
 
-    #[pyo3(signature = (*_details))]
-    fn __exit__(&self, _details: &Bound<PyTuple>) -> Result<()> {
-        self.close(_details.py())
+    #[pyo3(signature = (*details))]
+    fn __exit__(&self, details: &Bound<PyTuple>) -> PyResult<()> {
+        daemon::protect();
+        let (py, error) = (details.py(), details.get_item(1).ok());
+        let describe = |error| py.import("cudashare._exit")?.call_method1("failure", (error,));
+        let why = error.filter(|error| !error.is_none()).map(describe).transpose()?;
+        match why.map(|why| why.extract::<Option<String>>()).transpose()?.flatten() {
+            Some(why) => Ok(self.fail(py, &why)?),
+            None => Ok(self.close(py)?),
+        }
     }
 
     fn __repr__(&self) -> Result<String> {

@@ -43,6 +43,12 @@ fn _end_worker(py: Python) {
     py.detach(crate::frontend::end_worker);
 }
 
+/// For a process that an exception is about to end.
+#[pyfunction]
+fn _fail_writers(py: Python, why: &str) {
+    py.detach(|| crate::frontend::fail_all_writers(why));
+}
+
 /// Flushes, and stops the background threads from touching Python again.
 #[pyfunction]
 fn _begin_exit(py: Python) {
@@ -62,6 +68,15 @@ fn _main(py: Python, arguments: Vec<OsString>, relaunch: Vec<OsString>) -> i32 {
     py.detach(|| crate::cli::main(arguments, &relaunch))
 }
 
+/// Torch's call does nothing unless it has started its CUDA.
+fn empty_torch_cache() {
+    daemon::protect();
+    Python::try_attach(|py| {
+        let torch = py.import("sys")?.getattr("modules")?.get_item("torch")?;
+        torch.getattr("cuda")?.call_method0("empty_cache").map(drop)
+    });
+}
+
 #[pymodule(gil_used = true)]
 mod _core {
     #[cfg(feature = "trace")]
@@ -69,16 +84,16 @@ mod _core {
     use super::_trace;
     #[pymodule_export]
     use super::sharing::{
-        _is_readonly, open, publish, record_stream, revoke, share, stats, unpublish, wait,
-        wait_opened, wait_published, wait_released,
+        _is_readonly, empty_cache, open, publish, record_stream, revoke, share, stats, unpublish,
+        wait, wait_opened, wait_published, wait_released,
     };
     #[pymodule_export]
     use super::{
-        _begin_exit, _end_worker, _main, array::Array, buffer::Buffer, buffer::unsafe_buffer,
-        channel::Loan, channel::Reader, channel::Writer, compat::_convert_torch_handle,
-        compat::_open_torch_export, create::empty, create::from_pointer, create::open_ipc_handle,
-        frame::Frame, packed::Incoming, packed::Outgoing, shared_stream::_Member, torch::_Pin,
-        torch::_use_torch,
+        _begin_exit, _end_worker, _fail_writers, _main, array::Array, buffer::Buffer,
+        buffer::unsafe_buffer, channel::Loan, channel::Reader, channel::Writer,
+        compat::_convert_torch_handle, compat::_open_torch_export, create::empty,
+        create::from_pointer, create::open_ipc_handle, frame::Frame, packed::Incoming,
+        packed::Outgoing, shared_stream::_Member, torch::_Pin, torch::_use_torch,
     };
     #[pymodule_export]
     #[allow(non_upper_case_globals)]
@@ -87,6 +102,7 @@ mod _core {
     #[pymodule_init]
     fn init() {
         super::daemon::expect_python();
+        crate::frontend::TORCH_CACHE.get_or_init(|| super::empty_torch_cache);
         crate::os::on_signals(super::errors::interrupted);
     }
 }

@@ -141,6 +141,14 @@ pub fn stats(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
     pyo3::types::IntoPyDict::into_py_dict(frontend::stats(), py)
 }
 
+/// Frees this process's idle segments, and has its readers drop their idle mappings of its memory.
+///
+/// It returns when that is done, or a stopped reader has had a second.
+#[pyfunction]
+pub fn empty_cache(py: Python) -> PyResult<()> {
+    Ok(py.detach(frontend::empty_cache)?)
+}
+
 /// Waits until a version of the name above `after` is published, and returns that version.
 #[pyfunction]
 #[pyo3(signature = (name, *, after=0, timeout=None))]

@@ -64,6 +64,11 @@ impl FencePage {
         self.map.cells().iter().for_each(word::fail);
     }
 
+    /// Whether a reader has seen the owner die. The last word is the last that a fence would get.
+    pub fn has_failed_all(&self) -> bool {
+        self.progress(Fence { word: FENCE_WORDS as u32 - 1, value: u64::MAX }) == Progress::Failed
+    }
+
     /// The fence's word as that GPU addresses it. Only the first call for a GPU calls the driver.
     pub fn locate(&self, gpu: &'static Gpu, fence: Fence) -> Result<DeviceWord> {
         let mut slot = self.registration.lock();
