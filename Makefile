@@ -49,8 +49,9 @@ demo:
 test:
 	@$(MAKE) --no-print-directory --jobs 3 --output-sync lint rust-test venvs environments \
 		.venvs/tools/.installed
-	TORCH="$(TORCH)" $(TOOLS)/pytest -m "not alone" --numprocesses 3 --dist loadfile
-	TORCH="$(TORCH)" $(TOOLS)/pytest -m alone
+	TORCH="$(TORCH)" tests/ordinary $(TOOLS)/pytest -m "not alone and not root" --numprocesses 3 --dist loadfile
+	TORCH="$(TORCH)" tests/ordinary $(TOOLS)/pytest -m "alone and not root"
+	TORCH="$(TORCH)" $(TOOLS)/pytest -m root
 
 # What takes too long for every run: the packages as users install them, more torch versions, and
 # the last release as a peer.

@@ -189,3 +189,34 @@ fn a_frame_like_an_earlier_one_is_still_held_and_counted() -> Result<()> {
     assert_eq!(reader.recv(Duration::ZERO)?.dropped, 16);
     Ok(())
 }
+
+#[test]
+fn a_writer_that_fails_or_panics_says_so_after_its_frames() -> Result<()> {
+    type Ending = fn(Writer);
+    let endings: [(Ending, _, _); 3] = [
+        (|writer| writer.fail("the lens is off").unwrap(), Kind::PeerDied, "the lens is off"),
+        (|_writer| panic!("on purpose"), Kind::PeerDied, "panic"),
+        (drop, Kind::Closed, "closed"),
+    ];
+    for (number, (end, kind, phrase)) in endings.into_iter().enumerate() {
+        let channel = name(&format!("ending-{number}"));
+        let writer = WriterOptions::new().open(&channel)?;
+        let reader = ReaderOptions::new().open([channel])?;
+        writer.send(&row(&[7]))?;
+        assert_eq!(std::thread::spawn(move || end(writer)).join().is_err(), phrase == "panic");
+        assert_eq!(reader.recv(PATIENCE)?.data.into_tensor()?.to_vec::<i32>()?, [7]);
+        refuses(reader.recv(PATIENCE), kind, phrase);
+    }
+    Ok(())
+}
+
+#[test]
+fn empty_cache_frees_an_idle_segment() -> Result<()> {
+    // Far more than the other tests hold between them.
+    const SIZE: usize = 1 << 30;
+    drop(Tensor::empty(Layout::of::<u8>(&[SIZE as i64]), Device::Cpu)?);
+    assert!(cudashare::stats()["segment_bytes"] >= SIZE);
+    cudashare::empty_cache()?;
+    assert!(cudashare::stats()["segment_bytes"] < SIZE);
+    Ok(())
+}

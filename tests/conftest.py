@@ -20,6 +20,8 @@ def pytest_collection_modifyitems(items):
         )
         if counts and "gpu" in values:
             item.add_marker("alone")
+        if item.get_closest_marker("root") and os.geteuid():
+            item.add_marker(pytest.mark.skip(reason="only root can become other users"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -16,8 +16,11 @@ const OWNER: PeerId = PeerId(*b"0123456789abcdef");
 const SEGMENT: SegmentId = SegmentId { owner: OWNER, serial: 300 };
 const ENTRY: EntryId = EntryId { owner: OWNER, index: 5, generation: 1 << 20 };
 
-const FILES: [&str; 2] =
-    [include_str!("golden/wire-1.txt"), include_str!("golden/wire-1-requests.txt")];
+const FILES: [&str; 3] = [
+    include_str!("golden/wire-1.txt"),
+    include_str!("golden/wire-1-requests.txt"),
+    include_str!("golden/wire-1-failures.txt"),
+];
 
 fn golden(name: &str) -> Option<&'static str> {
     let mut lines = FILES.iter().flat_map(|file| file.lines());
@@ -72,6 +75,8 @@ fn requests() {
         ("join queue", join(Mode::Queue)),
         ("join latest", join(Mode::Latest)),
         ("ask for a report", Request::Report),
+        ("ping", Request::Ping),
+        ("trim", Request::Trim { owner: OWNER }),
     ]);
 }
 
@@ -94,6 +99,8 @@ fn replies() {
         ("slots", Reply::Slots { retired: vec![1], added: vec![(2, 1 << 21)] }),
         ("upstream", Reply::Upstream { owner: OWNER }),
         ("here is the report", Reply::Report),
+        ("done", Reply::Done),
+        ("failed", Reply::Failed { why: "no".into() }),
     ]);
 }
 

@@ -139,6 +139,12 @@ int to_python(void* impl, void* wrap, void** object) {
 
 void drop_storage(void* storage) { delete static_cast<c10::Storage*>(storage); }
 
+int empty_cache(void* allocator, void* method) {
+  // Later versions take the id of a pool, in two registers, and zeros name every pool.
+  using Method = void (*)(void*, uint64_t, uint64_t);
+  return guard([&] { reinterpret_cast<Method>(method)(allocator, 0, 0); });
+}
+
 // The operators: calls into the core.
 
 void check(int status) {
@@ -327,8 +333,8 @@ void define_operators() {
          recv_copy);
 }
 
-const Shim kShim = {last_error,   scalar_type_name, describe,  prepare_gpu,
-                    make_storage, make_tensor,      to_python, drop_storage};
+const Shim kShim = {last_error,  scalar_type_name, describe,     prepare_gpu, make_storage,
+                    make_tensor, to_python,        drop_storage, empty_cache};
 
 }  // namespace
 }  // namespace cudashare

@@ -7,7 +7,7 @@
 
 namespace cudashare {
 
-constexpr uint32_t kTablesVersion = 4;
+constexpr uint32_t kTablesVersion = 5;
 // Room for a token or a name, and its terminator.
 constexpr size_t kTokenCapacity = 513;
 
@@ -94,6 +94,8 @@ struct Shim {
   // Gives up the tensor to `wrap`, which is libtorch_python's THPVariable_Wrap.
   int (*to_python)(void* tensor, void* wrap, void** object);
   void (*drop_storage)(void* storage);
+  // Calls the CUDA allocator's `emptyCache`, which the core has found, and which may throw.
+  int (*empty_cache)(void* allocator, void* method);
 };
 
 }  // namespace cudashare

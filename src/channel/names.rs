@@ -26,11 +26,14 @@ const KNOCKS_AT_ONCE: usize = 64;
 /// One writer, for good: its process, and its number there.
 pub type WriterId = (PeerId, u64);
 
-pub fn claim(name: &Name, number: u64) -> Result<()> {
+/// `is_open` says that this process has a writer of that name.
+pub fn claim(name: &Name, number: u64, is_open: bool) -> Result<()> {
     static HOOKED: PerProcess<()> = PerProcess::new();
     HOOKED.get_or(|| upkeep::ANNOUNCERS.add(|| knock(None).is_ok()));
     let directory = Directory::get()?;
-    if !directory.set_link(&name.file(CHANNEL), &format!("{number} {}", name.as_str()))? {
+    if is_open
+        || !directory.set_link(&name.file(CHANNEL), &format!("{number} {}", name.as_str()))?
+    {
         bail!(
             NameTaken,
             "the channel {name} has a live writer in {directory}. Close that one, end its \

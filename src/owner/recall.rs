@@ -13,6 +13,7 @@ use crate::wire::{PeerId, Reply, Request, message};
 /// What a stopped reader gets. One that cannot be asked drops its mappings by itself in about that
 /// time.
 const TIME_TO_DROP: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_micros(500);
 /// Each takes a descriptor.
 const AT_ONCE: usize = 256;
 
@@ -45,13 +46,17 @@ impl Recall {
     }
 }
 
+/// It looks for no signal, which would take the GIL: its caller may be inside torch's allocator.
 pub fn recall_mappings(owner: &Owner) -> Result<()> {
     let (directory, readers) = (Directory::get()?, owner.readers());
     let mut left: Vec<_> = readers.into_iter().map(|(key, id)| Recall::Due(key, id)).collect();
-    let all_done = || {
-        let all = std::mem::take(&mut left).into_iter().enumerate();
-        left.extend(all.filter_map(|(at, one)| one.advance(owner, directory, at < AT_ONCE)));
-        Ok(left.is_empty().then_some(()))
-    };
-    Deadline::after(TIME_TO_DROP).until(all_done).map(drop)
+    let deadline = Deadline::after(TIME_TO_DROP);
+    loop {
+        let all = left.into_iter().enumerate();
+        left = all.filter_map(|(at, one)| one.advance(owner, directory, at < AT_ONCE)).collect();
+        if left.is_empty() || deadline.left().is_zero() {
+            return Ok(());
+        }
+        std::thread::sleep(POLL_INTERVAL);
+    }
 }

@@ -91,11 +91,14 @@ impl Beacons {
         lit.contains(&beacon) || masts.iter().any(|m| m.has(m.byte(beacon)..m.byte(beacon) + 1))
     }
 
-    /// Whether another process has one of this subject with another number.
-    pub fn has_rival(&self, beacon: Beacon) -> bool {
+    /// Whether another process has one of these two's subject with a third number.
+    pub fn has_rival(&self, one: Beacon, other: Beacon) -> bool {
         self.0.lock().0.iter().any(|mast| {
-            let (byte, first) = (mast.byte(beacon), mast.byte(Beacon(beacon.0, 0)));
-            mast.has(first..byte) || mast.has(byte + 1..first + (1 << 32))
+            let [first, low, high] =
+                [Beacon(one.0, 0), one.min(other), one.max(other)].map(|b| mast.byte(b));
+            [first..low, low + 1..high, high + 1..first + (1 << 32)]
+                .into_iter()
+                .any(|gap| mast.has(gap))
         })
     }
 }

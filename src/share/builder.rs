@@ -11,7 +11,7 @@ use crate::copy::{BlockPlan, Fit, Mover, plan_blocks};
 use crate::cuda::{Place, Stream};
 use crate::lease::{Lease, PeerFence, TidyGuard, reaper};
 use crate::memory::{PoolBlock, Segment, export_foreign};
-use crate::os::{Deadline, debug, room, step};
+use crate::os::{Deadline, debug, room, shortage, step};
 use crate::owner::{Export, Owner};
 use crate::protocol::MAX_BODY;
 use crate::tensor::{BlockRequest, Claim, LocalValue, Numbering, PickStream, Storage, View};
@@ -225,7 +225,7 @@ impl ManifestBuilder {
             }
             (_, None, Place::Gpu(gpu)) => {
                 self.export.keep_alives.extend(storage.keep_alives);
-                export_foreign(gpu, &storage.range)?
+                shortage::retrying(|| export_foreign(gpu, &storage.range))?
             }
             (Some(false), None, Place::Host) => bail!(
                 NotShareable,

@@ -232,7 +232,7 @@ impl Member {
 
     /// Leaves a removed file, on which no block is left and none can begin.
     fn move_on(&self, turn: Turn) -> Result<()> {
-        let next = Arc::new(Turns::join(&self.name, Deadline::after(GRACE))?);
+        let next = Arc::new(Turns::join(&self.name, Deadline::after(GRACE))?.after(&self.turns()));
         mark();
         std::mem::forget(turn);
         self.turns().give(|| {

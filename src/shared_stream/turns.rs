@@ -35,6 +35,8 @@ pub struct Turns {
     ignored: AtomicU64,
     /// It is of this file, among all that the stream has had.
     beacon: Beacon,
+    /// That of an earlier file on which this process has seen every block out, or else its own.
+    settled: Beacon,
 }
 
 fn open(directory: &Directory, name: &str, more: OFlags) -> Result<Fd, Errno> {
@@ -93,7 +95,13 @@ impl Turns {
         .doing(&doing)?;
         let map = Mmap::unchecked(&unlocked, 0, 4, true)?.not_inherited()?;
         let beacon = Beacon::new(&name, fs::fstat(&file).doing(&doing)?.st_ino as u32);
-        Ok(Self { directory, name, file, map, ignored: QUEUE.into(), beacon })
+        Ok(Self { directory, name, file, map, ignored: QUEUE.into(), beacon, settled: beacon })
+    }
+
+    /// A member that is stopped keeps its beacon lit on that file, though its work has finished.
+    pub fn after(mut self, settled: &Self) -> Self {
+        self.settled = settled.beacon;
+        self
     }
 
     /// Whether a cleaning has removed the file, so that those who join now get another.
@@ -108,7 +116,7 @@ impl Turns {
 
     /// Whether a process has such a block on another file of the stream.
     pub fn is_busy_elsewhere(&self) -> bool {
-        self.directory.beacons.has_rival(self.beacon)
+        self.directory.beacons.has_rival(self.beacon, self.settled)
     }
 
     /// What lies beyond the file's end reads as it was.

@@ -1,11 +1,12 @@
-//! Comes between torch's caching allocator and those who tell it of a stream.
+//! Reaches torch's CUDA allocator, and comes between it and those who tell it of a stream.
 //!
-//! That allocator ignores `recordStream` for a pointer whose deleter is not its own. A tensor's
+//! The caching allocator ignores `recordStream` for a pointer whose deleter is not its own. A tensor's
 //! method, autograd and NCCL all make the same virtual call, so the allocator gets a copy of
 //! its vtable in which that one entry is ours. `cudaMallocAsync` and pluggable allocators go by the
 //! address, and are left alone.
 #![allow(unsafe_code)]
 
+use std::borrow::Cow;
 use std::ffi::{CStr, c_char};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -25,6 +26,43 @@ pub type RecordStream = unsafe extern "C-unwind" fn(usize, &DataPtr, TorchStream
 
 static REAL: OnceLock<RecordStream> = OnceLock::new();
 
+struct Allocator {
+    /// The address of `CURRENT`.
+    current: usize,
+    /// Its first word, which points into `vtable`.
+    object: &'static AtomicUsize,
+    vtable: *const usize,
+    /// The mangled name.
+    class: Cow<'static, str>,
+}
+
+impl Allocator {
+    fn find() -> Option<Self> {
+        let current = loaded_symbol("libc10_cuda.so", CURRENT)?;
+        // SAFETY: it points to the allocator, which lives for ever and has virtual functions. In the
+        // Itanium ABI it starts with its vtable, and a `type_info` has the name in its second word.
+        unsafe {
+            let object = (*current.cast::<Option<&AtomicUsize>>())?;
+            let vtable = (object.load(Ordering::Relaxed) as *const usize).sub(HEADER);
+            let class = CStr::from_ptr(*(*vtable.add(1) as *const *const c_char).add(1));
+            Some(Self { current: current as usize, object, vtable, class: class.to_string_lossy() })
+        }
+    }
+}
+
+/// The allocator and its `emptyCache`, unless its library is stripped of their symbols.
+pub fn cache_emptier() -> Option<(usize, usize)> {
+    let Allocator { current, object, vtable, class } = Allocator::find()?;
+    let symbols = Symbols::of(current).ok()?;
+    let base = current.wrapping_sub(symbols.find(CURRENT)?.0);
+    let address = |name: String| Some(base.wrapping_add(symbols.find(&name)?.0));
+    // SAFETY: as in `find`. This tells whether the file is still the one that was loaded.
+    (address(format!("_ZTI{class}"))? == unsafe { *vtable.add(1) }).then_some(())?;
+    let scope = class.strip_suffix('E')?;
+    let method = |arguments| address(format!("_Z{scope}10emptyCacheE{arguments}"));
+    Some((object.as_ptr() as usize, method("v").or_else(|| method("St4pairIyyE"))?))
+}
+
 /// The allocator's own `recordStream`, for the function that stands in for it.
 pub fn record_stream() -> RecordStream {
     *REAL.get().expect("it is set before its stand-in can be called")
@@ -33,20 +71,15 @@ pub fn record_stream() -> RecordStream {
 /// Has `ours` called in place of `recordStream`. False if the allocator needs that, and its library
 /// is stripped of the symbols to do it with.
 pub fn intercept(ours: RecordStream) -> Result<bool> {
-    let Some(current) = loaded_symbol("libc10_cuda.so", CURRENT) else { return Ok(false) };
-    // SAFETY: it points to the allocator, which lives for ever and has virtual functions. In the
-    // Itanium ABI it starts with its vtable, and a `type_info` has the name in its second word.
-    let (object, vtable, name) = unsafe {
-        let Some(object) = *current.cast::<Option<&AtomicUsize>>() else { return Ok(false) };
-        let vtable = (object.load(Ordering::Relaxed) as *const usize).sub(HEADER);
-        (object, vtable, CStr::from_ptr(*(*vtable.add(1) as *const *const c_char).add(1)))
+    let Some(Allocator { current, object, vtable, class }) = Allocator::find() else {
+        return Ok(false);
     };
-    if REAL.get().is_some() || !name.to_string_lossy().contains(CLASS) {
+    if REAL.get().is_some() || !class.contains(CLASS) {
         return Ok(true);
     }
-    let symbols = Symbols::of(current as usize)?;
+    let symbols = Symbols::of(current)?;
     let install = || {
-        let base = (current as usize).wrapping_sub(symbols.find(CURRENT)?.0);
+        let base = current.wrapping_sub(symbols.find(CURRENT)?.0);
         let (table, size) = symbols.find(&format!("_ZTVN{CLASS}E"))?;
         let method = format!("_ZN{CLASS}12recordStreamERKNS_7DataPtrENS0_10CUDAStreamE");
         let real = base.wrapping_add(symbols.find(&method)?.0);

@@ -7,9 +7,11 @@ use std::sync::OnceLock;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
+use super::allocator::cache_emptier;
 use super::tables::{self, Core, ShimStart};
 use super::{Libtorch, compile, file_at};
 use crate::os::{Global, debug, singleton};
+use crate::tensor::TORCH_CACHE;
 use crate::wire::Dtype;
 use crate::{Kind, Result};
 
@@ -56,7 +58,16 @@ impl Shim {
             Some(start) => Self::start(&torch, Path::new("this program"), start, core),
             None => Self::find(&torch, core),
         }?;
+        TORCH_CACHE.get_or_init(|| Self::empty_cache);
         Ok(SHIM.get_or_init(|| shim))
+    }
+
+    /// If torch refuses, as during a capture, the allocation that needed the room says so.
+    fn empty_cache() {
+        if let Some((shim, (allocator, method))) = SHIM.get().zip(cache_emptier()) {
+            // SAFETY: both live for ever, and the method's mangled name fixes its signature.
+            unsafe { (shim.calls.empty_cache)(allocator, method) };
+        }
     }
 
     fn find(torch: &Libtorch, core: &'static Core) -> Result<Self> {

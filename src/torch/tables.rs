@@ -3,7 +3,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// A `c10::TensorImpl`, a `c10::Storage`, a Python object or a boxed `ViewHandle`.
 pub type Opaque = *mut c_void;
@@ -92,6 +92,7 @@ pub struct ShimCalls {
     pub make_tensor: unsafe extern "C" fn(Opaque, *const TorchLayout, *mut Opaque) -> c_int,
     pub to_python: unsafe extern "C" fn(Opaque, Opaque, *mut Opaque) -> c_int,
     pub drop_storage: unsafe extern "C" fn(Opaque),
+    pub empty_cache: unsafe extern "C" fn(usize, usize) -> c_int,
 }
 
 pub type ShimStart = unsafe extern "C" fn(&'static Core) -> Option<&'static ShimCalls>;

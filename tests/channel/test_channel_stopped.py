@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from harness.machine import on_cuda, on_host
+from harness.machine import on_cuda, on_host, on_sim
 
 LIMIT = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))"
 EXHAUST = """
@@ -199,3 +199,32 @@ def test_an_unfinished_frame_of_a_stopped_upstream_holds_up_no_other_source(spaw
     assert model("r.recv(20).data") == 5
     upstream.signal(signal.SIGCONT)
     assert gate.peek(model, "r.recv(20).data") == {2}
+
+
+@on_sim
+def test_a_frame_is_kept_while_the_driver_lacks_the_descriptors_to_start(spawn, camera):
+    model = spawn(None)
+    camera("w = cudashare.Writer('cam'); send(w, 7)")
+    model(f"{LIMIT}; r = cudashare.Reader('cam')", limit=256)
+    model(EXHAUST)
+    model.refuses("r.recv(5)", "ResourceError", "ulimit -n")
+    assert model("for fd in taken: os.close(fd)\npeek(r.recv(5).data)") == {7}
+
+
+@on_host
+def test_a_writer_is_joined_before_it_goes_on_though_another_s_knock_found_it(spawn, tmp_path):
+    env = {"CUDASHARE_DIR": str(tmp_path)}
+    camera, model, earlier = (spawn(None, env=env) for _ in range(3))
+    model("r = cudashare.Reader('cam/*')")
+    # An earlier release's knock names no channel, so the reader looks at them all.
+    earlier.start(
+        """
+        import glob, socket
+        os.chdir(os.environ["CUDASHARE_DIR"])
+        while True:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as knock:
+                knock.connect(*glob.glob("follower-*")), knock.send(b"*"), knock.recv(1)
+        """
+    )
+    camera("for n in range(200):\n with cudashare.Writer(f'cam/{n}') as w: w.send(n)")
+    assert model("sorted(r.recv(5).data for _ in range(200))") == list(range(200))

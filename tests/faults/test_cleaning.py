@@ -104,6 +104,28 @@ def test_a_name_that_another_took_meanwhile_is_neither_overwritten_nor_removed(s
     assert old("cudashare.open('a')") == "old"
 
 
+@on_host
+@pytest.mark.parametrize("mode", ["all", "queue"])
+def test_a_writer_that_lost_its_name_for_a_while_hides_none_and_is_joined_once(
+    start, directory, mode
+):
+    old, new, model = start(), start(), start()
+    old("w = cudashare.Writer('cam', depth=2)")
+    model("r = cudashare.Reader('cam', mode=mode, reconnect=True)", mode=mode)
+    old.stop()
+    cleaning.empty(directory, "channel")
+    new("w = cudashare.Writer('cam'); w.wait_for_readers(1, 10); w.send('new')")
+    old.signal(signal.SIGCONT)
+    assert model("r.recv(10).data") == "new"
+    new("w.close()")
+    new("cudashare.Reader('cam').close(); time.sleep(0.3)")
+    for number in range(5):
+        old("w.send(number, timeout=5)", number=number)
+        assert model("r.recv(10).data") == number
+    model.refuses("r.recv(0)", "TimeoutError")
+    assert old("w.wait_for_readers(0)") == 1
+
+
 @pytest.mark.parametrize("keeps", [True, False], ids=["held", "control"])
 def test_an_onward_value_is_held_at_a_first_owner_that_had_no_socket(start, directory, keeps):
     first, middle, last = start(), start(), start()

@@ -105,8 +105,6 @@ def test_a_dev_shm_with_no_room_for_a_socket_is_a_clear_error(contain):
 
 
 def _as_user(process, uid):
-    if os.geteuid():
-        pytest.skip("only root can become other users")
     process(f"os.setgroups([4242]); os.setgid({uid}); os.setuid({uid})")
     return process
 
@@ -114,11 +112,12 @@ def _as_user(process, uid):
 def _directory(name, mode):
     path = os.path.join(os.path.dirname(os.environ["CUDASHARE_DIR"]), name)
     os.makedirs(path, exist_ok=True)
-    os.chown(path, -1, 4242 if os.geteuid() == 0 else -1)
+    os.chown(path, -1, 4242)
     os.chmod(path, mode)
     return {"CUDASHARE_DIR": path}
 
 
+@pytest.mark.root
 def test_different_users_share_in_a_directory_that_permits_it(contain):
     env = _directory("team", 0o2770)
     first, second = (_as_user(contain(None, env=env), uid) for uid in (1001, 1002))
@@ -137,6 +136,7 @@ def test_different_users_share_in_a_directory_that_permits_it(contain):
 
 
 @on_host
+@pytest.mark.root
 def test_a_user_whom_the_directory_does_not_permit_is_refused(spawn):
     env = _directory("private", 0o700)
     token = spawn(None, env=env)("cudashare.publish('secret', 1); cudashare.share(1)")
@@ -152,7 +152,12 @@ def test_a_user_whom_the_directory_does_not_permit_is_refused(spawn):
 
 
 @pytest.mark.parametrize(
-    "squat", ["mkdir -m 700 $d && chown 1001 $d", "mkdir -m 777 $d", "ln -s /tmp $d"]
+    "squat",
+    [
+        pytest.param("mkdir -m 700 $d && chown 1001 $d", marks=pytest.mark.root),
+        "mkdir -m 777 $d",
+        "ln -s /tmp $d",
+    ],
 )
 @on_host
 def test_a_default_directory_that_someone_else_prepared_is_refused(contain, squat):

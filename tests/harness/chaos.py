@@ -38,8 +38,8 @@ class Chaos:
         self.stream, self.turns = None, cudashare.SharedStream("chaos", timeout=0.05)
         self.tokens = os.open(f"{directory}/tokens", os.O_RDWR | os.O_NONBLOCK)
         with open(f"{directory}/board", "r+b") as board:
-            # Word 0 is the order to rest, each process counts its checks in a word of its own and its
-            # blocks four words on, and the last three count the checks of tokens, frames and blocks.
+            # Word 0 is the order to rest, each process counts its checks in a word of its own and
+            # its blocks four words on. The last three count checked tokens, frames and blocks.
             self.board = memoryview(mmap.mmap(board.fileno(), 0)).cast("Q")
         if DEVICE == "cuda":
             driver.start()

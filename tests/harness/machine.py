@@ -15,8 +15,10 @@ on_host = pytest.mark.parametrize("backend", ["host"])
 on_sim = pytest.mark.parametrize("backend", ["sim"])
 on_gpu = pytest.mark.parametrize("backend", ["gpu"])
 VERSIONS = ["2.1", "2.3", "2.5", "2.11", "2.16"]
+# An ordinary user makes namespaces inside a user namespace of its own.
+UNSHARE = ["unshare", *(["--map-current-user", "--keep-caps"] if os.geteuid() else [])]
 CONTAINER = [
-    "unshare",
+    *UNSHARE,
     "--pid",
     "--mount",
     "--ipc",

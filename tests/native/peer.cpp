@@ -3,6 +3,7 @@
 #include "cudashare.hpp"
 
 // Only now, which shows that the header includes all that it needs.
+#include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 
 #include <iostream>
@@ -27,6 +28,13 @@ int status_of(Work work) {
     EXPECT(std::string(error.what()).find("Error: ") != std::string::npos);
     return error.status;
   }
+}
+
+// The status of an allocation for which torch's block must make room.
+int allocate_beside_torch(bool is_kept) {
+  auto block = at::empty({2000LL << 20}, at::TensorOptions(at::kCUDA).dtype(at::kByte));
+  if (!is_kept) block.reset();
+  return status_of([] { cudashare::empty({2600LL << 20}, at::kByte, at::kCUDA); });
 }
 
 void tokens_and_names(c10::Device device) {
@@ -152,5 +160,6 @@ void obey() {
 
 int main(int count, char** arguments) {
   if (count == 1) return obey(), 0;
+  if (count == 3) return allocate_beside_torch(arguments[2] == std::string("kept"));
   for (auto* check : {tokens_and_names, trees, channels}) check(c10::Device(arguments[1]));
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import machine, native
-from harness.machine import on_cuda
+from harness.machine import on_cuda, on_sim
 
 NATIVE, EXAMPLES = Path(__file__).parent, machine.ROOT / "examples"
 both_string_abis = pytest.mark.parametrize("version", ["2.1", "2.11"])
@@ -19,6 +19,16 @@ def test_the_cpp_header_shares_sends_and_throws(backend, version):
     program = native.build_with_libtorch(NATIVE / "peer.cpp", native.installation(version))
     device = "cpu" if backend == "host" else "cuda:0"
     subprocess.run([*machine.prefix(backend), program, device], check=True, timeout=120)
+
+
+@on_sim
+@both_string_abis
+@pytest.mark.parametrize(("block", "status"), [("cached", 0), ("kept", 11)])
+def test_torchs_cache_makes_room_with_no_python(backend, version, tmp_path, block, status):
+    program = native.build_with_libtorch(NATIVE / "peer.cpp", native.installation(version))
+    small_gpu = ["env", f"CUDASIM_DIR={tmp_path}", "CUDASIM_MEMORY_MIB=4096"]
+    command = [*small_gpu, *machine.prefix(backend), program, "cuda", block]
+    assert subprocess.run(command, timeout=120).returncode == status
 
 
 @pytest.mark.parametrize("order", ["C, tch", "tch, C", "Rust"])

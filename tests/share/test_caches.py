@@ -58,9 +58,8 @@ def release(owner, reader, making):
 def test_empty_cache_frees_idle_segments_and_readers_mappings_and_no_others(spawn):
     owner, reader, other = spawn(None), spawn(None), spawn(None)
     reader("kept = cudashare.open(t)", t=other("cudashare.share(filled(1))"))
-    token = owner(
-        "w = cudashare.Writer('cam'); w.loan(9 * MIB, dtype='uint8', device=DEVICE); held = filled(2); t = cudashare.share(ours(3 * MIB)); t"
-    )
+    owner("w = cudashare.Writer('cam'); w.loan(9 * MIB, dtype='uint8', device=DEVICE); None")
+    token = owner("held = filled(2); t = cudashare.share(ours(3 * MIB)); t")
     assert reader("cudashare.open(t); cudashare.stats()['mappings']", t=token) == 2
     assert owner("cudashare.wait_released(t, timeout=10); cudashare.stats()['segments']") == 3
     assert owner("cudashare.empty_cache(); cudashare.stats()['segments'], peek(held)") == (1, {2})

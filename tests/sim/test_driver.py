@@ -138,8 +138,8 @@ class TestBoundaries:
     @pytest.mark.parametrize(
         ("wrapper", "expected"),
         [
-            (["unshare", "--ipc", "--net"], "SUCCESS"),
-            (["unshare", "--mount", *OWN_SHM], "MAP_FAILED"),
+            ([*machine.UNSHARE, "--ipc", "--net"], "SUCCESS"),
+            ([*machine.UNSHARE, "--mount", *OWN_SHM], "MAP_FAILED"),
         ],
         ids=["own_ipc_and_net", "own_shm"],
     )
@@ -148,9 +148,8 @@ class TestBoundaries:
         stranger = lab.spawn(wrapper=wrapper)
         assert stranger("outcome(open_event, h)", h=event_handle(owner)) == expected
 
+    @pytest.mark.root
     def test_another_user_opens_both_kinds_of_memory(self, lab, owner):
-        if os.geteuid() != 0:
-            pytest.skip("only root can become another user")
         stranger = lab.spawn(cuda=False)
         stranger("library(); os.setgid(65534); os.setuid(65534)")
         stranger(START)
@@ -159,7 +158,7 @@ class TestBoundaries:
 
     def test_pid_namespace_needs_its_own_proc(self, lab):
         need_namespaces()
-        child = lab.spawn(cuda=False, wrapper=["unshare", "--pid", "--fork", "--kill-child"])
+        child = lab.spawn(cuda=False, wrapper=[*machine.UNSHARE, "--pid", "--fork", "--kill-child"])
         assert child("status('cuInit', 0)") != "SUCCESS"
 
     def test_no_visible_device_fails_initialisation(self, lab):

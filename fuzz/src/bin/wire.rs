@@ -25,6 +25,8 @@ fn seeds() -> Vec<Vec<u8>> {
         Request::Fences { owner },
         Request::Join { channel: 2, mode: Mode::Latest, reader: None },
         Request::Report,
+        Request::Ping,
+        Request::Trim { owner },
     ];
     let replies = [
         Reply::Refused { why: "no".into() },
@@ -36,6 +38,8 @@ fn seeds() -> Vec<Vec<u8>> {
         Reply::Slots { retired: vec![1], added: vec![(2, 4096)] },
         Reply::Upstream { owner },
         Reply::Report,
+        Reply::Done,
+        Reply::Failed { why: "no".into() },
     ];
     let memory = || MemoryUse([(None, 64), (Some([1; 16]), u64::MAX)][..].into());
     let entries =

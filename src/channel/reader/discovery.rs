@@ -3,6 +3,7 @@
 //! One thread hears the knocks. Each process that has writers to join gets a thread until they are
 //! joined, so one that is stopped holds up no other.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -14,7 +15,7 @@ use crate::Result;
 use crate::channel::names::{self, Follower, Knocks, WriterId};
 use crate::os::{Deadline, Mutex, SIGNAL_INTERVAL, shortage, thread};
 use crate::peer::TIME_TO_ANSWER;
-use crate::wire::{Name, Pattern, PeerId};
+use crate::wire::{Mode, Name, Pattern, PeerId};
 
 /// The pause before another try at a writer that could not be joined.
 const RETRY: Duration = Duration::from_secs(1);
@@ -28,6 +29,19 @@ struct KnownName {
     epoch: u64,
     /// `None` until that writer has answered.
     connection: Option<Weak<WriterConnection>>,
+    /// Those who came while it was being joined, and until when a knock that names no channel may
+    /// be its own.
+    waiters: Vec<Waiter>,
+    is_new_until: Deadline,
+    /// Earlier ones that are still joined. One that lost its name in a cleaning may get it back.
+    earlier: Vec<(WriterId, Weak<WriterConnection>)>,
+}
+
+impl KnownName {
+    fn all_joined(self) -> Vec<(WriterId, Weak<WriterConnection>)> {
+        let all = self.earlier.into_iter().chain(self.connection.map(|last| (self.writer, last)));
+        all.filter(|(_, connection)| connection.strong_count() > 0).collect()
+    }
 }
 
 struct JoinTask {
@@ -56,7 +70,9 @@ impl Findings {
     fn forget_past_names(&mut self) {
         if self.names.len() >= 2 * self.in_use + MAX_PAST_NAMES {
             let is_past = |_: &Name, known: &mut KnownName| {
-                known.connection.as_ref().is_some_and(|gone| gone.strong_count() == 0)
+                let is_gone = |joined: &Weak<_>| joined.strong_count() == 0;
+                known.connection.as_ref().is_some_and(is_gone)
+                    && known.earlier.iter().all(|(_, joined)| is_gone(joined))
             };
             let epochs = self.names.extract_if(.., is_past).map(|(_, known)| known.epoch);
             self.first_epoch = epochs.fold(self.first_epoch, u64::max);
@@ -93,7 +109,11 @@ impl Discovery {
             thread::spawn("cudashare-find", move || theirs.listen())?;
             Deadline::after(TIME_TO_ANSWER).until(joined)
         });
-        started.inspect_err(|_| this.follower.stop()).map(|_| stopper)
+        if started.is_err() {
+            this.follower.stop();
+            this.reader.upgrade().inspect(|reader| reader.close());
+        }
+        started.map(|_| stopper)
     }
 
     fn listen(self: &Arc<Self>) {
@@ -117,7 +137,8 @@ impl Discovery {
     fn hear(self: &Arc<Self>, Knocks { named, others }: Knocks, has_missed: bool) -> Result<()> {
         for (name, knock) in named {
             let waiter: Waiter = Arc::new(knock);
-            names::find(&name)?.map_or(Ok(()), |new| self.offer(new, Arrival::Waiting, &waiter))?;
+            let offer = |new| self.offer(new, Arrival::Waiting, &waiter, true);
+            names::find(&name)?.map_or(Ok(()), offer)?;
         }
         if has_missed || others.is_some() {
             let waiter: Waiter = Arc::new(others);
@@ -132,31 +153,43 @@ impl Discovery {
             Some(all) => all.into_iter().filter_map(|n| names::find(n).transpose()).collect(),
             None => names::all(),
         }?;
-        found.into_iter().try_for_each(|source| self.offer(source, arrival, waiter))
+        found.into_iter().try_for_each(|source| self.offer(source, arrival, waiter, false))
     }
 
-    /// Has the writer joined, if it is wanted and new.
+    /// Has the writer joined, if it is wanted and new. `is_own` says that the waiter is that writer.
     fn offer(
         self: &Arc<Self>,
         (name, writer): (Name, WriterId),
         arrival: Arrival,
         waiter: &Waiter,
+        is_own: bool,
     ) -> Result<()> {
         let is_followed = follows(&self.wanted, self.setup.options.reconnect, &name);
         let rank = self.wanted.iter().position(|pattern| pattern.matches(&name));
         let Some(rank) = rank.filter(|_| is_followed) else { return Ok(()) };
         let findings = &mut *self.findings.lock();
-        let known = findings.names.get(&name);
-        if known.is_some_and(|known| known.writer == writer) {
+        if let Some(known) = findings.names.get_mut(&name).filter(|known| known.writer == writer) {
+            if known.connection.is_none() && (is_own || !known.is_new_until.left().is_zero()) {
+                known.waiters.push(Arc::clone(waiter));
+            }
             return Ok(());
         }
-        let epoch = known.map_or(findings.first_epoch, |known| known.epoch);
-        if !findings.tasks.contains_key(&writer.0) {
+        if let Entry::Vacant(tasks) = findings.tasks.entry(writer.0) {
             let this = Arc::clone(self);
             thread::spawn("cudashare-join", move || this.join_all(writer.0))?;
+            tasks.insert(VecDeque::new());
         }
         findings.forget_past_names();
-        findings.names.insert(name.clone(), KnownName { writer, epoch, connection: None });
+        let last = findings.names.remove(&name);
+        let epoch = last.as_ref().map_or(findings.first_epoch, |last| last.epoch);
+        let mut earlier = last.map_or_else(Vec::new, KnownName::all_joined);
+        let connection = earlier.extract_if(.., |(id, _)| *id == writer).last().map(|it| it.1);
+        let (is_joined, is_new_until) = (connection.is_some(), Deadline::after(TIME_TO_ANSWER));
+        let known = KnownName { writer, epoch, connection, waiters: vec![], is_new_until, earlier };
+        findings.names.insert(name.clone(), known);
+        if is_joined {
+            return Ok(());
+        }
         let (source, _waiter) = ((name, writer), Arc::clone(waiter));
         let task = JoinTask { source, rank, arrival, is_retry: false, _waiter };
         findings.tasks.entry(writer.0).or_default().push_back(task);
@@ -186,6 +219,10 @@ impl Discovery {
             if !task.is_retry {
                 self.reader.upgrade().inspect(|reader| reader.complain(&error));
             }
+            let (name, writer) = &task.source;
+            if let Some(known) = self.findings.lock().names.get_mut(name) {
+                known.waiters.retain(|_| known.writer != *writer);
+            }
             let again = JoinTask { is_retry: true, _waiter: Arc::new(()), ..task };
             drop(task._waiter);
             let has_news = || {
@@ -205,18 +242,20 @@ impl Discovery {
         let mut findings = self.findings.lock();
         let Some(known) = findings.names.get_mut(name) else { return };
         let is_current = known.writer == *writer;
-        // Its frames would come after its successor's.
-        let is_overtaken = !is_current && known.connection.is_some();
-        if is_current {
-            known.connection =
-                Some(joined.as_ref().map_or_else(Weak::new, Subscription::connection));
+        // Its frames would come after its successor's, so they are dropped where that is allowed.
+        let is_stale =
+            !is_current && known.connection.is_some() && self.setup.options.mode != Mode::All;
+        let connection = joined.as_ref().map_or_else(Weak::new, Subscription::connection);
+        match is_current {
+            true => known.connection = Some(connection),
+            false => known.earlier.push((*writer, connection)),
         }
-        if let Some((mut joined, reader)) =
-            joined.zip(self.reader.upgrade()).filter(|_| !is_overtaken)
+        if let Some((mut joined, reader)) = joined.zip(self.reader.upgrade()).filter(|_| !is_stale)
         {
             joined.epoch = known.epoch;
             known.epoch += 1;
             reader.add(joined, *rank, true);
         }
+        known.waiters.retain(|_| !is_current);
     }
 }

@@ -61,12 +61,23 @@ impl Source {
         &self.writers[0].name
     }
 
+    /// Brings the first that has news to the front. One that lives on and is idle must hide no
+    /// other: a second may take its name during a cleaning, and joins may end out of order.
+    fn next_writer(writers: &mut VecDeque<Subscription>) -> Option<&mut Subscription> {
+        if writers.len() > 1
+            && let Some(at) = writers.iter().position(|w| w.has_ended() || w.has_frames())
+        {
+            writers.make_contiguous()[..=at].rotate_right(1);
+        }
+        writers.front_mut()
+    }
+
     /// `Closed` once no writer is left. A death is an error, once, unless the source is followed.
     fn look(&mut self, mode: Mode) -> Result<Readiness> {
         while mode == Mode::Latest && self.writers.get(1).is_some_and(Subscription::has_frames) {
             self.writers.pop_front();
         }
-        while let Some(writer) = self.writers.front_mut() {
+        while let Some(writer) = Self::next_writer(&mut self.writers) {
             let look = writer.look()?;
             if !matches!(look, Readiness::Closed | Readiness::Died) {
                 return Ok(look);

@@ -136,7 +136,9 @@ impl ReaderState {
                 // This reader's own past writers were left out, since it is in a call.
                 Err(error) if error.kind == Kind::Resource => {
                     sources.drop_past_writers(0);
-                    attempt(&mut sources)
+                    // The frame that failed may have gone with them.
+                    let is_done = |step: &Step<T>| matches!(step, Step::Done(_));
+                    Some(attempt(&mut sources)?).filter(is_done).ok_or(error)
                 }
                 other => other,
             }?;

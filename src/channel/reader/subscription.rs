@@ -143,6 +143,11 @@ impl Subscription {
     pub fn obituary(&self) -> Error {
         let name = &self.name;
         match self.connection.failure.get() {
+            Some(why) if self.was_cut_short() => error!(
+                PeerDied,
+                "the writer of {name} failed with {why:?}, and ended before this reader could get \
+                 all of its frames."
+            ),
             Some(why) => error!(PeerDied, "the writer of {name} failed with {why:?}."),
             None if self.was_cut_short() => error!(
                 PeerDied,
@@ -157,9 +162,11 @@ impl Subscription {
         }
     }
 
-    /// Whether the writer closed as it should, and yet a frame could not be had.
+    /// Whether the writer ended in good order, and yet a frame could not be had.
     pub fn was_cut_short(&self) -> bool {
-        self.is_out_of_reach && self.connection.page.ring().head().closed
+        let connection = &self.connection;
+        self.is_out_of_reach
+            && (connection.page.ring().head().closed || connection.failure.get().is_some())
     }
 
     /// Until then a peer that runs may be about to give what the next frame lacks.
@@ -377,7 +384,10 @@ impl Subscription {
             (!is_cached).then(|| CachedFrame::new(&manifest, &hold)).flatten().filter(stays);
         manifest.inherited.retain(|&mut (owner, fence)| !self.connection.has_passed(owner, fence));
         let opening = Opening::check(manifest, self.options.device, receiver);
-        let opening = opening.map_err(|error| self.skip(seq, error))?;
+        let opening = opening.map_err(|error| match error.kind {
+            Kind::Resource => error,
+            _ => self.skip(seq, error),
+        })?;
         let (fetch, inherit) = (&|id| self.fetch(id), &|earlier| self.inherit(earlier));
         let (requests, tally) =
             (Inquiry { fetch, inherit, deadline: Deadline::NOW }, Some(self.tally.clone()));

@@ -84,7 +84,7 @@ impl Writer {
             Arc::new(shortage::retrying(|| WriterState::new(name.clone(), depth, device))?);
         let number = Service::get()?.add_channel(Arc::downgrade(&writer) as _);
         let mut open = OPEN.lock();
-        names::claim(&name, number)?;
+        names::claim(&name, number, open.contains_key(&name))?;
         let this = Self(writer);
         open.insert(name.clone(), this.clone());
         drop(open);
