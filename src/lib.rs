@@ -38,9 +38,9 @@
 
 #[macro_use]
 mod error;
-mod status;
 #[doc(hidden)]
 pub mod os;
+mod status;
 mod cuda;
 #[doc(hidden)]
 pub mod wire;

@@ -20,7 +20,7 @@ fn neighbourhood(gpu: Option<&'static Gpu>) -> Neighbourhood {
 /// A finished copy of one tensor, in memory of ours.
 pub fn copy_of(layout: Layout, storage: Storage, to: Place) -> Result<Opened> {
     PackedValue::of(LocalValue::single(layout, storage))?
-        .unload(&[to], &|gpu| Ok(Stream::legacy(gpu)))
+        .unload(&[to], &|gpu| Ok(Stream::callers_legacy(gpu)))
 }
 
 /// One tensor's bytes in row-major order, until they are given back.

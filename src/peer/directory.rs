@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::{fmt, io};
@@ -35,8 +35,8 @@ static DIRECTORY: PerProcess<Directory> = PerProcess::new();
 
 pub struct Directory {
     path: PathBuf,
-    /// The path with its symbolic links resolved, and the permissions that it had.
-    real: (PathBuf, Permissions),
+    /// The path with its symbolic links resolved, and the group and permissions that it had.
+    real: (PathBuf, Option<(u32, Permissions)>),
     is_default: bool,
     /// Relaxed, like the next: neither guards data.
     identity: AtomicU32,
@@ -89,10 +89,9 @@ impl Directory {
             let path = std::path::absolute(path).doing("find the working directory")?;
             make(&path)?;
             let real = fs::canonicalize(&path).unwrap_or_else(|_| path.clone());
-            let found = fs::metadata(&real).map(|found| found.permissions());
-            let permissions = found.unwrap_or(Permissions::from_mode(0o700));
+            let access = fs::metadata(&real).ok().map(|found| (found.gid(), found.permissions()));
             let (identity, is_kept, index, own_links) = Default::default();
-            let (beacons, real) = (Beacons::new(&real), (real, permissions));
+            let (beacons, real) = (Beacons::new(&real), (real, access));
             let this =
                 Self { path, real, is_default, identity, is_kept, beacons, index, own_links };
             this.restore().map(|()| this)
@@ -101,8 +100,12 @@ impl Directory {
 
     /// Makes it again if it was removed, and checks what is there now.
     pub fn restore(&self) -> Result<()> {
-        let (path, (real, permissions)) = (&self.path, &self.real);
-        if make(real)? {
+        let (path, (real, access)) = (&self.path, &self.real);
+        // With another group, those permissions would let others in.
+        if make(real)?
+            && let Some((group, permissions)) = access
+            && chown(real, None, Some(*group)).is_ok()
+        {
             let _ = fs::set_permissions(real, permissions.clone());
         }
         let look = if self.is_default { fs::symlink_metadata } else { fs::metadata };

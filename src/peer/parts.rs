@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use rustix::io::fcntl_dupfd_cloexec;
 
+use super::reply::reply;
 use crate::memory::{Batch, Segment};
-use crate::os::{Deadline, Fd, PerProcess, Socket, exit, thread};
-use crate::wire::{Reply, message};
+use crate::os::{Deadline, Fd, PerProcess, Socket, exit, shortage, thread};
+use crate::wire::Reply;
 use crate::{Doing, Kind, Result};
 
 /// A sound reader has one request at a time.
@@ -26,12 +27,20 @@ pub fn answer_later(to: &Socket, number: u32, segment: Arc<Segment>, first: u32)
         bail!(Resource, "it is busy with {MAX_THREADS} requests for descriptors. Try again.");
     }
     let to = Fd::open(|| fcntl_dupfd_cloexec(to, 0)).doing("get a descriptor to answer with")?;
-    let (to, deadline) = (Socket::from_peer(to), Deadline::after(TIME_TO_RELAY));
+    let to = Socket::from_peer(to);
     let answer = move || {
         let _running = running;
-        let fetch = || Some(segment.source()?.batch(segment.id, first as usize, deadline));
+        let fetch = || {
+            let (source, deadline) = (segment.source()?, Deadline::after(TIME_TO_RELAY));
+            Some(shortage::retrying(|| source.batch(segment.id, first as usize, deadline)))
+        };
+        // The reader decides how long a stopped first owner may take.
+        let is_last = |found: &Option<Result<Batch>>| {
+            !matches!(found, Some(Err(error)) if error.kind == Kind::Timeout) || to.is_closed()
+        };
+        let mut tries = std::iter::repeat_with(|| exit::PROCESS.pass(fetch).flatten());
         let refusal = |why| (Reply::Refused { why }, Vec::new());
-        let (reply, parts) = match exit::PROCESS.pass(fetch).flatten() {
+        let (answer, parts) = match tries.find(is_last).flatten() {
             Some(Ok(Batch { parts, total })) => {
                 let sizes = parts.iter().map(|part| part.size as u64).collect();
                 (Reply::Parts { total: total as u32, sizes }, parts)
@@ -46,7 +55,7 @@ pub fn answer_later(to: &Socket, number: u32, segment: Arc<Segment>, first: u32)
             None => return,
         };
         let files: Vec<_> = parts.iter().map(|part| part.file.as_fd()).collect();
-        let _ = to.send(&message::encode(number, &reply), &files);
+        reply(&to, number, &answer, &files);
     };
     thread::spawn("cudashare-parts", answer).map(drop)
 }

@@ -8,8 +8,9 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::io::Errno;
 
+use super::parts::answer_later;
+use super::reply::reply;
 use super::report;
 use crate::memory::{cache, own_id};
 use crate::os::{
@@ -19,7 +20,7 @@ use crate::protocol::{Holds, fence};
 use crate::wire::{
     ChannelReport, KnownRequests, MEETING_VERSION, Mode, PeerId, Reply, Request, message,
 };
-use crate::{Doing, Error, Result};
+use crate::{Doing, Result};
 
 /// Something that has a socket of its own. Its methods and its drop run on the service thread,
 /// so they must not block, call CUDA or take the GIL.
@@ -78,17 +79,6 @@ fn prune<T>(map: &mut BTreeMap<u64, T>, size: &AtomicUsize, has_ended: impl Fn(&
         map.retain(|_, item| !has_ended(item));
         size.store(map.len(), Ordering::Relaxed);
     }
-}
-
-/// Returns whether it was sent. A reader that does not read its replies loses them.
-pub fn reply(socket: &Socket, number: u32, answer: &Reply, files: &[BorrowedFd]) -> bool {
-    let sent = socket.send(&message::encode(number, answer), files);
-    if let Err(error @ Errno::TOOMANYREFS) = sent
-        && let Err(Error { message: why, .. }) = Err::<(), _>(error).doing("send descriptors")
-    {
-        let _ = socket.send(&message::encode(number, &Reply::Refused { why }), &[]);
-    }
-    sent.is_ok()
 }
 
 /// Gives the caches a moment to be emptied if `work` lacks descriptors or memory.
@@ -227,8 +217,8 @@ impl Service {
             (Some(Request::Parts { segment, first }), ..) => {
                 match cache::get(segment, false).or_else(|| cache::get(segment, true)) {
                     Some(segment) if segment.source().is_some() => {
-                        let begun = super::parts::answer_later(&socket, number, segment, first);
-                        begun.unwrap_or_else(|error| refuse(&error.message));
+                        let begin = || answer_later(&socket, number, Arc::clone(&segment), first);
+                        with_room(begin).unwrap_or_else(|error| refuse(&error.message));
                     }
                     Some(segment) => {
                         let parts = segment.parts.iter().skip(first as usize).take(MAX_FILES);

@@ -273,6 +273,11 @@ impl ManifestBuilder {
                 "this tensor is mapped from an IPC handle whose process has exited or does not use \
                  cudashare, so it cannot be passed on. Use share(x, copy=True)."
             ),
+            _ if segment.source().is_some() && !segment.is_own() => bail!(
+                NotShareable,
+                "this tensor is in an expandable segment whose process has exited, and only that \
+                 process had its descriptors, so it cannot be passed on. Use share(x, copy=True)."
+            ),
             _ => {}
         }
         Ok(None)
@@ -311,9 +316,12 @@ impl ManifestBuilder {
             if let Some(((segment, _), stream)) = backing.zip(stream) {
                 segment.pin(&stream.gpu.enter()?)?;
             }
-            // A frame that is copied on keeps its memory, and no longer counts as held.
-            let frame = backing.filter(|_| storage.view.iter().any(|v| v.lease.tally.is_some()));
-            self.export.sources.push(match frame.cloned() {
+            // Where a claim keeps the memory, the lease stays the caller's to end. So a frame that is
+            // copied on no longer counts as held, and the sweeper marks no other context's stream.
+            let is_frame = storage.view.iter().any(|view| view.lease.tally.is_some());
+            let claimed = backing
+                .filter(|(_, claim)| is_frame || matches!(claim, Claim::Block(_) | Claim::Hold(_)));
+            self.export.sources.push(match claimed.cloned() {
                 Some(backing) => Box::new(backing),
                 None => Box::new(storage),
             });

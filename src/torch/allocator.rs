@@ -26,7 +26,7 @@ pub type RecordStream = unsafe extern "C-unwind" fn(usize, &DataPtr, TorchStream
 
 static REAL: OnceLock<RecordStream> = OnceLock::new();
 
-struct Allocator {
+struct TorchAllocator {
     /// The address of `CURRENT`.
     current: usize,
     /// Its first word, which points into `vtable`.
@@ -36,7 +36,7 @@ struct Allocator {
     class: Cow<'static, str>,
 }
 
-impl Allocator {
+impl TorchAllocator {
     fn find() -> Option<Self> {
         let current = loaded_symbol("libc10_cuda.so", CURRENT)?;
         // SAFETY: it points to the allocator, which lives for ever and has virtual functions. In the
@@ -52,7 +52,7 @@ impl Allocator {
 
 /// The allocator and its `emptyCache`, unless its library is stripped of their symbols.
 pub fn cache_emptier() -> Option<(usize, usize)> {
-    let Allocator { current, object, vtable, class } = Allocator::find()?;
+    let TorchAllocator { current, object, vtable, class } = TorchAllocator::find()?;
     let symbols = Symbols::of(current).ok()?;
     let base = current.wrapping_sub(symbols.find(CURRENT)?.0);
     let address = |name: String| Some(base.wrapping_add(symbols.find(&name)?.0));
@@ -71,7 +71,7 @@ pub fn record_stream() -> RecordStream {
 /// Has `ours` called in place of `recordStream`. False if the allocator needs that, and its library
 /// is stripped of the symbols to do it with.
 pub fn intercept(ours: RecordStream) -> Result<bool> {
-    let Some(Allocator { current, object, vtable, class }) = Allocator::find() else {
+    let Some(TorchAllocator { current, object, vtable, class }) = TorchAllocator::find() else {
         return Ok(false);
     };
     if REAL.get().is_some() || !class.contains(CLASS) {

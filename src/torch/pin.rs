@@ -153,6 +153,16 @@ impl Pin {
         self.storage.describe(bytes.start, bytes.len())
     }
 
+    /// Whether a storage's deleter is a stand-in.
+    ///
+    /// # Safety
+    /// `storage` is a live `c10::StorageImpl`.
+    pub unsafe fn is_on(storage: usize) -> bool {
+        // SAFETY: the caller's promise.
+        let mut all = unsafe { StorageFields::candidates(storage) }.into_iter();
+        all.any(|fields| standing_in(fields.pointer.deleter()).is_some())
+    }
+
     /// Gives a storage its deleter back at once, for a caller who frees the bytes regardless.
     ///
     /// # Safety

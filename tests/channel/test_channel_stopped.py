@@ -140,7 +140,7 @@ def test_a_writer_that_cannot_tell_the_waiting_readers_raises(spawn, model):
         send(w, 1); errors
         """
     )
-    assert "waiting readers" in errors[-1] and "ulimit -n" in errors[-1]
+    assert errors and all("ulimit -n" in error for error in errors)
     assert model("peek(r.recv(10).data)") == {1}
 
 

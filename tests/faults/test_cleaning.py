@@ -3,6 +3,8 @@
 import os
 import signal
 import stat
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -14,8 +16,10 @@ JOIN = "s = cudashare.SharedStream('work', timeout=0.2)"
 
 
 @pytest.fixture
-def directory(tmp_path):
-    return tmp_path / "parent" / "meeting"
+def directory():
+    # Short enough for the address of a rogue's socket.
+    with tempfile.TemporaryDirectory() as root:
+        yield Path(root, "parent", "meeting")
 
 
 @pytest.fixture
@@ -32,6 +36,7 @@ def test_tokens_names_channels_and_followers_come_back(start, directory, clean):
     token = owner("x = filled(1); cudashare.publish('name', x); cudashare.share(x)")
     owner("w = cudashare.Writer('cam/old'); send(w, 2); " + JOIN)
     follower("r = cudashare.Reader('new/*'); cudashare.wait_published('name')")
+    reader.refuses("cudashare.open('none', timeout=0)", "NotFoundError")
     before = set(os.listdir(directory))
     clean(directory)
     # The token is opened before anything is back, and its owner is not taken for dead.
@@ -146,6 +151,7 @@ def test_an_onward_value_is_held_at_a_first_owner_that_had_no_socket(start, dire
 def test_only_the_middle_s_word_proves_that_a_first_owner_with_no_beacon_is_dead(
     start, directory, monkeypatch
 ):
+    directory.parent.mkdir()
     monkeypatch.setenv("CUDASHARE_DIR", str(directory))
     first, middle, last = rogue.Owner(), start(), start()
     try:

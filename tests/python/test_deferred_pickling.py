@@ -87,6 +87,31 @@ def test_a_snapshot_is_taken_at_the_call(parent):
     assert parent("del x, results; settled(10)")
 
 
+def test_a_storage_may_be_resized_right_after_the_call(parent):
+    code = """
+        x, jam = filled(1), Jam()
+        results = {route: send(route, x) for route in routes}
+        x.untyped_storage().resize_(0), peek(other := filled(2)), jam.go.set()
+        {route: result() for route, result in results.items()}
+    """
+    assert parent(code, routes=ROUTES) == {route: {1} for route in ROUTES}
+    # The control: this is what a later thread would find.
+    parent.refuses("plain.put(x)", "NotShareableError", "resized")
+
+
+def test_a_queue_that_reports_its_own_errors_takes_snapshots_too(parent):
+    parent(SNAPSHOTS)
+    code = """
+        class Loud(multiprocessing.queues.Queue):
+            _on_queue_feeder_error = staticmethod(print)
+
+        loud, x, jam = Loud(ctx=context), filled(1), Jam()
+        loud.put(jam), loud.put(types.SimpleNamespace(row=x)), peek(fill(x, 2)), jam.go.set()
+        received(loud)
+    """
+    assert parent(code) == {1}
+
+
 def test_items_that_are_drawn_from_one_buffer_are_each_a_snapshot(parent):
     parent(SNAPSHOTS)
     code = """

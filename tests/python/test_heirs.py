@@ -112,6 +112,34 @@ if __name__ == "__main__":
     finally:
         stopped.kill()
 """
+UNJOINED = """
+def put_patiently(queue):
+    _handover._WITHOUT_HEIR = 1000
+    put(queue, 1)
+
+if __name__ == "__main__":
+    cudashare.multiprocessing.install()
+    context = multiprocessing.get_context("spawn")
+    queue = context.Queue()
+    context.Process(target=put_patiently, args=(queue,)).start()
+    while queue.empty():
+        time.sleep(0.01)
+"""
+CHILD_INSTALLS = """
+def install_and_put(queue):
+    cudashare.multiprocessing.install()
+    run(multiprocessing.get_context("fork"), id, 0)
+    put(queue, 4)
+
+if __name__ == "__main__":
+    context = multiprocessing.get_context("fork")
+    queue = context.Queue()
+    context.Process(target=install_and_put, args=(queue,)).start()
+    while queue.empty():
+        time.sleep(0.01)
+    time.sleep(3 * _handover._GRACE)
+    print(first(queue.get(timeout=10)))
+"""
 
 
 def output(tmp_path, program, *arguments, python=sys.executable):
@@ -167,3 +195,13 @@ def test_a_child_exits_though_its_heir_is_stopped(backend, tmp_path):
 @on_host
 def test_stopped_and_silent_clients_do_not_keep_the_heir_from_others(backend, tmp_path):
     assert output(tmp_path, STOPPED_CLIENTS) == ["2"]
+
+
+@on_host
+def test_a_heir_that_is_exiting_and_can_start_no_thread_still_answers(backend, tmp_path):
+    assert output(tmp_path, UNJOINED, python=find_python("3.12")) == []
+
+
+@on_host
+def test_a_child_that_is_the_first_to_install_waits_for_its_reader(backend, tmp_path):
+    assert output(tmp_path, CHILD_INSTALLS) == ["4"]

@@ -89,6 +89,7 @@ def test_a_few_are_passed_on_after_their_owners_death_and_many_say_why_not(three
     assert last("peek(cudashare.open(token))", token=tokens[0]) == {1, 2}
     error = last.error("cudashare.open(token)", token=tokens[1])
     assert "has exited" in error.message and "copy=True" in error.message
+    middle.refuses("cudashare.share(many)", "NotShareableError", "has exited", "copy=True")
     token = middle("cudashare.share(many, copy=True)")
     assert last("peek(cudashare.open(token))", token=token) == {1, 2}
 

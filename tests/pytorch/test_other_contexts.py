@@ -147,6 +147,18 @@ def test_the_default_stream_still_covers_that_of_the_primary_context(other, mode
 
 
 @default_stream
+@pytest.mark.parametrize("is_inside", [True, False], ids=["inside", "control"])
+def test_a_copy_by_dlpack_follows_its_work(other, gate, is_inside):
+    copy = "int(numpy.from_dlpack(y, device='cpu')[0])"
+    other(f"y = fill(ours(), 1); peek(y); {copy}")
+    inside(other, "hold(stream), fill(y, 2, stream) and None")
+    if is_inside:
+        assert gate.blocks(other, f"with inside(): value = {copy}\nvalue") == 2
+    else:
+        assert other(copy) == 1
+
+
+@default_stream
 @pytest.mark.parametrize("where", ["before", "within"])
 def test_a_shared_stream_orders_its_work_both_ways(other, model, gate, where):
     model("y = cudashare.open(token)", token=other("cudashare.share(x)"))

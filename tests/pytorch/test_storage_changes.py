@@ -18,7 +18,7 @@ START = """
         others = [filled(9, SIZE) for _ in range(max(idle // SIZE, 1))]
         return address in [other.data_ptr() for other in others]
     def has_torchs_deleter(x):
-        return torch._C._has_Standard_Deleter(x.untyped_storage()._cdata)
+        return torch._C._has_Standard_Deleter.__wrapped__(x.untyped_storage()._cdata)
     gc.collect(); torch.cuda.empty_cache()
     x = filled(1, SIZE); address = x.data_ptr()
 """
@@ -179,6 +179,7 @@ def test_a_storage_is_as_it_was_once_it_is_shared_no_more(owner):
 def test_a_compiled_graph_can_take_back_an_output_that_was_just_sent(owner):
     owner(START)
     owner("token = cudashare.share(x); assert not has_torchs_deleter(x)")
+    assert owner("torch._C._has_Standard_Deleter(x.untyped_storage()._cdata)")
     assert owner("torch._C._free_And_Remove_DeleterFn(x.untyped_storage()._cdata)") is None
     assert owner(f"cudashare.revoke(token); {RELEASED}; del x; is_reused(address)")
 

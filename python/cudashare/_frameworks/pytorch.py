@@ -51,7 +51,14 @@ def _yield_to_cuda_graphs() -> None:
         _core._Pin.waive(storage)
         free(storage)
 
+    is_standard = torch._C._has_Standard_Deleter
+
+    @functools.wraps(is_standard)
+    def is_standard_or_pinned(storage: int) -> bool:
+        return _core._Pin.is_on(storage) or is_standard(storage)
+
     torch._C._free_And_Remove_DeleterFn = waive_and_free
+    torch._C._has_Standard_Deleter = is_standard_or_pinned
 
 
 def describe(x: torch.Tensor) -> Memory | str:

@@ -1,8 +1,8 @@
 """Queues, pools and executors pickle later, on threads of their own. This pickles at the call.
 
-It does so only where that matters: for an item with a CUDA tensor, of which a snapshot is due, or
-whose caller has left the default stream. Any other item goes as it did, and is no more copied
-ahead of its turn than it was.
+It does so only for an item with a CUDA tensor: by then its buffer may be reused or its storage
+resized, and the other thread has neither the caller's stream nor its context. Any other item goes
+as it did, and is no more copied ahead of its turn than it was.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import socket
 import sys
 from collections import abc, deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import ProcessPoolExecutor, _CallItem
 from multiprocessing import connection, pool, queues
 from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
@@ -68,21 +68,27 @@ class _Search(pickle.Pickler):
         return Pickled().fill(item) if self.finds_tensor(item) else item
 
 
-def _side_streams() -> list[Any]:
-    """This thread's current streams, where they are not those of every other thread."""
-    gpus = range(torch.cuda.device_count() if torch and torch.cuda.is_initialized() else 0)
-    return [torch.cuda.current_stream(n) for n in gpus if torch._C._cuda_getCurrentRawStream(n)]
+def _has_cuda() -> bool:
+    return bool(torch and torch.cuda.is_initialized())
+
+
+def _streams() -> list[tuple[Any, Any]]:
+    """This thread's streams on the GPUs in use, the current GPU's last, with their work so far.
+
+    A default stream is another on a thread with another context, hence the events.
+    """
+    gpus = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
+    ordered = sorted(gpus, key=torch.cuda.current_device().__eq__)
+    return [(stream, stream.record_event()) for stream in map(torch.cuda.current_stream, ordered)]
 
 
 def _is_due(route: object) -> bool:
-    return not isinstance(route, pool.ThreadPool) and (_pickling.copy or bool(_side_streams()))
+    return not isinstance(route, pool.ThreadPool) and (_pickling.copy or _has_cuda())
 
 
 def _put(put: Any, self: Any, /, obj: object, *arguments: Any, **options: Any) -> None:
     # An executor's queue must see its own items, to tell a future of an error.
-    report = "_on_queue_feeder_error"
-    is_plain = getattr(type(self), report, None) is getattr(queues.Queue, report, None)
-    if not (is_plain and _is_due(self) and _Search().finds_tensor(obj)):
+    if isinstance(obj, _CallItem) or not (_is_due(self) and _Search().finds_tensor(obj)):
         put(self, obj, *arguments, **options)
         return
     item, is_full = Pickled(), self.full()
@@ -108,7 +114,7 @@ def _submit(submit: Any, self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> An
 
 def _submit_all(submit_all: Any, self: Any, /, fn: Any, *iterables: Any, **options: Any) -> Any:
     # A chunk is drawn whole before it is submitted, perhaps from one buffer.
-    if _pickling.copy and options.get("chunksize", 1) != 1:
+    if _is_due(self) and options.get("chunksize", 1) != 1:
         iterables = tuple(map(_Search().fixed, iterable) for iterable in iterables)
     return submit_all(self, fn, *iterables, **options)
 
@@ -135,8 +141,7 @@ def _map(
     if _is_due(self):
         search = _Search()
         if is_lazy and not isinstance(iterable, _CONTAINERS):
-            streams = _side_streams()
-            iterable = _drawn(iterable, streams, torch.cuda.current_device() if streams else None)
+            iterable = _drawn(iterable, _streams() if _has_cuda() else [])
         elif type(iterable) not in (list, tuple, range) or search.finds_tensor(iterable):
             iterable = [search.fixed(item) for item in iterable]
         if search.finds_tensor(func):
@@ -146,13 +151,13 @@ def _map(
     return call(self, func, iterable, *rest, **options)
 
 
-def _drawn(iterable: Iterable[Any], streams: list[Any], device: int | None) -> Iterator[Any]:
+def _drawn(iterable: Iterable[Any], streams: list[tuple[Any, Any]]) -> Iterator[Any]:
     """Runs on the pool's thread, which it puts on the caller's streams."""
     with contextlib.ExitStack() as stack:
-        for stream in streams:
+        for stream, work in streams:
+            stack.enter_context(torch.cuda.device(stream.device))
             stack.enter_context(torch.cuda.stream(stream))
-        if device is not None:
-            stack.enter_context(torch.cuda.device(device))
+            stream.wait_event(work)
         yield from map(_Search().fixed, iterable)
 
 

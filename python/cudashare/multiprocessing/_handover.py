@@ -69,7 +69,7 @@ def name_heir(address: str | None) -> None:
 
 def own_heir() -> str | None:
     """Where what this process sends may have to be claimed."""
-    return _heir if multiprocessing.parent_process() else None
+    return _heir if multiprocessing.parent_process() and _heir != _state.address else None
 
 
 def heir() -> str | None:
@@ -95,6 +95,14 @@ def _listen() -> None:
     name_heir(address)
 
 
+def _patient(link: socket.socket) -> socket.socket:
+    """Bounds the wait for a full backlog, or for a peer that stops in mid-exchange."""
+    link.setblocking(True)
+    for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
+        link.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _WITHOUT_HEIR, 0))
+    return link
+
+
 def _connection(link: socket.socket) -> connection.Connection[Any, Any]:
     return connection.Connection(link.detach())
 
@@ -102,10 +110,12 @@ def _connection(link: socket.socket) -> connection.Connection[Any, Any]:
 def _accept(listener: socket.socket) -> None:
     while True:
         try:
-            link = listener.accept()[0]
-            link.setblocking(True)
+            link = _patient(listener.accept()[0])
             threading.Thread(None, _serve, "cudashare-heir", [link], daemon=True).start()
-        except (OSError, RuntimeError):
+        except RuntimeError:
+            # Python 3.12 starts no thread once it exits, and only then joins its children.
+            _serve(link)
+        except OSError:
             # With no descriptor left, `accept` would fail in a spin.
             time.sleep(0.01)
 
@@ -159,11 +169,7 @@ def _ask(address: str | None, request: object, is_moot: Callable[[], bool] = boo
     if address is None:
         return None
     with contextlib.suppress(*_NO_ANSWER), socket.socket(socket.AF_UNIX) as link:
-        link.setblocking(True)
-        # For a full backlog, and for a heir that stops in the middle of the exchange.
-        for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
-            link.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _WITHOUT_HEIR, 0))
-        link.connect(address)
+        _patient(link).connect(address)
         with _connection(link) as peer:
             if has_spoken(peer):
                 connection.answer_challenge(peer, _key())
@@ -217,7 +223,7 @@ def _depart() -> None:
     _tokens.end_all_but_tickets()
     end = time.monotonic() + _WITHOUT_HEIR
     with contextlib.suppress(TimeoutError):
-        if not _ask(_heir, unread, lambda: all(map(_tokens.is_done, unread))):
+        if not _ask(own_heir(), unread, lambda: all(map(_tokens.is_done, unread))):
             _unread(unread, end)
     _tokens.withdraw(unread)
     # None can be opened any more, so this waits only for the GPU work on those that were.

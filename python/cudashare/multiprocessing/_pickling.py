@@ -21,6 +21,7 @@ from operator import methodcaller
 from typing import Any
 
 from .. import _core
+from ..errors import NotShareableError
 from . import _handover, _tokens
 
 torch: Any = sys.modules.get("torch")
@@ -158,7 +159,11 @@ class _Output:
             return _reduce_to_parts(x)
         storage = x.untyped_storage()
         if not storage.nbytes() and x.numel():
-            return None
+            # Torch's reducer would give the receiver uninitialised memory.
+            raise NotShareableError(
+                "this tensor's storage has been resized to nothing, so it has no values to send. "
+                "Send it before the resize, or after it is filled again."
+            )
         dtype = str(x.dtype).removeprefix("torch.")
         layout = dtype, tuple(x.shape), x.stride(), x.storage_offset(), x.is_conj(), x.is_neg()
         return self._source(storage._cdata, storage).add(x, layout)

@@ -116,6 +116,13 @@ impl _Pin {
         Ok(Self { _pin: pin, _storage: storage.unbind() })
     }
 
+    /// Whether the `StorageImpl` at that address has a deleter of ours.
+    #[staticmethod]
+    fn is_on(storage: usize) -> bool {
+        // SAFETY: the one caller passes on what torch is about to use as such.
+        unsafe { Pin::is_on(storage) }
+    }
+
     /// Ends the pins on the `StorageImpl` at that address.
     #[staticmethod]
     fn waive(storage: usize) {
