@@ -53,7 +53,10 @@ def describe(x: Any) -> Memory | str | None:
         return _describe_numpy(x)
     if _has_dlpack(x) or hasattr(x, "__cuda_array_interface__"):
         return None
-    return f"an object of type {type(x).__qualname__!r}"
+    kind = f"{type(x).__module__}.{type(x).__qualname__}".removeprefix("builtins.")
+    if is_instance(x, "numpy", "generic"):
+        return f"a scalar of type {kind!r}, unlike its .item(),"
+    return f"an object of type {kind!r}"
 
 
 def _describe_numpy(x: Any) -> Memory | str:
