@@ -196,7 +196,7 @@ fn a_writer_that_fails_or_panics_says_so_after_its_frames() -> Result<()> {
     let endings: [(Ending, _, _); 3] = [
         (|writer| writer.fail("the lens is off").unwrap(), Kind::PeerDied, "the lens is off"),
         (|_writer| panic!("on purpose"), Kind::PeerDied, "panic"),
-        (drop, Kind::Closed, "closed"),
+        (drop, Kind::Closed, "has ended"),
     ];
     for (number, (end, kind, phrase)) in endings.into_iter().enumerate() {
         let channel = name(&format!("ending-{number}"));

@@ -10,6 +10,7 @@
 
 mod finish;
 mod strides;
+mod enqueue;
 mod dense;
 mod gather;
 mod overlap;

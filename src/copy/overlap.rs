@@ -152,7 +152,7 @@ mod tests {
             let mut bytes: Vec<_> = (first..first + (1 << log)).collect();
             for &(count, stride) in &dimensions {
                 let row =
-                    |at: usize| (0..count).map(move |n| (at as i64 + (n * stride << log)) as _);
+                    |at: usize| (0..count).map(move |n| (at as i64 + ((n * stride) << log)) as _);
                 bytes = bytes.into_iter().flat_map(row).collect();
             }
             let (shape, strides): (Vec<_>, Vec<_>) = dimensions.into_iter().unzip();

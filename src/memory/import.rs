@@ -9,7 +9,7 @@ use super::parts::{Allowance, PartSource};
 use super::segment::Mapping;
 use super::{Part, Remainder, Role, Segment, cache};
 use crate::cuda::{Chunk, Failure, Gpu, IpcMapping, Place, VmmMapping};
-use crate::os::Mmap;
+use crate::os::{Deadline, Mmap};
 use crate::wire::{Route, SegmentRef};
 use crate::{Error, Result};
 
@@ -83,6 +83,8 @@ fn map_chunks(
     let allowance = remainder.and_then(|rest| Allowance::take(rest.total));
     let source = remainder.filter(|_| allowance.is_none()).map(|rest| PartSource::Owner(rest.ask));
     let (scope, mut chunks, mut batch) = (gpu.enter()?, Vec::new(), std::mem::take(kept));
+    // The timeout is for an owner that does not answer, and not for a segment of many batches.
+    let patience = remainder.map(|rest| rest.deadline.left()).unwrap_or_default();
     loop {
         for part in batch {
             is_plausible(&part).then_some(()).ok_or_else(impossible)?;
@@ -90,7 +92,7 @@ fn map_chunks(
             kept.extend(source.is_none().then_some(part));
         }
         let Some(rest) = remainder.filter(|rest| chunks.len() < rest.total) else { break };
-        batch = (rest.ask)(rest.peer, id, chunks.len(), rest.deadline)?.parts;
+        batch = (rest.ask)(rest.peer, id, chunks.len(), Deadline::after(patience))?.parts;
     }
     let map = VmmMapping::new(&scope, &chunks, !readonly).map_err(explain)?;
     Ok((map.range.clone(), Mapping::chunks((map, allowance), source)))

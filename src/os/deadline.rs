@@ -57,7 +57,7 @@ impl Deadline {
     }
 
     pub fn at_least(self, least: Duration) -> Self {
-        Self { at: self.at.max(now() + least.as_nanos() as u64) }
+        Self { at: self.at.max(now().saturating_add(least.as_nanos() as u64)) }
     }
 
     pub fn left(self) -> Duration {

@@ -196,4 +196,6 @@ def test_only_the_exiting_thread_reaches_a_driver_that_is_ending(spawn, capfd, t
     steps = ["ctypes.CDLL(path).prepare(core.cudashare_empty)", "x = ours()"]
     process("\n".join(steps if is_late else reversed(steps)))
     assert process.exit() == 0
-    assert capfd.readouterr().out == f"other {11 if is_late else 0} exiting 0"
+    # By then a real driver's own handler has run, and it refuses by itself.
+    exiting = 11 if is_late and process.backend == "gpu" else 0
+    assert capfd.readouterr().out == f"other {11 if is_late else 0} exiting {exiting}"

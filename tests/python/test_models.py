@@ -17,7 +17,9 @@ def trainer(owner):
 @pytest.fixture
 def worker(reader):
     reader(MODELS)
-    return reader
+    yield reader
+    # A module that keeps the error that it raises also keeps that call's frames, in a cycle.
+    reader("net = None; __import__('gc').collect()")
 
 
 @pytest.mark.parametrize("copy", [None, True])

@@ -68,7 +68,9 @@ def test_each_rank_copies_the_shard_that_torch_would_give_it(borrow):
                 old = net["w"]
                 new = cudashare.attach("net", net, copy=True)["w"]
                 assert (new is old) != old.is_meta and new.placements == wanted.placements
-                assert isinstance(new, nn.Parameter) and new.device.type == DEVICE
+                assert isinstance(new, nn.Parameter)
+                # Torch gives a rank outside the mesh an empty tensor on the CPU.
+                assert new.device.type == DEVICE or new.device_mesh.get_coordinate() is None
                 if new.to_local().flatten().tolist() != wanted.to_local().flatten().tolist():
                     wrong.append(device)
             return wrong

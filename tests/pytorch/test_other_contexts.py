@@ -96,6 +96,7 @@ def test_its_work_follows_an_open(other, camera, gate, way):
     token = camera("hold(); writer.send(fill(x, 2)); cudashare.share(x)")
     take = "cudashare.open(token, **on)"
     if way == "frame":
+        camera("cudashare.revoke(token)", token=token)
         take = "frames.recv(10).data; on and y.__dlpack__(**on)"
     if way == "control":
         other("y = cudashare.open(token)", token=token)

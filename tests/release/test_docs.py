@@ -12,7 +12,7 @@ from harness.ranks import Job
 PAGES = [machine.ROOT / "README.md", *sorted((machine.ROOT / "docs").glob("*.md"))]
 # How many blocks of code the tests below run. The `diff` blocks are those of two examples.
 RUN = {
-    "README": 1, "channels": 2, "cpp-and-rust": 3, "frameworks": 1,
+    "README": 1, "channels": 2, "cpp-and-rust": 3, "frameworks": 2,
     "migrating": 2, "models": 2, "mpi": 2, "operators": 2,
 }  # fmt: skip
 
@@ -146,6 +146,12 @@ def test_frameworks(spawn):
     first, second = (spawn(None, env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}) for _ in range(2))
     token = first(f"import cupy\n{sharing}\ntoken")
     assert second(f"{opening}\nx.tolist()", token=token) == [0, 1, 2, 3, 4, 5]
+
+
+@on_sim
+def test_a_resized_storage(owner, reader):
+    token = owner(f"x = filled(8)\n{blocks('frameworks')[1]}\nother = filled(9); token")
+    assert reader("peek(cudashare.open(token))", token=token) == {8}
 
 
 C = """

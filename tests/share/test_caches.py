@@ -29,9 +29,9 @@ def test_idle_mappings_take_a_bounded_part_of_the_descriptors(spawn):
         "r.recv(5)",
     ],
 )
-def test_idle_mappings_go_before_a_call_fails_for_want_of_descriptors(spawn, camera, call):
-    reader = spawn(None)
-    tokens = camera("[cudashare.share(ours(2 * MIB), ttl=5) for _ in range(31)]")
+def test_idle_mappings_go_before_a_call_fails_for_want_of_descriptors(spawn, call):
+    camera, reader = spawn(None), spawn(None)
+    tokens = camera("[cudashare.share(ours(2 * MIB)) for _ in range(31)]")
     camera("w = cudashare.Writer('cam'); send(w, 1, 7 * MIB)")
     reader(
         f"{LIMIT}; r = cudashare.Reader('cam'); held = [cudashare.open(t) for t in tokens[:-1]]",

@@ -24,6 +24,9 @@ use crate::tensor::{BlockRequest, allocate, allocate_among};
 use crate::wire::{ChannelReport, EntryId, Mode, Name, Reply};
 use crate::{Error, Result};
 
+/// A ring of this depth puts several slots in a segment. A shallower one reserves none ahead.
+const DEEP: usize = 8;
+
 #[derive(Default)]
 struct Guarded {
     sent: u64,
@@ -300,7 +303,8 @@ impl WriterState {
         }
         let roomy = set(&mut self.state.lock()).make_way(place, size);
         // No reader gets a staging segment's descriptor, and pinning it takes time for each byte.
-        let full = if is_staging { 0 } else { self.page.depth() + 1 };
+        let depth = self.page.depth();
+        let full = if is_staging || depth < DEEP { 0 } else { depth + 1 };
         let count = set(&mut self.state.lock()).batch(roomy, full);
         let wished = (roomy > size || count > 1).then(|| allocate_among(place, roomy, count).ok());
         let block = wished.flatten().map_or_else(|| allocate(place, size), Ok)?;
