@@ -39,6 +39,10 @@ class _Found(Exception):
     pass
 
 
+def _is_ours(x: Any) -> bool:
+    return isinstance(x, _core.Array) or (isinstance(x, _TENSORS) and x.is_cuda)
+
+
 class _Search(pickle.Pickler):
     """Walks an item as a pickler does, but copies no buffer and writes nothing."""
 
@@ -47,7 +51,7 @@ class _Search(pickle.Pickler):
         self.dispatch_table = ForkingPickler(io.BytesIO()).dispatch_table
 
     def reducer_override(self, x: Any) -> Any:
-        if isinstance(x, _core.Array) or (isinstance(x, _TENSORS) and x.is_cuda):
+        if _is_ours(x):
             raise _Found
         return (int, ()) if type(x) in _OPAQUE else NotImplemented
 
@@ -66,6 +70,10 @@ class _Search(pickle.Pickler):
 
     def fixed(self, item: object) -> object:
         return Pickled().fill(item) if self.finds_tensor(item) else item
+
+
+def _has_tensor(item: object) -> bool:
+    return _is_ours(item) or _Search().finds_tensor(item)
 
 
 def _has_cuda() -> bool:
@@ -88,7 +96,7 @@ def _is_due(route: object) -> bool:
 
 def _put(put: Any, self: Any, /, obj: object, *arguments: Any, **options: Any) -> None:
     # An executor's queue must see its own items, to tell a future of an error.
-    if isinstance(obj, _CallItem) or not (_is_due(self) and _Search().finds_tensor(obj)):
+    if isinstance(obj, _CallItem) or not (_is_due(self) and _has_tensor(obj)):
         put(self, obj, *arguments, **options)
         return
     item, is_full = Pickled(), self.full()
@@ -107,7 +115,7 @@ def _put(put: Any, self: Any, /, obj: object, *arguments: Any, **options: Any) -
 
 
 def _submit(submit: Any, self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _is_due(self) and _Search().finds_tensor((fn, args, kwargs)):
+    if _is_due(self) and _has_tensor((fn, args, kwargs)):
         return submit(self, Pickled().fill(functools.partial(fn, *args, **kwargs)))
     return submit(self, fn, *args, **kwargs)
 
@@ -130,7 +138,7 @@ def _apply(
     **options: Any,
 ) -> Any:
     kwds = {} if kwds is None else kwds
-    if _is_due(self) and _Search().finds_tensor((func, args, kwds)):
+    if _is_due(self) and _has_tensor((func, args, kwds)):
         func, args, kwds = Pickled().fill(functools.partial(func, *args, **kwds)), (), {}
     return apply(self, func, args, kwds, *rest, **options)
 

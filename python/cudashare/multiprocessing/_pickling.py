@@ -204,7 +204,9 @@ class Pickled:
         self.error: BaseException | None = None
         self.tickets: list[bytes] = []
         self.work: list[_core._Outgoing] = []
-        self.is_filled = threading.Event()
+        # Held until it is filled or abandoned.
+        self.filling = threading.Lock()
+        self.filling.acquire()
 
     def fill(self, item: object) -> Pickled:
         """Keeps an error for the thread that would have met it."""
@@ -219,26 +221,29 @@ class Pickled:
             if not isinstance(error, Exception):
                 raise
         finally:
-            self.is_filled.set()
+            self.filling.release()
         return self
 
     def abandon(self) -> None:
         """Unless it is filled, has whoever waits for that fail."""
-        if not self.is_filled.is_set():
+        if not (self.data or self.error):
             self.error = pickle.PicklingError("the call that sent this item was interrupted")
-            self.is_filled.set()
+            self.filling.release()
 
     def hand_on(self) -> tuple[list[bytes], list[_core._Outgoing]]:
-        self.is_filled.wait()
-        if self.error:
-            raise self.error
+        with self.filling:
+            if self.error:
+                raise self.error
         duties, self.tickets, self.work = (self.tickets, self.work), [], []
         return duties
 
-    def __reduce__(self) -> _Reduced:
+    def finished(self) -> bytes:
         for work in self.hand_on()[1]:
             work.finish()
-        return pickle.loads, (self.data,)
+        return self.data
+
+    def __reduce__(self) -> _Reduced:
+        return pickle.loads, (self.finished(),)
 
     def __del__(self) -> None:
         """It was never sent, as when its future is cancelled."""
@@ -256,6 +261,7 @@ def _tensor_types(registered: tuple[type, ...]) -> list[type]:
 def hook(opener: Callable[..., Any]) -> None:
     """Our reducers go into each pickler's own table, where no later `register` replaces them."""
     init, dump = ForkingPickler.__init__, ForkingPickler.dump
+    dumps = vars(ForkingPickler)["dumps"].__func__
 
     @functools.wraps(init)
     def init_with_reducers(self: Any, file: Any, *arguments: Any, **options: Any) -> None:
@@ -277,5 +283,10 @@ def hook(opener: Callable[..., Any]) -> None:
         else:
             dump(self, item)
 
+    @functools.wraps(dumps)
+    def dumps_once(cls: type, obj: object, protocol: int | None = None) -> Any:
+        return memoryview(obj.finished()) if type(obj) is Pickled else dumps(cls, obj, protocol)
+
+    ForkingPickler.dumps = classmethod(dumps_once)  # type: ignore[assignment]
     ForkingPickler.__init__ = init_with_reducers  # type: ignore[method-assign]
     ForkingPickler.dump = dump_with_tokens  # type: ignore[method-assign]
