@@ -121,6 +121,23 @@ def test_a_reader_keeps_the_memory_after_its_owner_is_killed(pair):
     reader.refuses("cudashare.open(token)", "NotFoundError")
 
 
+def test_the_release_takes_a_failed_writer_for_dead_after_its_frames(start):
+    camera, model = start("new", "old")
+    camera("w = cudashare.Writer('cam')")
+    model("r = cudashare.Reader('cam')")
+    camera("send(w, 5); w.fail('the lens is off')")
+    assert model("peek(r.recv(10).data)") == {5}
+    model.refuses("r.recv(10)", "PeerDiedError")
+
+
+def test_empty_cache_leaves_a_reader_of_the_release_as_it_was(start):
+    owner, reader = start("new", "old")
+    token = owner("cudashare.share(filled(3), readers=2)")
+    reader("y = cudashare.open(token)", token=token)
+    owner("cudashare.empty_cache()")
+    assert reader("peek(y), peek(cudashare.open(token))") == ({3}, {3})
+
+
 def test_a_tree_of_torch_s_views_arrives_as_it_was_in_place_and_as_a_copy(torch_pair):
     owner, reader = torch_pair
     rest = {"scalars": [None, True, -7, 1 << 70, 0.5, "é", b"\0"], (1, "k"): ()}

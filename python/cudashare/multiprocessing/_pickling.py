@@ -27,6 +27,8 @@ from . import _handover, _tokens
 torch: Any = sys.modules.get("torch")
 # Whether tensors go as snapshots.
 copy = False
+# What a pickle names to open its tokens.
+_opener: Callable[..., Any]
 
 _TOKEN_SIZE = 56
 _MARK = os.urandom(16).hex().encode()
@@ -49,11 +51,11 @@ class _Call:
 class _Source:
     """The views of one storage in one pickle, or one array, which has no storage."""
 
-    def __init__(self, number: int, storage: Any, opener: Callable[..., Any]) -> None:
+    def __init__(self, number: int, storage: Any) -> None:
         self.storage, self.views = storage, dict[int, Any]()
         ticket, *self.others = (b"%s%0*d" % (_MARK, _DIGITS, 3 * number + n) for n in range(3))
         framework = "dlpack" if storage is None else None
-        self.opened = _Call(opener, ticket, _handover.own_heir(), framework)
+        self.opened = _Call(_opener, ticket, _handover.own_heir(), framework)
 
     def add(self, x: object, layout: tuple[Any, ...] | None) -> _Reduced:
         number = len(self.views)
@@ -64,8 +66,8 @@ class _Source:
 class _Output:
     """A pickler's file, and its reducers."""
 
-    def __init__(self, file: Any, opener: Callable[..., Any]) -> None:
-        self.file, self.opener = file, opener
+    def __init__(self, file: Any) -> None:
+        self.file = file
         # The reducers that ours stand in for.
         self.others: dict[type, Any] = {}
         self.sources: dict[int, _Source] = {}
@@ -108,7 +110,7 @@ class _Output:
         for source in self.sources.values():
             issued = _tokens.issue(source.views, source.storage, copy)
             self.tickets.append(issued[0])
-            tokens += issued + [b" " * _TOKEN_SIZE] * (3 - len(issued))
+            tokens += (token.ljust(_TOKEN_SIZE) for token in issued)
             if must_finish:
                 x = source.views[0]
                 is_on_torch = str(x.device) != "cpu" and torch and torch.cuda.is_initialized()
@@ -118,7 +120,7 @@ class _Output:
 
     def _source(self, key: int, storage: Any) -> _Source:
         if key not in self.sources:
-            self.sources[key] = _Source(len(self.sources), storage, self.opener)
+            self.sources[key] = _Source(len(self.sources), storage)
         return self.sources[key]
 
     def reduce_pickled(self, item: Pickled) -> _Reduced:
@@ -157,16 +159,28 @@ class _Output:
         x = x.detach()
         if x.is_nested or x.layout != torch.strided:
             return _reduce_to_parts(x)
-        storage = x.untyped_storage()
-        if not storage.nbytes() and x.numel():
-            # Torch's reducer would give the receiver uninitialised memory.
-            raise NotShareableError(
-                "this tensor's storage has been resized to nothing, so it has no values to send. "
-                "Send it before the resize, or after it is filled again."
-            )
-        dtype = str(x.dtype).removeprefix("torch.")
-        layout = dtype, tuple(x.shape), x.stride(), x.storage_offset(), x.is_conj(), x.is_neg()
+        storage, layout = _describe(x)
         return self._source(storage._cdata, storage).add(x, layout)
+
+
+def _describe(x: Any) -> tuple[Any, tuple[Any, ...]]:
+    storage = x.untyped_storage()
+    if not storage.nbytes() and x.numel():
+        # Torch's reducer would give the receiver uninitialised memory.
+        raise NotShareableError(
+            "this tensor's storage has been resized to nothing, so it has no values to send. "
+            "Send it before the resize, or after it is filled again."
+        )
+    dtype = str(x.dtype).removeprefix("torch.")
+    return storage, (dtype, tuple(x.shape), x.stride(), x.storage_offset(), x.is_conj(), x.is_neg())
+
+
+def _is_lone(item: Any) -> bool:
+    """Whether it is one dense tensor whose work need not finish, and so needs no blanks."""
+    if not (torch and type(item) is torch.Tensor) or multiprocessing.current_process().daemon:
+        return False
+    is_odd = item.requires_grad or item.is_nested or item.is_quantized
+    return bool(item.is_cuda and item.layout == torch.strided and not is_odd)
 
 
 def _torch_reducer() -> Any:
@@ -211,11 +225,7 @@ class Pickled:
     def fill(self, item: object) -> Pickled:
         """Keeps an error for the thread that would have met it."""
         try:
-            file = io.BytesIO()
-            pickler = ForkingPickler(file)
-            pickler._cudashare.keeper = self  # type: ignore[attr-defined]
-            pickler.dump(item)
-            self.data = file.getvalue()
+            self.data = self._lone(item) if _is_lone(item) else self._any(item)
         except BaseException as error:
             self.error = error
             if not isinstance(error, Exception):
@@ -223,6 +233,21 @@ class Pickled:
         finally:
             self.filling.release()
         return self
+
+    def _any(self, item: object) -> bytes:
+        file = io.BytesIO()
+        pickler = ForkingPickler(file)
+        pickler._cudashare.keeper = self  # type: ignore[attr-defined]
+        pickler.dump(item)
+        return file.getvalue()
+
+    def _lone(self, x: Any) -> bytes:
+        """The same in half the time."""
+        storage, layout = _describe(x)
+        ticket, spare, anchor = _tokens.issue({0: x}, storage, copy)
+        self.tickets = [ticket]
+        opened = _Call(_opener, ticket, _handover.own_heir(), None)
+        return pickle.dumps(_Call(methodcaller("get", 0, (spare, anchor, layout)), opened))
 
     def abandon(self) -> None:
         """Unless it is filled, has whoever waits for that fail."""
@@ -260,12 +285,14 @@ def _tensor_types(registered: tuple[type, ...]) -> list[type]:
 
 def hook(opener: Callable[..., Any]) -> None:
     """Our reducers go into each pickler's own table, where no later `register` replaces them."""
+    global _opener
+    _opener = opener
     init, dump = ForkingPickler.__init__, ForkingPickler.dump
     dumps = vars(ForkingPickler)["dumps"].__func__
 
     @functools.wraps(init)
     def init_with_reducers(self: Any, file: Any, *arguments: Any, **options: Any) -> None:
-        output = self._cudashare = _Output(file, opener)
+        output = self._cudashare = _Output(file)
         init(self, output, *arguments, **options)
         table = self.dispatch_table
         table[_core.Array], table[Pickled] = output.reduce_array, output.reduce_pickled

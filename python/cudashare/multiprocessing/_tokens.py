@@ -34,6 +34,7 @@ torch: Any = sys.modules.get("torch")
 
 # A share adds two to the rota at most, so more visits keep the ended a fraction of the rest.
 _VISITS_PER_SHARE = 3
+_VISITS_PUT_OFF = 24
 _VISITS_PER_TICK = 4096
 # Seconds between ticks, and between those that come more than `_QUIET` after the last share.
 _TICK, _QUIET_TICK, _QUIET = 0.05, 0.25, 2
@@ -50,7 +51,7 @@ class _State:
         self.anchors: dict[int, _Anchor] = {}
         # Tickets and anchors, in the order of their next visits.
         self.rota: collections.deque[bytes | _Anchor] = collections.deque()
-        self.last_share = 0.0
+        self.last_share, self.visits_due = 0.0, 0
         # Held for the life of our thread, and for each of its ticks.
         self.running, self.ticking = threading.Lock(), threading.Lock()
         self.is_stopped = False
@@ -151,20 +152,29 @@ def _end(anchor: _Anchor) -> None:
 
 def issue(views: dict[int, Any], storage: Any, copy: bool) -> list[bytes]:
     """The tokens for tensors of one storage or, with no storage, for an array, in their order."""
-    _sweep(_VISITS_PER_SHARE)
+    _state.visits_due += _VISITS_PER_SHARE
+    # Sending a buffer again takes no more memory, so what has ended can wait for a few sends.
+    is_again = not copy and storage is not None and storage._cdata in _state.anchors
+    if not is_again or _state.visits_due >= _VISITS_PUT_OFF:
+        visits, _state.visits_due = _state.visits_due, 0
+        _sweep(visits)
     _watch()
     try:
-        tokens = [_share(views, 1, True)] if copy else _share_in_place(views, storage)
+        tokens = _snapshot(views) if copy else _share_in_place(views, storage)
     except NotShareableError as refusal:
         if copy:
             raise
         # An error would be lost with the item on the queue's thread, and leave `get` waiting.
         message = f"sending a copy, so the two sides will not see each other's writes: {refusal}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
-        tokens = [_share(views, 1, True)]
+        tokens = _snapshot(views)
     _state.tickets[tokens[0]] = "dlpack" if storage is None else None
     _state.rota.append(tokens[0])
     return tokens
+
+
+def _snapshot(views: dict[int, Any]) -> list[bytes]:
+    return [_share(views, 1, True), b"", b""]
 
 
 def _share_in_place(views: dict[int, Any], storage: Any) -> list[bytes]:
