@@ -1,7 +1,7 @@
 """An exception that ends a writer reaches its readers, after the frames that were sent."""
 
+import itertools
 import subprocess
-import sys
 
 import pytest
 
@@ -63,32 +63,42 @@ def test_fail_gives_its_text_and_a_follower_goes_on_to_the_next_writer(camera, m
 
 
 PROGRAM = """
-import multiprocessing, sys
+import contextlib, multiprocessing, sys, threading
+sys.modules["torch"] = None
+method, when, ending = sys.argv[1:]
+if when == "early":
+    import cudashare
 
-def work(ending):
+def work():
     import cudashare
     w = cudashare.Writer("cam")
     w.wait_for_readers(1, 60); w.send(1); w.send(2)
     exec(ending)
 
 if __name__ == "__main__":
-    method, ending = sys.argv[1:]
-    if method:
-        multiprocessing.get_context(method).Process(target=work, args=(ending,)).start()
-    else:
-        work(ending)
+    multiprocessing.get_context(method).Process(target=work).start() if method else work()
 """
+ENDINGS = {
+    "{}['lens']": "KeyError: 'lens'",
+    "sys.exit('no lens')": "SystemExit: no lens",
+    "exit(3)": "SystemExit: 3",
+    "raise KeyboardInterrupt": None,
+    "sys.exit(0)": None,
+    "with contextlib.suppress(SystemExit): sys.exit(1)": None,
+    "t = threading.Thread(target=sys.exit, args=[1]); t.start(); t.join()": None,
+}
 
 
-@pytest.mark.parametrize("method", ["", "fork", "spawn"], ids=["main", "fork", "spawn"])
+@pytest.mark.parametrize("version", [None, "3.9", "3.12", "3.13"])
 @pytest.mark.parametrize(
-    ("ending", "told"),
-    [("{}['lens']", "KeyError: 'lens'"), ("raise KeyboardInterrupt", None), ("sys.exit(0)", None)],
+    ("method", "when"),
+    [("", "early"), *itertools.product(["fork", "spawn", "forkserver"], ["early", "late"])],
 )
-def test_an_exception_that_ends_the_process(model, tmp_path, method, ending, told):
-    (tmp_path / "program.py").write_text(PROGRAM)
-    command = [*machine.prefix("host"), sys.executable, tmp_path / "program.py", method, ending]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as program:
-        model("r = cudashare.Reader('cam', timeout=60)")
-        assert ("KeyError" in program.communicate(timeout=60)[1]) == bool(told)
-    end_of(model, told)
+def test_an_exception_that_ends_the_process(model, tmp_path, version, method, when):
+    command = [*machine.prefix("host"), *machine.program(tmp_path, PROGRAM, version), method, when]
+    for ending, told in ENDINGS.items():
+        with subprocess.Popen([*command, ending], stderr=subprocess.PIPE, text=True) as program:
+            model("r = cudashare.Reader('cam', timeout=60)")
+            said = program.communicate(timeout=60)[1]
+        assert ("KeyError" in said) == ("KeyError" in str(told)) and "ignored" not in said, said
+        end_of(model, told)

@@ -1,8 +1,11 @@
 """What this machine can run: its back ends and its torch versions."""
 
 import functools
+import glob
 import importlib.metadata
+import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -62,6 +65,24 @@ def _succeeds(command):
         return subprocess.run(command, capture_output=True, timeout=60).returncode == 0
     except FileNotFoundError:
         return False
+
+
+def _find_python(version):
+    """`CUDASHARE_PYTHONS` may name folders to look in first, as PATH does."""
+    pyenv = glob.glob(os.path.expanduser(f"~/.pyenv/versions/{version}.*/bin"))
+    folders = [os.getenv("CUDASHARE_PYTHONS"), *pyenv, os.getenv("PATH")]
+    found = shutil.which(f"python{version}", path=os.pathsep.join(filter(None, folders)))
+    if not (found and _succeeds([found, "-c", ""])):
+        pytest.skip(f"this machine has no Python {version}")
+    return found
+
+
+def program(folder, text, version=None):
+    """The command for a program that needs only cudashare, under that version of Python or ours."""
+    (folder / "program.py").write_text(text)
+    # The core suits every Python, and the rest of this one's packages may not.
+    (folder / "cudashare").symlink_to(Path(importlib.util.find_spec("cudashare").origin).parent)
+    return [_find_python(version) if version else sys.executable, "-B", folder / "program.py"]
 
 
 @functools.cache

@@ -1,15 +1,10 @@
 """What a child leaves in a queue, under each Python and start method, and with peers stopped."""
 
-import glob
-import os
-import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-import cudashare
+from harness import machine
 from harness.machine import on_host
 
 PRELUDE = """
@@ -142,24 +137,11 @@ if __name__ == "__main__":
 """
 
 
-def output(tmp_path, program, *arguments, python=sys.executable):
-    (tmp_path / "program.py").write_text(PRELUDE + program)
-    # The core suits every Python, and the rest of this one's packages may not.
-    (tmp_path / "cudashare").symlink_to(Path(cudashare.__file__).parent)
-    command = [python, "-B", tmp_path / "program.py", *arguments]
+def output(tmp_path, program, *arguments, python=None):
+    command = [*machine.program(tmp_path, PRELUDE + program, python), *arguments]
     done = subprocess.run(command, capture_output=True, text=True, timeout=100)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout.splitlines()
-
-
-def find_python(version):
-    """`CUDASHARE_PYTHONS` may name folders to look in first, as PATH does."""
-    pyenv = glob.glob(os.path.expanduser(f"~/.pyenv/versions/{version}.*/bin"))
-    folders = [os.getenv("CUDASHARE_PYTHONS"), *pyenv, os.getenv("PATH")]
-    python = shutil.which(f"python{version}", path=os.pathsep.join(filter(None, folders)))
-    if not python or subprocess.run([python, "-c", ""], capture_output=True).returncode:
-        pytest.skip(f"this machine has no Python {version}")
-    return python
 
 
 EXPECTED = ["1 1", "3", "4 5 6", "4 5 6"]
@@ -174,7 +156,7 @@ def test_items_outlive_their_sender_under_each_start_method(backend, tmp_path, m
 @on_host
 @pytest.mark.parametrize("version", ["3.9", "3.10", "3.12", "3.13"])
 def test_items_outlive_their_sender_under_each_python(backend, tmp_path, version):
-    assert output(tmp_path, EVERY_WAY, "spawn", python=find_python(version)) == EXPECTED
+    assert output(tmp_path, EVERY_WAY, "spawn", python=version) == EXPECTED
 
 
 @on_host
@@ -199,7 +181,7 @@ def test_stopped_and_silent_clients_do_not_keep_the_heir_from_others(backend, tm
 
 @on_host
 def test_a_heir_that_is_exiting_and_can_start_no_thread_still_answers(backend, tmp_path):
-    assert output(tmp_path, UNJOINED, python=find_python("3.12")) == []
+    assert output(tmp_path, UNJOINED, python="3.12") == []
 
 
 @on_host
