@@ -65,9 +65,10 @@ def surface(process):
 
 @on_host
 def test_the_public_names_schemas_functions_and_flags_are_the_listed_ones(owner):
-    listed, found = set((GOLDEN / "surface.txt").read_text().splitlines()), surface(owner)
+    files, found = GOLDEN.glob("surface*.txt"), surface(owner)
+    listed = {line for file in files for line in file.read_text().splitlines()}
     assert not listed - found, "programs were written against these"
-    assert not found - listed, "add these to tests/golden/surface.txt"
+    assert not found - listed, "put these into a new tests/golden/surface-N.txt"
 
 
 @pytest.fixture
