@@ -34,6 +34,9 @@ def _private_directories():
         os.chmod(root, 0o755)
         for name in ["CUDASHARE_DIR", "CUDASIM_DIR", "XDG_CACHE_HOME"]:
             patch.setenv(name, f"{root}/{name.lower()}")
+        # The first process on the simulator may be another user's, who could not make it.
+        os.mkdir(os.environ["CUDASIM_DIR"])
+        os.chmod(os.environ["CUDASIM_DIR"], 0o777)
         # With no bytecode, each import of torch takes three times as long.
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         yield root
