@@ -7,20 +7,17 @@ use std::fmt::Display;
 use cudarc::driver::sys::CUresult::*;
 
 use crate::Error;
+use crate::os::shortage::descriptor_limit;
 
 /// Starting the driver and a context takes about 40, and a failure gives some of them back.
 const TO_START: usize = 64;
-
-fn limit() -> i32 {
-    // SAFETY: it takes no pointers.
-    unsafe { libc::sysconf(libc::_SC_OPEN_MAX) }.try_into().unwrap_or(i32::MAX)
-}
 
 /// Whether fewer than so many can be opened. It opens none, so that other threads still can.
 pub fn fewer_than(count: usize) -> bool {
     // SAFETY: this only reads a descriptor's flags, and fails where there is none.
     let is_free = |&number: &i32| unsafe { libc::fcntl(number, libc::F_GETFD) } == -1;
-    (0..limit()).rev().filter(is_free).take(count).count() < count
+    let limit = descriptor_limit().try_into().unwrap_or(i32::MAX);
+    (0..limit).rev().filter(is_free).take(count).count() < count
 }
 
 /// Whether that explains a call which has just failed.
@@ -42,7 +39,7 @@ pub fn error(what_failed: impl Display) -> Error {
         Resource,
         "{what_failed}: this process has run out of file descriptors, of which it may have {}. \
          Close some, or raise the limit with `ulimit -n`.",
-        limit()
+        descriptor_limit()
     )
 }
 

@@ -1,37 +1,20 @@
 """A peer that is stopped or idle costs the others nothing, and loses no frame in silence."""
 
-import os
 import signal
 
 import pytest
 
 from harness.machine import on_cuda, on_host, on_sim
 
-LIMIT = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))"
-EXHAUST = """
-    taken = []
-    with contextlib.suppress(OSError):
-        while True: taken.append(os.open(os.devnull, os.O_RDONLY))
-"""
-
-
-def in_flight(process):
-    """The descriptors that wait in its sockets."""
-    folder, count = f"/proc/{process.child.pid}/fdinfo", 0
-    for name in os.listdir(folder):
-        with open(f"{folder}/{name}") as lines:
-            count += sum(int(line.split()[1]) for line in lines if line.startswith("scm_fds:"))
-    return count
-
 
 @on_host
 def test_stopped_readers_get_a_small_part_of_the_descriptors_that_may_be_in_flight(spawn):
     camera, model = spawn(None), spawn(None)
-    camera(f"{LIMIT}; w = cudashare.Writer('cam', depth=64)", limit=512)
+    camera("limit_descriptors(512); w = cudashare.Writer('cam', depth=64)")
     model("readers = [cudashare.Reader('cam', mode='latest') for _ in range(40)]")
     model.stop()
     camera("for n in range(100): send(w, n, 3 * MIB)")
-    if not (waiting := in_flight(model)):
+    if not (waiting := model.in_flight()):
         pytest.skip("this kernel does not count the descriptors in a socket")
     assert waiting <= 40 + 512 // 16
     model.signal(signal.SIGCONT)
@@ -45,13 +28,13 @@ def test_readers_that_give_up_on_a_stopped_writer_leave_no_descriptor_with_it(sp
     model("cudashare.Reader('cam').close()")
     camera.stop()
     model.refuses("cudashare.Reader('cam', timeout=0)", "TimeoutError", '"cam"')
-    assert in_flight(camera) == 0
+    assert camera.in_flight() == 0
 
 
 def test_a_stopped_reader_drains_a_deep_ring_after_a_normal_exit(spawn):
     camera, model = spawn(None), spawn(None)
-    camera(f"{LIMIT}; w = cudashare.Writer('cam', depth=400)", limit=256)
-    model(f"{LIMIT}; r = cudashare.Reader('cam')", limit=256)
+    camera("limit_descriptors(256); w = cudashare.Writer('cam', depth=400)")
+    model("limit_descriptors(256); r = cudashare.Reader('cam')")
     model.stop()
     camera("for n in range(400): send(w, n % 251, MIB + 1)")
     assert camera("cudashare.stats()['segments']") <= 10
@@ -63,7 +46,7 @@ def test_a_stopped_reader_drains_a_deep_ring_after_a_normal_exit(spawn):
 def beyond_the_ration(spawn, names):
     """Leaves stopped readers with more segments to come than may be in flight."""
     camera, model = spawn(None), spawn(None)
-    camera(f"{LIMIT}; w = cudashare.Writer('cam', depth=64)", limit=128)
+    camera("limit_descriptors(128); w = cudashare.Writer('cam', depth=64)")
     model("readers = [cudashare.Reader(names) for _ in range(20)]", names=names)
     model.stop()
     camera("for n in range(64): send(w, n, MIB + 1)\nw.close()")
@@ -107,9 +90,9 @@ def test_a_slot_that_a_stopped_writer_must_be_asked_for_holds_up_no_other_source
     stopped, model = spawn(None), spawn(None)
     camera("w = cudashare.Writer('b')")
     stopped("w = cudashare.Writer('a')")
-    model(f"{LIMIT}; r = cudashare.Reader(['a', 'b'])", limit=128)
+    model("limit_descriptors(128); r = cudashare.Reader(['a', 'b'])")
     # It cannot take the descriptor that comes ahead of the frame.
-    model(EXHAUST)
+    model("taken = take_descriptors()")
     stopped("send(w, 1, 3 * MIB); time.sleep(0.2)")
     stopped.stop()
     model("for descriptor in taken: os.close(descriptor)")
@@ -125,8 +108,8 @@ def test_a_slot_that_a_stopped_writer_must_be_asked_for_holds_up_no_other_source
 def test_a_writer_that_cannot_tell_the_waiting_readers_raises(spawn, model):
     camera = spawn(None)
     model("r = cudashare.Reader('cam/*')")
-    camera(f"{LIMIT}; cudashare.Writer('other').close()", limit=128)
-    camera(EXHAUST)
+    camera("limit_descriptors(128); cudashare.Writer('other').close()")
+    camera("taken = take_descriptors()")
     errors = camera(
         """
         errors = []
@@ -147,8 +130,8 @@ def test_a_writer_that_cannot_tell_the_waiting_readers_raises(spawn, model):
 @on_host
 def test_a_reader_that_cannot_join_a_new_writer_says_so_and_joins_later(spawn, camera):
     model = spawn(None)
-    model(f"{LIMIT}; r = cudashare.Reader('cam/*')", limit=128)
-    model(EXHAUST)
+    model("limit_descriptors(128); r = cudashare.Reader('cam/*')")
+    model("taken = take_descriptors()")
     camera("w = cudashare.Writer('cam/0'); send(w, 1)")
     model.refuses("r.recv(10)", "ResourceError", "ulimit -n", "could not be joined")
     model("for descriptor in taken: os.close(descriptor)")
@@ -168,9 +151,9 @@ def test_an_idle_reader_keeps_few_past_writers_unless_it_must_get_all(spawn, mod
 @on_host
 def test_past_writers_are_dropped_before_a_call_fails(spawn, camera):
     model = spawn(None)
-    model(f"{LIMIT}; r = cudashare.Reader('job/*', mode='latest')", limit=256)
+    model("limit_descriptors(256); r = cudashare.Reader('job/*', mode='latest')")
     camera("for n in range(20):\n with cudashare.Writer(f'job/{n}') as w: send(w, n)")
-    model(EXHAUST)
+    model("taken = take_descriptors()")
     assert model("peek(cudashare.open(token))", token=camera("cudashare.share(filled(1))")) == {1}
 
 
@@ -205,8 +188,8 @@ def test_an_unfinished_frame_of_a_stopped_upstream_holds_up_no_other_source(spaw
 def test_a_frame_is_kept_while_the_driver_lacks_the_descriptors_to_start(spawn, camera):
     model = spawn(None)
     camera("w = cudashare.Writer('cam'); send(w, 7)")
-    model(f"{LIMIT}; r = cudashare.Reader('cam')", limit=256)
-    model(EXHAUST)
+    model("limit_descriptors(256); r = cudashare.Reader('cam')")
+    model("taken = take_descriptors()")
     model.refuses("r.recv(5)", "ResourceError", "ulimit -n")
     assert model("for fd in taken: os.close(fd)\npeek(r.recv(5).data)") == {7}
 

@@ -2,7 +2,6 @@
 
 import signal
 import time
-from pathlib import Path
 
 import pytest
 
@@ -279,12 +278,6 @@ def test_slots_follow_real_use_and_a_stopped_reader_pins_few(spawn):
     assert model("eventually(lambda: cudashare.stats()['mapped_bytes'] == 0)")
     model.stop()
     camera("for n in range(1, 40): [send(w, n, n * MIB) for _ in range(5)]")
-    # The kernel counts the descriptors that wait in each socket.
-    waiting = 0
-    for info in Path(f"/proc/{model.child.pid}/fdinfo").iterdir():
-        waiting += sum(
-            int(line.split()[1]) for line in info.read_text().splitlines() if "scm_fds" in line
-        )
-    assert waiting <= 16
+    assert model.in_flight() <= 16
     model.signal(signal.SIGCONT)
     assert model("drain(r)")[0][2] == 39

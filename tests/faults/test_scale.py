@@ -9,14 +9,13 @@ from harness import command
 from harness.machine import on_host
 
 TOKENS, CHANNELS, PEERS = 100_000, 100, 64
-LIMIT = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))"
 
 
 @pytest.fixture
 def start(spawn, monkeypatch):
     def start():
         process = spawn(None, env={"OPENBLAS_NUM_THREADS": "1"})
-        process.start(LIMIT, unanswered=True)
+        process.start("limit_descriptors(1024)", unanswered=True)
         return process
 
     with tempfile.TemporaryDirectory() as short_enough_for_a_socket:

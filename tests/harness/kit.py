@@ -5,6 +5,7 @@ import ctypes
 import functools
 import gc  # noqa: F401
 import os
+import resource
 import sys
 import time
 
@@ -187,6 +188,19 @@ def eventually(condition, seconds=3):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.01)
     return bool(condition())
+
+
+def limit_descriptors(count):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (count, count))
+
+
+def take_descriptors():
+    """Opens all that are left, and returns them."""
+    taken = []
+    with contextlib.suppress(OSError):
+        while True:
+            taken.append(os.open(os.devnull, os.O_RDONLY))
+    return taken
 
 
 def settled(seconds=3):

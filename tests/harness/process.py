@@ -85,6 +85,12 @@ class Process:
         assert error.kinds[:2] == [kind, "Error"], error
         assert all(phrase in error.message for phrase in phrases), error
 
+    def in_flight(self):
+        """The descriptors that wait in its sockets."""
+        infos = Path(f"/proc/{self.child.pid}/fdinfo").iterdir()
+        lines = (line for info in infos for line in info.read_text().splitlines())
+        return sum(int(line.split()[1]) for line in lines if line.startswith("scm_fds:"))
+
     def signal(self, number):
         self.child.send_signal(number)
 

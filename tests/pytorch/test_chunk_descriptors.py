@@ -23,12 +23,9 @@ CHUNKS = """
         return x
 """
 LIMIT = """
-    import resource
     def leave(spare):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-        with contextlib.suppress(OSError):
-            while True:
-                taken.append(os.open("/dev/null", os.O_RDONLY))
+        limit_descriptors(256)
+        taken.extend(take_descriptors())
         for _ in range(min(spare, len(taken))):
             os.close(taken.pop())
     taken = []

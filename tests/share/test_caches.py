@@ -6,15 +6,14 @@ import pytest
 
 from harness.machine import on_host, on_sim
 
-LIMIT = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))"
-
 
 @on_host
 def test_idle_mappings_take_a_bounded_part_of_the_descriptors(spawn):
     owner, reader = spawn(None), spawn(None)
     tokens = owner("[cudashare.share(ours(2 * MIB)) for _ in range(600)]")
     code = "max((cudashare.open(t), usage()['fds'])[1] for t in tokens)"
-    assert reader(f"{LIMIT}; before = usage()['fds']; {code} - before", tokens=tokens) < 100
+    reader("limit_descriptors(256); before = usage()['fds']")
+    assert reader(f"{code} - before", tokens=tokens) < 100
 
 
 @on_host
@@ -33,17 +32,9 @@ def test_idle_mappings_go_before_a_call_fails_for_want_of_descriptors(spawn, cal
     camera, reader = spawn(None), spawn(None)
     tokens = camera("[cudashare.share(ours(2 * MIB)) for _ in range(31)]")
     camera("w = cudashare.Writer('cam'); send(w, 1, 7 * MIB)")
-    reader(
-        f"{LIMIT}; r = cudashare.Reader('cam'); held = [cudashare.open(t) for t in tokens[:-1]]",
-        tokens=tokens,
-    )
-    reader(
-        """
-        taken = []
-        with contextlib.suppress(OSError):
-            while True: taken.append(os.open(os.devnull, os.O_RDONLY))
-        """
-    )
+    reader("limit_descriptors(256); r = cudashare.Reader('cam')")
+    reader("held = [cudashare.open(t) for t in tokens[:-1]]", tokens=tokens)
+    reader("taken = take_descriptors()")
     reader.refuses(call, "ResourceError", "ulimit -n")
     reader(f"del held; _ = {call}")
 
