@@ -1,8 +1,7 @@
-# Build it from the repository's root, after `make dist`. It has not been run.
-FROM python:3.11-slim-bookworm
-ARG TORCH=2.5.1
-RUN pip install --no-cache-dir "torch==${TORCH}" "numpy<2" pyzmq
+# Build it from the repository's root, after `make dist`. BASE is any image with Python, pip and torch.
+ARG BASE=pytorch/pytorch:2.5.1-cuda12.4-cudnn9-runtime
+FROM ${BASE}
 COPY dist/*.whl /tmp/
-RUN pip install --no-cache-dir /tmp/*.whl && cudashare doctor --build-shim
+RUN python -m pip install --no-cache-dir /tmp/*.whl pyzmq
 COPY examples/camera_zmq.py /app/
 WORKDIR /app

@@ -20,7 +20,7 @@ metadata:
   name: cudashare-example
 spec:
   restartPolicy: Never
-  # Gives the two different pids, so that torch's default allocator can be shared too.
+  # Gives the two different pids, so that torch's default allocator is shared with no copy too.
   shareProcessNamespace: true
   resourceClaims:
     - { name: gpu, resourceClaimTemplateName: one-gpu }

@@ -60,7 +60,7 @@ def python(version):
     return interpreters()[version]
 
 
-def _succeeds(command):
+def succeeds(command):
     try:
         return subprocess.run(command, capture_output=True, timeout=60).returncode == 0
     except FileNotFoundError:
@@ -72,7 +72,7 @@ def _find_python(version):
     pyenv = glob.glob(os.path.expanduser(f"~/.pyenv/versions/{version}.*/bin"))
     folders = [os.getenv("CUDASHARE_PYTHONS"), *pyenv, os.getenv("PATH")]
     found = shutil.which(f"python{version}", path=os.pathsep.join(filter(None, folders)))
-    if not (found and _succeeds([found, "-c", ""])):
+    if not (found and succeeds([found, "-c", ""])):
         pytest.skip(f"this machine has no Python {version}")
     return found
 
@@ -88,12 +88,12 @@ def program(folder, text, version=None):
 @functools.cache
 def has_gpu():
     probe = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"
-    return _succeeds([sys.executable, "-c", probe])
+    return succeeds([sys.executable, "-c", probe])
 
 
 @functools.cache
 def has_containers():
-    return _succeeds([*CONTAINER, "true"])
+    return succeeds([*CONTAINER, "true"])
 
 
 def prefix(backend, container=False):

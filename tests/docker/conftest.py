@@ -1,0 +1,42 @@
+import contextlib
+
+import pytest
+
+from harness.engine import Container, Scope, need_engine
+
+
+@pytest.fixture(scope="session")
+def base():
+    """The image of every container here."""
+    need_engine()
+    with Scope() as scope:
+        yield scope.image("base")
+
+
+@pytest.fixture
+def scope(base):
+    with Scope() as scope:
+        yield scope
+
+
+@pytest.fixture
+def gpu(scope):
+    """The volume that holds the simulated GPUs' memory."""
+    return scope.volume("gpu")
+
+
+@pytest.fixture
+def volume(scope):
+    """The flags that give containers a directory in common."""
+    return ["-v", f"{scope.volume('directory')}:/cudashare", "-e", "CUDASHARE_DIR=/cudashare"]
+
+
+@pytest.fixture
+def run(scope, base, gpu):
+    """Starts a container with those flags of `docker run`. With no `torch` it starts faster."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*flags, torch=None, gpus=True):
+            return stack.enter_context(Container(scope, base, torch, gpu if gpus else None, flags))
+
+        yield start
