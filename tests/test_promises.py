@@ -1,6 +1,7 @@
 """What an earlier release made still opens, and what it offered is still there."""
 
 import contextlib
+import inspect
 import json
 import os
 import re
@@ -63,11 +64,46 @@ def surface(process):
     return {*process(PYTHON), *exported, *flags}
 
 
+def takes_the_calls_of(new, old):
+    """Whether a Python function's line has only gained arguments and defaults since the old one."""
+    parts = [re.fullmatch(r"(cudashare\.[\w.]*\.?[a-z]\w*)\((.*)\)", line) for line in (new, old)]
+    if not all(parts) or parts[0][1] != parts[1][1] or "Error" in old:
+        return False
+    now, then = (inspect.signature(eval(f"lambda {p[2]}: 0")).parameters for p in parts)
+    for position, was in enumerate(then.values()):
+        taker = [*now.values()][min(position, len(now) - 1)]
+        if was.kind != was.KEYWORD_ONLY and not (
+            taker.kind == was.VAR_POSITIONAL or (taker.name, taker.kind) == (was.name, was.kind)
+        ):
+            return False
+        if was.name not in now or was.default not in (was.empty, now[was.name].default):
+            return False
+    added = [each for each in now.values() if each.name not in then]
+    return all(each.default != each.empty or each.kind == each.VAR_POSITIONAL for each in added)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "takes"),
+    [
+        ("x, *, a=1, b=2", True),
+        ("*xs, x=None, a=1", True),
+        ("x, *, a=2", False),
+        ("x, *, a=1, b", False),
+        ("x, *, b=1", False),
+        ("*, x, a=1", False),
+        ("y=0, x=0, *, a=1", False),
+    ],
+)
+def test_control_a_signature_may_only_widen(arguments, takes):
+    assert takes_the_calls_of(f"cudashare.f({arguments})", "cudashare.f(x, *, a=1)") == takes
+
+
 @on_host
 def test_the_public_names_schemas_functions_and_flags_are_the_listed_ones(owner):
     files, found = GOLDEN.glob("surface*.txt"), surface(owner)
     listed = {line for file in files for line in file.read_text().splitlines()}
-    assert not listed - found, "programs were written against these"
+    lost = [old for old in listed - found if not any(takes_the_calls_of(n, old) for n in found)]
+    assert not lost, "programs were written against these"
     assert not found - listed, "put these into a new tests/golden/surface-N.txt"
 
 

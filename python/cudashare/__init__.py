@@ -16,7 +16,6 @@ from ._core import (
     Reader,
     Writer,
     __version__,
-    empty,
     empty_cache,
     from_pointer,
     open,
@@ -25,6 +24,7 @@ from ._core import (
     record_stream,
     revoke,
     share,
+    share_memory_,
     stats,
     unpublish,
     unsafe_buffer,
@@ -34,6 +34,7 @@ from ._core import (
     wait_released,
 )
 from ._frameworks import adapters as _adapters  # noqa: F401
+from ._frameworks.empty import empty, empty_like
 from ._frameworks.pool import pool
 from ._models.attach import attach
 from ._paths import cmake_prefix_path
@@ -82,6 +83,7 @@ __all__ = [
     "compat",
     "empty",
     "empty_cache",
+    "empty_like",
     "from_pointer",
     "mpi",
     "open",
@@ -91,6 +93,7 @@ __all__ = [
     "record_stream",
     "revoke",
     "share",
+    "share_memory_",
     "stats",
     "unpublish",
     "unsafe_buffer",

@@ -1,10 +1,11 @@
 from collections.abc import Iterable
-from typing import Any, Final, Literal, SupportsIndex, final
+from typing import Any, Final, Literal, SupportsIndex, TypeVar, final
 
 from typing_extensions import Self, TypeAlias
 
 _Framework: TypeAlias = Literal["torch", "cupy", "jax", "numpy", "dlpack"]
 _Integers: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
+_T = TypeVar("_T")
 
 __version__: str
 
@@ -179,13 +180,15 @@ def publish(
 def wait_published(name: str | bytes, *, after: int = 0, timeout: float | None = None) -> int: ...
 def _is_readonly(x: object) -> bool: ...
 def unpublish(name: str) -> None: ...
-def empty(
+def _empty(
     shape: _Integers,
-    *,
+    strides: _Integers | None,
     dtype: object,
     device: object,
-    framework: _Framework | None = None,
+    framework: str | None,
 ) -> Any: ...
+def _layout_of(x: object) -> tuple[list[int], list[int], str, str]: ...
+def share_memory_(x: _T) -> _T: ...
 def from_pointer(
     ptr: int,
     shape: _Integers,

@@ -5,11 +5,24 @@ use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::StreamChoice;
+use super::{StreamChoice, TorchRuntime};
 use crate::Result;
 use crate::cuda::Place;
 use crate::lease::{Kept, Lease};
 use crate::tensor::{Storage, View, ViewHandle};
+use crate::torch::{self, Movable};
+
+/// Moves torch's storages into our own memory, on its current streams. Returns warnings.
+///
+/// # Safety
+/// As for [`torch::share_memory`].
+pub unsafe fn share_memory(
+    tensors: &[Movable],
+    runtime: &'static dyn TorchRuntime,
+) -> Result<Vec<&'static str>> {
+    // SAFETY: the caller's promise.
+    unsafe { torch::share_memory(tensors, &|gpu| StreamChoice::Torch(runtime).pick(gpu)) }
+}
 
 /// Memory that cudashare neither allocated nor opened.
 pub struct Foreign {

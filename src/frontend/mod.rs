@@ -40,7 +40,7 @@ pub use crate::tensor::{TORCH_CACHE, empty_cache};
 
 pub use copies::{IncomingCopy, LentBuffer, Neighbourhood, OutgoingCopy, copy_of};
 pub use framework::{Format, TorchRuntime};
-pub use memory::TensorMemory;
+pub use memory::{TensorMemory, share_memory};
 pub use reader::Reader;
 pub use shared_stream::{Block, SharedStream};
 pub use stream::StreamChoice;

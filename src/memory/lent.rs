@@ -3,6 +3,7 @@
 //! It is shared like any other mapped memory, so only its mappings are recorded here.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use crate::Result;
 use crate::cuda::{Chunk, Gpu, VmmMapping, vmm};
@@ -23,4 +24,9 @@ pub fn lend(gpu: &'static Gpu, size: usize) -> Result<usize> {
 pub fn take_back(gpu: &'static Gpu, address: usize) -> Result<()> {
     let mapping = LENT.lock().remove(&address);
     mapping.map_or(Ok(()), |_unmapped_afterwards| gpu.enter()?.synchronize())
+}
+
+pub fn has(range: &Range<usize>) -> bool {
+    let lent = LENT.lock();
+    lent.range(..=range.start).next_back().is_some_and(|(_, found)| range.end <= found.range.end)
 }

@@ -1,4 +1,4 @@
-//! What the shim calls: the operators, and the deleter of the storages that it makes.
+//! What the shim calls: the operators.
 //!
 //! Each pointer argument is as `cpp/shim/tables.h` describes it, which makes these calls sound.
 #![allow(unsafe_code)]
@@ -14,11 +14,9 @@ use crate::frontend::{
     ValueBuilder, Writer,
 };
 use crate::status::{guard, last_error, write_text};
-use crate::tensor::{Opened, ViewHandle};
-use crate::torch::tables::{
-    Core, Dense, Entries, Maybe, Opaque, Sink, Text, TextBuffer, VERSION, slice,
-};
-use crate::torch::{self, Shim, stream};
+use crate::tensor::Opened;
+use crate::torch::tables::{Core, Dense, Entries, Maybe, Sink, Text, TextBuffer, VERSION, slice};
+use crate::torch::{self, Shim, release};
 use crate::wire::{Few, Label, Layout, Name, Node, Pattern, TokenOrName, Tree};
 
 /// Loads the shim, which registers the operators, unless that has been done.
@@ -102,12 +100,6 @@ unsafe fn give(Opened { tree, views }: Opened, sink: &Sink) -> Result<()> {
             unsafe { (sink.put)(sink, Text { data: key.as_ptr(), size: key.len() }, tensor) };
         shim.outcome(status).map_err(|why| error!(Resource, "torch could not make the dict: {why}"))
     })
-}
-
-unsafe extern "C" fn release(view: Opaque) {
-    // SAFETY: `Shim::storage` boxed it, and a storage's deleter runs once.
-    let handle = unsafe { Box::from_raw(view.cast::<ViewHandle>()) };
-    stream::note_current(&handle);
 }
 
 unsafe extern "C" fn share(

@@ -2,8 +2,8 @@
 //!
 //! The caching allocator ignores `recordStream` for a pointer whose deleter is not its own. A tensor's
 //! method, autograd and NCCL all make the same virtual call, so the allocator gets a copy of
-//! its vtable in which that one entry is ours. `cudaMallocAsync` and pluggable allocators go by the
-//! address, and are left alone.
+//! its vtable in which that one entry is ours. So does the one for `cudaMallocAsync`, which raises for
+//! an address that is not its own. Pluggable allocators are left alone.
 #![allow(unsafe_code)]
 
 use std::borrow::Cow;
@@ -18,7 +18,8 @@ use super::symbols::Symbols;
 use crate::Result;
 
 const CURRENT: &str = "_ZN3c104cuda20CUDACachingAllocator9allocatorE";
-const CLASS: &str = "3c104cuda20CUDACachingAllocator6Native22NativeCachingAllocator";
+const NATIVE: &str = "NativeCachingAllocator";
+const ASYNC: &str = "CudaMallocAsyncAllocator";
 /// A vtable's words before its first function: an offset, and the `type_info`.
 const HEADER: usize = 2;
 
@@ -63,6 +64,10 @@ pub fn cache_emptier() -> Option<(usize, usize)> {
     Some((object.as_ptr() as usize, method("v").or_else(|| method("St4pairIyyE"))?))
 }
 
+pub fn is_pluggable() -> bool {
+    TorchAllocator::find().is_some_and(|found| found.class.contains("Pluggable"))
+}
+
 /// The allocator's own `recordStream`, for the function that stands in for it.
 pub fn record_stream() -> RecordStream {
     *REAL.get().expect("it is set before its stand-in can be called")
@@ -74,14 +79,15 @@ pub fn intercept(ours: RecordStream) -> Result<bool> {
     let Some(TorchAllocator { current, object, vtable, class }) = TorchAllocator::find() else {
         return Ok(false);
     };
-    if REAL.get().is_some() || !class.contains(CLASS) {
+    if REAL.get().is_some() || !(class.contains(NATIVE) || class.contains(ASYNC)) {
         return Ok(true);
     }
     let symbols = Symbols::of(current)?;
     let install = || {
         let base = current.wrapping_sub(symbols.find(CURRENT)?.0);
-        let (table, size) = symbols.find(&format!("_ZTVN{CLASS}E"))?;
-        let method = format!("_ZN{CLASS}12recordStreamERKNS_7DataPtrENS0_10CUDAStreamE");
+        let (table, size) = symbols.find(&format!("_ZTV{class}"))?;
+        let scope = class.strip_suffix('E')?;
+        let method = format!("_Z{scope}12recordStreamERKNS_7DataPtrENS0_10CUDAStreamE");
         let real = base.wrapping_add(symbols.find(&method)?.0);
         // This also tells whether the file is still the one that was loaded.
         (base.wrapping_add(table) == vtable as usize).then_some(())?;

@@ -3,9 +3,10 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 
-use super::loaded_symbol;
+use super::{deleter, loaded_symbol};
+use crate::tensor::ViewHandle;
 
 pub type Deleter = unsafe extern "C-unwind" fn(usize);
 
@@ -66,6 +67,22 @@ pub struct StorageFields {
     size: AtomicUsize,
     _is_symbolic: AtomicBool,
     pub resizable: AtomicBool,
+    received_cuda: AtomicBool,
+}
+
+/// The bytes that a storage had. Dropping it frees them, which may take the GIL.
+pub struct OldBytes {
+    deleter: usize,
+    context: usize,
+}
+
+impl Drop for OldBytes {
+    fn drop(&mut self) {
+        if self.context != 0 {
+            // SAFETY: the storage has given the two up, and would have made this call.
+            unsafe { std::mem::transmute::<usize, Deleter>(self.deleter)(self.context) }
+        }
+    }
 }
 
 impl StorageFields {
@@ -85,6 +102,31 @@ impl StorageFields {
     pub unsafe fn candidates<'a>(storage: usize) -> [&'a Self; 2] {
         // SAFETY: the caller's promise. More fields follow, so both places lie within the object.
         [16, 24].map(|offset| unsafe { &*((storage + offset) as *const Self) })
+    }
+
+    /// # Safety
+    /// `storage` is a live `c10::StorageImpl`.
+    pub unsafe fn references(storage: usize) -> usize {
+        // SAFETY: the caller's promise. The strong count's low half follows the vtable pointer.
+        unsafe { &*((storage + 8) as *const AtomicU32) }.load(Ordering::Relaxed) as usize
+    }
+
+    pub fn is_resizable(&self) -> bool {
+        self.resizable.load(Ordering::Relaxed)
+    }
+
+    /// Whether torch's own sharing has opened it.
+    pub fn is_received(&self) -> bool {
+        self.received_cuda.load(Ordering::Relaxed)
+    }
+
+    /// Gives the storage that view, of its own size and place. Like all of ours, it is then fixed.
+    pub fn adopt(&self, view: ViewHandle) -> OldBytes {
+        let DataPtr { data, deleter, context, .. } = &self.pointer;
+        self.resizable.store(false, Ordering::Relaxed);
+        data.store(view.range.start, Ordering::Relaxed);
+        let context = context.swap(Box::into_raw(Box::new(view)) as usize, Ordering::Relaxed);
+        OldBytes { context, deleter: deleter.swap(deleter::address(), Ordering::Relaxed) }
     }
 
     pub fn describe(&self, data: usize, size: usize) -> bool {

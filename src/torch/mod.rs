@@ -4,24 +4,28 @@
 //! operators that the shim calls are `ops`, which hands their table down.
 //!
 //! Callers' threads call it, and a storage's deleter runs on any. Loading is one lock. It is
-//! held while a shim is compiled, and the cache's file lock is taken under it. The pins have the
-//! other, under which nothing is called.
+//! held while a shim is compiled, and the cache's file lock is taken under it. Moving storages is
+//! another, held throughout. The pins have the last, under which nothing is called.
 
 mod find;
 mod compile;
 pub mod stream;
+mod deleter;
 mod data_ptr;
 mod symbols;
 mod allocator;
 mod pin;
+mod moving;
 pub mod tables;
 mod shim;
 pub mod ipc;
 mod tensor;
 
 pub use compile::compile;
+pub use deleter::release;
 pub use find::{Libtorch, file_at, loaded_symbol};
 pub use ipc::{StorageHandle, TorchExport};
+pub use moving::{Movable, is_ours, share_memory};
 pub use pin::Pin;
 pub use shim::Shim;
 pub use stream::Switch;

@@ -15,9 +15,9 @@ use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
 
-use super::allocator;
 use super::data_ptr::{DataPtr, Deleter, StorageFields};
-use super::stream::TorchStream;
+use super::stream::{self, TorchStream};
+use super::{allocator, deleter};
 use crate::Result;
 use crate::os::{Global, PerProcess, debug};
 
@@ -92,15 +92,39 @@ fn number_of(pointer: &DataPtr) -> Option<usize> {
     STAND_INS.iter().zip(&REAL).position(is_it)
 }
 
-/// Shows the allocator a pinned pointer as it was.
-unsafe extern "C-unwind" fn record_stream(this: usize, pointer: &DataPtr, stream: TorchStream) {
+pub fn real_deleter(pointer: &DataPtr) -> usize {
     let deleter = pointer.deleter();
-    let deleter = standing_in(deleter).map_or(deleter, |number| real(number).address);
+    standing_in(deleter).map_or(deleter, |number| real(number).address)
+}
+
+/// Runs `change`, which frees nothing, while the storage has no pin and can get none.
+pub fn unless_pinned<T>(
+    storage: usize,
+    StorageFields { pointer, .. }: &StorageFields,
+    change: impl FnOnce() -> T,
+) -> Option<T> {
+    let pinned = PINNED.lock();
+    let deferred = standing_in(pointer.deleter()).map(|n| Key::Deferred(n, pointer.context()));
+    let mut keys = deferred.into_iter().chain([Key::Frozen(storage)]);
+    (!keys.any(|key| pinned.contains_key(&key))).then(change)
+}
+
+pub fn is_pinned(storage: usize, fields: &StorageFields) -> bool {
+    unless_pinned(storage, fields, || ()).is_none()
+}
+
+/// Shows the allocator a pinned pointer as it was. For one of ours, the lease notes the stream.
+unsafe extern "C-unwind" fn record_stream(this: usize, pointer: &DataPtr, stream: TorchStream) {
+    let deleter = real_deleter(pointer);
+    // SAFETY: the caller's tensor keeps its storage.
+    if let Some(handle) = unsafe { deleter::handle(deleter, pointer.context()) } {
+        return stream::note_recorded(handle, stream);
+    }
     // SAFETY: these are the caller's arguments, and the allocator keeps no reference to them.
     unsafe { allocator::record_stream()(this, &pointer.with_deleter(deleter), stream) }
 }
 
-fn keeps_record_stream() -> Result<bool> {
+pub fn keeps_record_stream() -> Result<bool> {
     static KEEPS: PerProcess<bool> = PerProcess::new();
     let intercept = || {
         allocator::intercept(record_stream).inspect(|&done| {

@@ -9,9 +9,9 @@ use super::loaded_symbol;
 use crate::Result;
 use crate::cuda::{Gpu, Stream};
 use crate::os::PerProcess;
-use crate::tensor::ViewHandle;
+use crate::tensor::{Claim, ViewHandle};
 
-/// `c10::cuda::CUDAStream`: a device and an id, returned in two registers.
+/// `c10::cuda::CUDAStream`: a device's type and ordinal, a byte each, and an id, in two registers.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct TorchStream([u64; 2]);
@@ -85,5 +85,17 @@ pub fn note_current(handle: &ViewHandle) {
         && let Some(Ok(stream)) = view.place.gpu().map(current)
     {
         view.lease.use_on(stream);
+    }
+}
+
+/// What `record_stream` does for a block of ours, which may stand in for memory of torch's.
+pub fn note_recorded(handle: &ViewHandle, stream: TorchStream) {
+    let ordinal = stream.0[0].to_le_bytes()[1];
+    if let (Some(view), Some(calls)) = (handle.live(), CALLS.get())
+        && let (Some((_, Claim::Block(_))), Ok(gpu)) =
+            (&view.backing, Gpu::by_ordinal(ordinal.into()))
+    {
+        // SAFETY: as in `current`.
+        view.lease.use_on(unsafe { Stream::new(gpu, (calls.handle)(&stream)) });
     }
 }

@@ -1,27 +1,81 @@
-//! The calls that make a tensor without a token.
+//! The calls that make a tensor without a token, or give one memory of ours.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
+use std::ffi::CString;
+
+use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
 
 use super::framework::{place, target};
 use super::objects::{Object, Reference, adapters, layout};
+use super::pack::leaves;
+use super::torch::Torch;
 use super::unpack::unpack;
-use crate::cuda::Place;
-use crate::frontend::KeepAlive;
+use crate::cuda::{Place, is_absent};
+use crate::frontend::{self, KeepAlive};
+use crate::tensor::Storage;
+use crate::torch::{Movable, is_ours};
 
-/// Returns an uninitialised tensor in memory that can be shared across any boundary.
+/// Behind `empty` and `empty_like`. With no device it takes the current GPU, or else the CPU.
 #[pyfunction]
-#[pyo3(signature = (shape, *, dtype, device, framework=None))]
-pub fn empty<'py>(
+pub fn _empty<'py>(
     shape: &Object<'py>,
+    strides: Option<&Object<'py>>,
     dtype: &Object<'py>,
-    device: &Object<'py>,
+    device: Option<&Object<'py>>,
     framework: Option<&str>,
 ) -> PyResult<Object<'py>> {
     let py = shape.py();
-    let (layout, target) = (layout(shape, dtype, None)?, target(py, framework, None)?);
-    let place = place(&target, Some(device))?.expect("one is given");
-    unpack(py, py.detach(|| target.empty(layout, place))?, target.format)
+    let (layout, target) = (layout(shape, dtype, strides)?, target(py, framework, None)?);
+    let place = place(&target, device)?;
+    let default = || match target.current_gpu() {
+        Err(_) if is_absent() => Ok(Place::Host),
+        found => found.map(Place::Gpu),
+    };
+    unpack(py, py.detach(|| target.empty(layout, place.map_or_else(default, Ok)?))?, target.format)
+}
+
+/// The shape, strides, dtype and device of any framework's tensor.
+#[pyfunction]
+pub fn _layout_of(x: &Object) -> PyResult<(Vec<i64>, Vec<i64>, String, String)> {
+    let (_, layout, storage) = leaves(x, false)?.pop().expect("it is one tensor");
+    let (dtype, device) = (layout.dtype.to_string(), storage.place.to_string());
+    Ok((layout.shape.to_vec(), layout.strides.to_vec(), dtype, device))
+}
+
+/// Moves the storages of a tensor, a tree or a module into memory like that of `empty`. Returns `x`.
+///
+/// Views, parameters and optimisers follow, and CUDA graphs must be captured afterwards. It waits
+/// for torch's current stream. A storage that is shared in place already is refused.
+#[pyfunction]
+pub fn share_memory_<'py>(x: Object<'py>) -> PyResult<Object<'py>> {
+    let (py, mut tensors, mut kept) = (x.py(), Vec::new(), BTreeMap::new());
+    for (leaf, _, Storage { place, range, .. }) in leaves(&x, true)? {
+        let is_torch = |torch: &Torch| leaf.get_type().is_subclass(torch.tensor.bind(py));
+        if !Torch::get().map_or(Ok(false), is_torch)? {
+            if !py.detach(|| is_ours(place, &range))? {
+                let kind = leaf.get_type().fully_qualified_name()?;
+                Err(error!(
+                    NotShareable,
+                    "share_memory_ moves torch's tensors, and this value has a {kind}, whose \
+                     memory cannot be replaced. Copy that into cudashare.empty_like(...)."
+                ))?;
+            }
+        } else if !range.is_empty() {
+            let object = leaf.call_method0("untyped_storage")?;
+            let [tensor, storage] = [&leaf, &object].map(|of| of.getattr("_cdata")?.extract());
+            let (tensor, storage) = (tensor?, storage?);
+            tensors.push(Movable { tensor, storage, place, range });
+            kept.entry(storage).or_insert((object, Vec::new())).1.push(leaf);
+        }
+    }
+    let Some(torch) = Torch::runtime().filter(|_| !tensors.is_empty()) else { return Ok(x) };
+    // SAFETY: `kept` has one Python object for each storage, and that has one reference.
+    for warning in py.detach(|| unsafe { frontend::share_memory(&tensors, torch) })? {
+        PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &CString::new(warning)?, 1)?;
+    }
+    Ok(x)
 }
 
 /// Returns a tensor over GPU memory from any context, which must outlive it.

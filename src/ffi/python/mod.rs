@@ -83,6 +83,8 @@ mod _core {
     #[pymodule_export]
     use super::_trace;
     #[pymodule_export]
+    use super::create::{_empty, _layout_of, share_memory_};
+    #[pymodule_export]
     use super::sharing::{
         _is_readonly, empty_cache, open, publish, record_stream, revoke, share, stats, unpublish,
         wait, wait_opened, wait_published, wait_released,
@@ -91,9 +93,9 @@ mod _core {
     use super::{
         _begin_exit, _end_worker, _fail_writers, _main, array::Array, buffer::Buffer,
         buffer::unsafe_buffer, channel::Loan, channel::Reader, channel::Writer,
-        compat::_convert_torch_handle, compat::_open_torch_export, create::empty,
-        create::from_pointer, create::open_ipc_handle, frame::Frame, packed::Incoming,
-        packed::Outgoing, shared_stream::_Member, torch::_Pin, torch::_use_torch,
+        compat::_convert_torch_handle, compat::_open_torch_export, create::from_pointer,
+        create::open_ipc_handle, frame::Frame, packed::Incoming, packed::Outgoing,
+        shared_stream::_Member, torch::_Pin, torch::_use_torch,
     };
     #[pymodule_export]
     #[allow(non_upper_case_globals)]
