@@ -8,6 +8,7 @@ use cudashare::wire::{
     Body, Dtype, EntryId, Fence, GpuRef, Label, Layout, Manifest, PeerId, Route, SegmentId,
     SegmentRef, StorageRef, Token, Tree,
 };
+use cudashare::wire::{Cause, CopyRequest, Notes};
 use cudashare::wire::{ChannelReport, EntryReport, MemoryUse, ReaderReport, Report, Subject};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -16,10 +17,11 @@ const OWNER: PeerId = PeerId(*b"0123456789abcdef");
 const SEGMENT: SegmentId = SegmentId { owner: OWNER, serial: 300 };
 const ENTRY: EntryId = EntryId { owner: OWNER, index: 5, generation: 1 << 20 };
 
-const FILES: [&str; 3] = [
+const FILES: [&str; 4] = [
     include_str!("golden/wire-1.txt"),
     include_str!("golden/wire-1-requests.txt"),
     include_str!("golden/wire-1-failures.txt"),
+    include_str!("golden/wire-1-copies.txt"),
 ];
 
 fn golden(name: &str) -> Option<&'static str> {
@@ -124,6 +126,27 @@ fn bodies_with_gpu_memory() {
         ("frame", Body::Frame(manifest, Label::new(Some(-5), None).unwrap())),
         ("spilled", Body::Spilled { segment: SEGMENT, offset: 512, size: 900, checksum: 123 }),
     ]);
+}
+
+#[test]
+fn copies() {
+    let request = CopyRequest {
+        entry: ENTRY,
+        device: 1,
+        mapped: CopyRequest::bits([true, false, true].into_iter()),
+        gpus: [[3; 16]].into(),
+        after: [(OWNER, Fence { word: 8, value: 200 })].into(),
+        stands_in: true,
+    };
+    check([("ask for a copy", Request::Copy(request))]);
+    check([
+        ("copied", Reply::Copied { entry: ENTRY }),
+        ("not copied", Reply::NotCopied { by_driver: true, why: "no".into() }),
+    ]);
+    let mut notes = Notes::default();
+    notes.forbids_copies = true;
+    notes.set_causes(Cause::ALL.into_iter().take(12).map(Some).chain([None; 2]));
+    check([("notes", notes)]);
 }
 
 #[test]

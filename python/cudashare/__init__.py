@@ -36,12 +36,14 @@ from ._core import (
 from ._frameworks import adapters as _adapters  # noqa: F401
 from ._frameworks.empty import empty, empty_like
 from ._frameworks.pool import pool
+from ._info import Info, info
 from ._models.attach import attach
 from ._paths import cmake_prefix_path
 from ._shared_stream import SharedStream
 from .errors import (
     BadTokenError,
     ClosedError,
+    CopyWarning,
     CudaError,
     Error,
     InvalidArgumentError,
@@ -60,9 +62,11 @@ __all__ = [
     "Array",
     "BadTokenError",
     "ClosedError",
+    "CopyWarning",
     "CudaError",
     "Error",
     "Frame",
+    "Info",
     "InvalidArgumentError",
     "Loan",
     "NameTakenError",
@@ -85,6 +89,7 @@ __all__ = [
     "empty_cache",
     "empty_like",
     "from_pointer",
+    "info",
     "mpi",
     "open",
     "open_ipc_handle",

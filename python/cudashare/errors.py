@@ -1,4 +1,4 @@
-"""The exceptions. Each derives from `Error`, and from the matching built-in where there is one."""
+"""The warning, and the exceptions. Each of those derives from `Error` and any matching built-in."""
 
 import builtins
 
@@ -11,6 +11,12 @@ class Error(Exception):
     def __init_subclass__(cls) -> None:
         if cls.__module__ == __name__:
             cls.__module__ = "cudashare"
+
+
+class CopyWarning(RuntimeWarning):
+    """A value could not be shared in place. It comes once for each cause, with the remedy."""
+
+    __module__ = "cudashare"
 
 
 class BadTokenError(Error, ValueError):

@@ -116,7 +116,9 @@ impl OpenOptions {
     /// The value behind a token or a published name. A refusal spends no open.
     pub fn open(&self, source: impl AsRef<[u8]>) -> Result<Value> {
         let source = TokenOrName::parse(source.as_ref())?;
-        Ok(unpack(&mut self.stream.target().open(&source, self.timeout)?, &self.stream))
+        let options =
+            frontend::OpenOptions { timeout: self.timeout, ..frontend::OpenOptions::DEFAULT };
+        Ok(unpack(&mut self.stream.target().open(&source, options)?, &self.stream))
     }
 }
 

@@ -24,6 +24,7 @@ mod tests;
 
 pub use block::{BlockPlan, plan_blocks};
 pub use dense::{Access, DenseBuffer};
+pub use finish::spin_while;
 pub use gather::Mover;
 pub use packed::{PackedValue, Payload, Piece};
 pub use planner::{ALIGNMENT, Fit, Run};

@@ -93,6 +93,11 @@ impl Gpu {
         Ok(*retained as CUcontext)
     }
 
+    /// Whether cudashare has used it in this process, and so has a context there.
+    pub fn is_used(&self) -> bool {
+        self.context.get().is_some()
+    }
+
     /// Whether its primary context is this thread's current one.
     pub(super) fn is_current(&self) -> Result<bool> {
         let (primary, mut current) = (self.primary_context()?, null_mut());

@@ -84,6 +84,11 @@ impl Stream {
         Ok(Self { is_ours: true, ..Self::create(scope, 0)? })
     }
 
+    /// A new stream, which waits for no other and is never destroyed.
+    pub fn create_apart(scope: &Scope) -> Result<Self> {
+        Self::create(scope, NON_BLOCKING)
+    }
+
     /// A stream that covers this one's work and means the same on every thread.
     pub fn for_any_thread(self) -> Self {
         if self.handle == PER_THREAD { Self { handle: LEGACY, ..self } } else { self }

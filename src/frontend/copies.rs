@@ -6,6 +6,7 @@ use crate::copy::{Access, DenseBuffer, PackedValue, Payload, Piece};
 use crate::cuda::{Gpu, Place, Stream, Uuid};
 use crate::os::room;
 use crate::peer::Directory;
+use crate::share::OpenOptions;
 use crate::tensor::{LocalValue, Opened, Receiver, Storage, Untyped};
 use crate::wire::{Layout, TENSOR_ROOM, TokenOrName};
 use crate::{Kind, Result, share};
@@ -86,7 +87,8 @@ impl<F: Format> IncomingCopy<F> {
     /// Opens the token, or says that it cannot. After `false` the token is not spent.
     pub fn open(&mut self, source: &TokenOrName) -> Result<bool> {
         // It is opened only to be copied, so the framework has no say yet.
-        match share::open(source, None, &Untyped(&|gpu| self.target.stream(gpu))) {
+        let options = OpenOptions { timeout: None, copy: Some(false), ..OpenOptions::DEFAULT };
+        match share::open(source, options, &Untyped(&|gpu| self.target.stream(gpu))) {
             Ok(opened) => self.packed = Some(PackedValue::opened(opened)?),
             Err(error) if error.kind == Kind::Interrupted => return Err(error),
             Err(_) => return Ok(false),

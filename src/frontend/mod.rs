@@ -32,8 +32,8 @@ pub use crate::channel::{Completion, DEFAULT_DEPTH, Frame, ReaderOptions};
 pub use crate::copy::{Access, DenseBuffer, Payload};
 pub use crate::lease::{KeepAlive, SharedKeepAlive};
 pub use crate::share::{
-    ShareOptions, TIME_TO_APPEAR, revoke, stats, unpublish, wait_opened, wait_published,
-    wait_released,
+    COPY_WARNING, Info, OpenOptions, ShareOptions, TIME_TO_APPEAR, info, revoke, stats, unpublish,
+    wait_opened, wait_published, wait_released,
 };
 
 pub use crate::tensor::{TORCH_CACHE, empty_cache};

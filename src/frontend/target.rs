@@ -7,10 +7,11 @@
 use super::{Format, StreamChoice, TorchRuntime};
 use crate::cuda::{Gpu, Place, Stream};
 use crate::lease::KeepAlive;
+use crate::share::OpenOptions;
 use crate::tensor::{self, Opened, Receiver};
 use crate::torch::{TorchExport, ipc};
 use crate::wire::{Layout, TokenOrName, Tree};
-use crate::{Result, copy, share};
+use crate::{Result, copy, share, shared_stream};
 
 pub struct Target<F> {
     pub format: F,
@@ -30,6 +31,14 @@ impl<F: Format> Receiver for Target<F> {
             StreamChoice::Torch(torch).pick(gpu)?;
         }
         self.stream.pick(gpu)
+    }
+
+    fn current_gpu(&self) -> Result<&'static Gpu> {
+        Self::current_gpu(self)
+    }
+
+    fn blocks(&self) -> Vec<Stream> {
+        shared_stream::open_blocks()
     }
 }
 
@@ -60,8 +69,8 @@ impl<F: Format> Target<F> {
         self.stream.outlast(result.and_then(keep))
     }
 
-    pub fn open(&self, source: &TokenOrName, timeout: Option<f64>) -> Result<Opened> {
-        self.adopt(share::open(source, timeout, self), |opened| opened)
+    pub fn open(&self, source: &TokenOrName, options: OpenOptions) -> Result<Opened> {
+        self.adopt(share::open(source, options, self), |opened| opened)
     }
 
     pub fn empty(&self, layout: Layout, place: Place) -> Result<Opened> {

@@ -7,7 +7,7 @@ use crate::os::room::{self, Meter};
 use crate::share::{self, ShareOptions};
 use crate::tensor::{LocalValue, Storage, refusal};
 use crate::wire::{
-    Layout, MAX_DEPTH, MAX_MANIFEST, MAX_NODES, NODE_ROOM, Name, Node, TENSOR_ROOM, Tree,
+    Dtype, Layout, MAX_DEPTH, MAX_MANIFEST, MAX_NODES, NODE_ROOM, Name, Node, TENSOR_ROOM, Tree,
 };
 
 /// Takes a value's parts in pre-order. It stops a cycle or a huge tree early, and the core then
@@ -95,6 +95,15 @@ impl ValueBuilder {
 
     pub fn end(&mut self) {
         self.level -= 1;
+    }
+
+    /// Makes each tensor the bytes of its whole storage, so that a copy has them all.
+    pub fn widen(&mut self) {
+        for tensor in &mut self.value.tree.tensors {
+            let (storage, size) =
+                (tensor.storage, self.value.storages[tensor.storage as usize].range.len());
+            *tensor = Layout { storage, ..Layout::new(Dtype::BYTE, &[size as i64], None) };
+        }
     }
 
     pub fn into_meta(self) -> Box<Tree> {

@@ -8,14 +8,16 @@ use rustix::io::Errno;
 
 use super::tidy_soon;
 use crate::memory::{Batch, Part, Remainder, own_id};
-use crate::os::{Deadline, Fd, Global, Socket};
+use crate::os::{Deadline, Fd, Global, Mutex, Socket};
 use crate::peer::{
     Directory, PEER, RequestSocket, Service, TIME_TO_ANSWER, Watched, bad_answer, listen,
     owner_gone,
 };
 use crate::protocol::{FencePage, Holds, Table};
-use crate::wire::{KnownRequests, MEETING_VERSION, PeerId, Reply, Request, SegmentId};
-use crate::{Kind, Result};
+use crate::wire::{
+    CopyRequest, EntryId, KnownRequests, MEETING_VERSION, PeerId, Reply, Request, SegmentId,
+};
+use crate::{Error, Kind, Result};
 
 const MAX_PARTS: u32 = 1 << 16;
 
@@ -26,6 +28,8 @@ pub struct OwnerConnection {
     pub fences: Arc<FencePage>,
     knows: KnownRequests,
     requests: RequestSocket,
+    /// The connection on which a copy was last asked for, unless a thread is using it.
+    copier: Mutex<Option<RequestSocket>>,
     pub table: Table,
     pub holds: Holds,
     /// Relaxed throughout: it guards no data.
@@ -90,8 +94,9 @@ impl OwnerConnection {
         let table = Table::open(file()?)?;
         let fences = Arc::new(FencePage::open(owner, file()?)?);
         let holds = Holds::open(file()?)?;
-        let dead = AtomicBool::new(false);
-        let connection = Arc::new(Self { id: owner, fences, knows, requests, table, holds, dead });
+        let (dead, copier) = Default::default();
+        let connection =
+            Arc::new(Self { id: owner, fences, knows, requests, copier, table, holds, dead });
         service.watch(&connection, false)?;
         // If another thread came first, ours holds nothing yet and may be closed.
         Ok(Arc::clone(CONNECTIONS.lock().entry(owner).or_insert_with(|| Arc::clone(&connection))))
@@ -107,6 +112,30 @@ impl OwnerConnection {
             bail!(Unsupported, "the owner does not know {request:?}. Upgrade its cudashare.");
         }
         self.requests.ask(request, &[], deadline)
+    }
+
+    pub fn makes_copies(&self) -> bool {
+        self.knows.has_copy()
+    }
+
+    /// The entry of the copy. `NotFound` may also mean that a live owner had hung up.
+    pub fn ask_for_copy(&self, request: &CopyRequest, deadline: Deadline) -> Result<EntryId> {
+        let idle = self.copier.lock().take();
+        let socket = idle.map_or_else(|| RequestSocket::to(self.id, deadline), Ok)?;
+        match socket.ask(&Request::Copy(request.clone()), &[], deadline)?.0 {
+            Reply::Copied { entry } if entry.owner == self.id => {
+                *self.copier.lock() = Some(socket);
+                Ok(entry)
+            }
+            Reply::NotCopied { by_driver, why } => Err(Error {
+                kind: if by_driver { Kind::Cuda } else { Kind::NotShareable },
+                message: format!(
+                    "this process cannot map this value, and its owner could not copy it: {why:?}. \
+                     The token is not spent."
+                ),
+            }),
+            _ => Err(bad_answer()),
+        }
     }
 
     /// Closes the dead connections that nothing uses, which may stall the process. Returns whether a

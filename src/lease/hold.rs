@@ -7,7 +7,7 @@ use crate::os::{Deadline, now, prefetch, step};
 use crate::protocol::{
     Adoption, Entry, MAX_BODY, StateWord, Status, damaged, lower_hold, raise_hold,
 };
-use crate::wire::{Body, EntryId};
+use crate::wire::EntryId;
 use crate::{Error, Result};
 
 fn ended(status: Status) -> Error {
@@ -53,8 +53,8 @@ impl Hold {
         self.owner.table.get(self.id.index)
     }
 
-    /// Checks that the entry can be opened, and copies its body. Nothing is spent.
-    pub fn read(&self) -> Result<(Body, StateWord)> {
+    /// Checks that the entry can be opened, and copies its body, not yet decoded. Nothing is spent.
+    pub fn read<'a>(&self, buffer: &'a mut [u8; MAX_BODY]) -> Result<(&'a [u8], StateWord)> {
         let (entry, generation) = (self.entry()?, self.id.generation);
         let seen = entry.state.of(generation);
         match seen.status() {
@@ -62,12 +62,11 @@ impl Hold {
             Status::Unknown if !entry.has_forgotten(generation) => return Err(damaged()),
             status => return Err(ended(status)),
         }
-        let mut buffer = [0; MAX_BODY];
-        let (body, deadline) = entry.read(generation, &mut buffer)?;
+        let (body, deadline) = entry.read(generation, buffer)?;
         if now() >= deadline {
             return Err(ended(Status::Expired));
         }
-        Ok((Body::decode(body)?, seen))
+        Ok((body, seen))
     }
 
     /// Copies a frame's body, not yet decoded. `None` once it has left its ring.

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::dropper::Deferred;
-use super::{KeepAlive, Kept, Owners, StreamList, lease_counter, reaper};
+use super::{KeepAlive, Kept, Owners, PeerFence, StreamList, lease_counter, reaper};
 use crate::Result;
 use crate::cuda::{Event, Stream};
 use crate::os::Mutex;
+use crate::wire::Name;
 
 /// Counts some leases: those that have a view, and those that have not ended.
 #[derive(Clone, Default)]
@@ -25,12 +26,21 @@ impl Tally {
     }
 }
 
+/// `PeerDied` if one of them never will.
+pub fn have_finished(fences: &[PeerFence], copies: &[Arc<Event>]) -> Result<bool> {
+    let fences = fences.iter().map(PeerFence::is_finished);
+    let mut all = fences.chain(copies.iter().map(|copy| copy.has_passed()));
+    all.try_fold(true, |all, one| one.map(|one| all && one))
+}
+
 /// It ends once it is dropped and every stream that it was used on has passed.
 pub struct Lease {
     pub kept: Kept,
     /// Where this process's own copies into the memory end.
     pub copies: Vec<Arc<Event>>,
     pub tally: Option<Tally>,
+    /// The name that the value was opened by, and its version.
+    pub published: Option<Box<(Name, u64)>>,
     streams: Mutex<(StreamList, Owners)>,
     counted: Option<Arc<()>>,
 }
@@ -38,7 +48,8 @@ pub struct Lease {
 impl Lease {
     pub fn new(kept: Kept) -> Self {
         let counted = (!kept.holds.is_empty()).then(|| Arc::clone(lease_counter()));
-        Self { kept, copies: Vec::new(), tally: None, streams: Mutex::default(), counted }
+        let (copies, tally, published, streams) = Default::default();
+        Self { kept, copies, tally, published, streams, counted }
     }
 
     /// Drops these once the streams have passed what is enqueued on them so far.
@@ -66,6 +77,11 @@ impl Lease {
     pub fn precede(&self, stream: Stream) -> Result<()> {
         self.kept.fences.iter().try_for_each(|awaited| awaited.precede(stream))?;
         self.copies.iter().try_for_each(|copy| stream.wait_event(&stream.gpu.enter()?, copy))
+    }
+
+    /// Whether its owners' work and this process's own copies have finished.
+    pub fn is_finished(&self) -> Result<bool> {
+        have_finished(&self.kept.fences, &self.copies)
     }
 
     /// For a lease whose only GPU work so far is its `copies`, and whose streams may be destroyed.

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use cudarc::driver::sys::CUresult;
 
-use super::parts::{self, Allowance, PartSource, unshareable};
+use super::parts::{self, Allowance, ExportError, PartSource, unshareable};
 use super::segment::Mapping;
 use super::{Part, Role, Segment, cache};
 use crate::Result;
@@ -14,7 +14,7 @@ use crate::cuda::{
     Allocation, Allocator, Gpu, Place, Scope, buffer_id, extent, ipc_handle, reservation,
 };
 use crate::os::Global;
-use crate::wire::{Route, SegmentId};
+use crate::wire::{Cause, Route, SegmentId};
 
 /// Chunks of expandable segments by buffer id. Exporting one takes most of a millisecond.
 #[derive(Default)]
@@ -24,6 +24,8 @@ struct ExportedChunks {
     /// Reservations of which a chunk has been exported lately.
     tried: BTreeSet<u64>,
 }
+
+type Exported = Result<Arc<Segment>, ExportError>;
 
 static CHUNKS: Global<ExportedChunks> = Global::new();
 
@@ -46,13 +48,16 @@ fn allocation_at(address: usize, gpu: &Gpu) -> Result<Allocation> {
 }
 
 /// The segment around `range`. The caller keeps that memory allocated while peers use it.
-pub fn export_foreign(gpu: &'static Gpu, range: &Range<usize>) -> Result<Arc<Segment>> {
+pub fn export_foreign(gpu: &'static Gpu, range: &Range<usize>) -> Exported {
     let known = buffer_id(range.start).and_then(|id| cache::get(legacy_id(id), false));
     let known = known.filter(|segment| segment.place == Place::Gpu(gpu));
     let segment = known.map_or_else(|| export_anew(gpu, range), Ok)?;
     if range.end > segment.range.end {
         let excess = range.end - segment.range.end;
-        bail!(NotShareable, "this tensor reaches {excess} bytes past the end of its allocation");
+        Err(error!(
+            NotShareable,
+            "this tensor reaches {excess} bytes past the end of its allocation"
+        ))?;
     }
     Ok(segment)
 }
@@ -67,22 +72,26 @@ fn legacy_id(buffer_id: u64) -> SegmentId {
 }
 
 #[inline(never)]
-fn export_anew(gpu: &'static Gpu, range: &Range<usize>) -> Result<Arc<Segment>> {
+fn export_anew(gpu: &'static Gpu, range: &Range<usize>) -> Exported {
     let allocation = allocation_at(range.start, gpu)?;
     match allocation.allocator {
         Allocator::Legacy => export_legacy(gpu, range.start, legacy_id(allocation.buffer_id)),
         Allocator::Mapped => export_chunks(&gpu.enter()?, range),
-        Allocator::Managed => Err(unshareable("managed memory")),
-        Allocator::StreamOrdered => Err(unshareable("memory from cudaMallocAsync")),
+        Allocator::Managed => Err(unshareable(Cause::Managed, "managed memory")),
+        Allocator::StreamOrdered => {
+            Err(unshareable(Cause::StreamOrdered, "memory from cudaMallocAsync"))
+        }
     }
 }
 
-fn export_legacy(gpu: &'static Gpu, address: usize, id: SegmentId) -> Result<Arc<Segment>> {
+fn export_legacy(gpu: &'static Gpu, address: usize, id: SegmentId) -> Exported {
     let scope = gpu.enter()?;
     let range = extent(&scope, address)?;
     let handle = ipc_handle(&scope, range.start).map_err(|failure| {
         match failure.is(CUresult::CUDA_ERROR_INVALID_VALUE) {
-            true => unshareable("memory that was itself opened from an IPC handle"),
+            true => {
+                unshareable(Cause::Imported, "memory that was itself opened from an IPC handle")
+            }
             false => failure.into(),
         }
     })?;
@@ -90,7 +99,7 @@ fn export_legacy(gpu: &'static Gpu, address: usize, id: SegmentId) -> Result<Arc
 }
 
 /// One segment for the run of chunks that `range` touches.
-fn export_chunks(scope: &Scope, range: &Range<usize>) -> Result<Arc<Segment>> {
+fn export_chunks(scope: &Scope, range: &Range<usize>) -> Exported {
     let (mut ids, mut extents, mut next) = (Vec::new(), Vec::new(), range.start);
     while next < range.end {
         ids.push(allocation_at(next, scope.gpu)?.buffer_id);
@@ -106,7 +115,8 @@ fn export_chunks(scope: &Scope, range: &Range<usize>) -> Result<Arc<Segment>> {
     let mut segment = foreign(scope.gpu, id, Route::Vmm, extents[0].start..next);
     let chunks = ids.iter().copied().zip(extents);
     if let Some(allowance) = Allowance::take(ids.len()) {
-        segment.parts = chunks.map(|(id, chunk)| keep(scope, id, &chunk)).collect::<Result<_>>()?;
+        segment.parts =
+            chunks.map(|(id, chunk)| keep(scope, id, &chunk)).collect::<Result<_, _>>()?;
         segment.mapping = Mapping::gpu(allowance);
     } else {
         let chunks: Vec<_> = chunks.collect();
@@ -118,7 +128,7 @@ fn export_chunks(scope: &Scope, range: &Range<usize>) -> Result<Arc<Segment>> {
 }
 
 /// So that it is the owner, and not its reader, who learns that memory cannot be exported.
-fn try_export(scope: &Scope, chunk: &Range<usize>) -> Result<()> {
+fn try_export(scope: &Scope, chunk: &Range<usize>) -> Result<(), ExportError> {
     let start = reservation(chunk.start);
     if start.is_none_or(|start| !CHUNKS.lock().tried.contains(&start)) {
         parts::export(scope, chunk)?;
@@ -127,7 +137,7 @@ fn try_export(scope: &Scope, chunk: &Range<usize>) -> Result<()> {
     Ok(())
 }
 
-fn keep(scope: &Scope, id: u64, chunk: &Range<usize>) -> Result<Arc<Part>> {
+fn keep(scope: &Scope, id: u64, chunk: &Range<usize>) -> Result<Arc<Part>, ExportError> {
     let known = CHUNKS.lock().parts.get(&id).and_then(Weak::upgrade);
     let part = known.map_or_else(|| parts::export(scope, chunk).map(Arc::new), Ok)?;
     CHUNKS.lock().parts.insert(id, Arc::downgrade(&part));

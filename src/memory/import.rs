@@ -118,8 +118,8 @@ fn explain_legacy(failure: Failure, pid: u32) -> Error {
             NotShareable,
             "this tensor is in PyTorch's default allocator, and CUDA cannot open such memory from \
              a process with the same pid as its owner (both are pid {pid}, in separate \
-             containers). In the producer, use share(x, copy=True), cudashare.empty(...) or a \
-             Writer; or start both containers with --pid=host."
+             containers). In the producer, use cudashare.share_memory_(x), share(x, copy=True), \
+             cudashare.empty(...) or a Writer; or start both containers with --pid=host."
         )
     } else if failure.is(CUresult::CUDA_ERROR_INVALID_HANDLE) {
         error!(

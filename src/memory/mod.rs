@@ -24,7 +24,7 @@ mod trim;
 pub use foreign::export_foreign;
 pub use identity::{own_id, random_id};
 pub use import::import;
-pub use parts::{Batch, Part, Remainder};
+pub use parts::{Batch, ExportError, Part, Remainder};
 pub use pool::PoolBlock;
 pub use scratch::Scratch;
 pub use segment::{Role, Segment};

@@ -8,10 +8,10 @@ use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::Result;
 use crate::cuda::{Chunk, Gpu, HandleTypes, Scope, buffer_id};
 use crate::os::{Deadline, Fd, PerProcess};
-use crate::wire::{PeerId, SegmentId};
+use crate::wire::{Cause, PeerId, SegmentId};
+use crate::{Error, Result};
 
 /// So many are kept in all. With them a reader can pass memory on after its owner's death.
 const KEPT: usize = 32;
@@ -63,7 +63,7 @@ impl PartSource {
         };
         let scope = gpu.enter()?;
         let export = |(id, chunk): &(u64, Range<usize>)| {
-            let part = export(&scope, chunk)?;
+            let part = export(&scope, chunk).map_err(|refusal| refusal.error)?;
             if buffer_id(chunk.start) != Some(*id) {
                 bail!(NotFound, "that memory has been freed");
             }
@@ -75,37 +75,59 @@ impl PartSource {
 }
 
 /// A descriptor for a chunk that another allocator has mapped there.
-pub(super) fn export(scope: &Scope, addresses: &Range<usize>) -> Result<Part> {
+pub(super) fn export(scope: &Scope, addresses: &Range<usize>) -> Result<Part, ExportError> {
     let chunk = Chunk::at(scope, addresses.start);
     let failure = match chunk.as_ref().map_err(|&failure| failure).and_then(Chunk::export) {
         Ok(file) => return Ok(Part { file, size: addresses.len() }),
         Err(failure) if failure.lacks_descriptors() => return Err(failure.into()),
         Err(failure) => failure,
     };
-    let what = match chunk.and_then(|chunk| chunk.handle_types()) {
-        Ok(HandleTypes::Fabric) => bail!(
-            NotShareable,
-            "this tensor is in memory that was made for fabric handles, and cudashare passes memory \
+    let (cause, what) = match chunk.and_then(|chunk| chunk.handle_types()) {
+        Ok(HandleTypes::Fabric) => {
+            return Err(ExportError {
+                cause: Some(Cause::Fabric),
+                error: error!(
+                    NotShareable,
+                    "this tensor is in memory that was made for fabric handles, and cudashare passes memory \
              by descriptors. Torch makes its expandable segments so wherever it finds an IMEX \
              channel, as on multi-node NVLink systems. Use share(x, copy=True), allocate it with \
              cudashare.empty(...) or in cudashare.pool(), or set expandable_segments:False."
-        ),
-        Ok(HandleTypes::None) => {
-            "mapped memory that was not made for export, such as an expandable segment of torch \
-             before 2.5 or under TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC=0"
+                ),
+            });
         }
-        Ok(HandleTypes::Descriptor) => "memory that was itself imported from another process",
-        Err(_) => "mapped memory of an unknown kind",
+        Ok(HandleTypes::None) => (
+            Cause::NotForExport,
+            "mapped memory that was not made for export, such as an expandable segment of torch \
+             before 2.5 or under TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC=0",
+        ),
+        Ok(HandleTypes::Descriptor) => {
+            (Cause::Imported, "memory that was itself imported from another process")
+        }
+        Err(_) => (Cause::NotForExport, "mapped memory of an unknown kind"),
     };
-    Err(unshareable(format_args!("{what} ({failure})")))
+    Err(unshareable(cause, format_args!("{what} ({failure})")))
 }
 
-pub(super) fn unshareable(what: impl std::fmt::Display) -> crate::Error {
-    error!(
+/// Why memory was not exported.
+pub struct ExportError {
+    /// Set where the memory is sound, and a copy of it can be shared.
+    pub cause: Option<Cause>,
+    pub error: Error,
+}
+
+impl<E: Into<Error>> From<E> for ExportError {
+    fn from(error: E) -> Self {
+        Self { cause: None, error: error.into() }
+    }
+}
+
+pub(super) fn unshareable(cause: Cause, what: impl std::fmt::Display) -> ExportError {
+    let error = error!(
         NotShareable,
         "this tensor is in {what}, which CUDA cannot pass to another process. Use \
          share(x, copy=True), or allocate it with cudashare.empty(...)."
-    )
+    );
+    ExportError { cause: Some(cause), error }
 }
 
 /// How to go on, after the first batch of a segment has been fetched from a peer.

@@ -10,8 +10,8 @@ use super::results::Wanted;
 use crate::Result;
 use crate::cuda::Gpu;
 use crate::frontend::{
-    self, DEFAULT_DEPTH, ReaderOptions, ShareOptions, StreamChoice, Target, TorchRuntime,
-    ValueBuilder, Writer,
+    self, DEFAULT_DEPTH, OpenOptions, ReaderOptions, ShareOptions, StreamChoice, Target,
+    TorchRuntime, ValueBuilder, Writer,
 };
 use crate::status::{guard, last_error, write_text};
 use crate::tensor::Opened;
@@ -110,7 +110,7 @@ unsafe extern "C" fn share(
     token: TextBuffer,
 ) -> c_int {
     let (readers, ttl, copy) = (readers.copied(), ttl.copied(), copy.copied());
-    let options = ShareOptions { readers, ttl, copy, readonly: false };
+    let options = ShareOptions { readers, ttl, copy, ..ShareOptions::DEFAULT };
     // SAFETY: see the top of the file.
     guard(|| unsafe { value(x)?.share(options).map(|text| write_text(&text, token)) })
 }
@@ -118,7 +118,8 @@ unsafe extern "C" fn share(
 unsafe extern "C" fn open(source: Text, timeout: Maybe<f64>, sink: &Sink) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        give(target(sink).open(&TokenOrName::parse(source.bytes())?, timeout.copied())?, sink)
+        let options = OpenOptions { timeout: timeout.copied(), ..OpenOptions::DEFAULT };
+        give(target(sink).open(&TokenOrName::parse(source.bytes())?, options)?, sink)
     })
 }
 

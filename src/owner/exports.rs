@@ -25,6 +25,7 @@ pub struct Export {
     /// `None` for any number.
     pub opens: Option<u32>,
     pub deadline: u64,
+    /// A frame, or a copy that a reader asked for. It has no token.
     pub is_frame: bool,
     /// Its channel, or the name that it is published under.
     pub name: Option<Arc<Name>>,
@@ -34,12 +35,24 @@ pub struct Export {
     pub keep_alives: Few<KeepAlive>,
     /// What a copy reads from, needed only until the fences pass.
     pub sources: Vec<KeepAlive>,
+    /// Readers' copies of it that are being enqueued.
+    pub(super) copying: u32,
+    /// Those that have been, and whether each keeps this entry for longer than it is unfinished.
+    pub(super) copies: Vec<(EntryId, bool)>,
 }
 
 impl Export {
     pub fn of_frame(channel: &Arc<Name>) -> Self {
         let name = Some(Arc::clone(channel));
         Self { deadline: u64::MAX, is_frame: true, name, ..Self::default() }
+    }
+
+    pub fn of_copy() -> Self {
+        Self { opens: Some(1), deadline: u64::MAX, is_frame: true, ..Self::default() }
+    }
+
+    pub fn of_token(opens: Option<u32>, deadline: u64, name: Option<Arc<Name>>) -> Self {
+        Self { opens, deadline, name, ..Self::default() }
     }
 }
 
@@ -127,12 +140,53 @@ impl Exports {
         self.slots.get(index as usize).filter(|slot| slot.generation == generation)?.export.as_ref()
     }
 
+    pub(super) fn export_mut(&mut self, id: EntryId) -> Option<&mut Export> {
+        let slot = self.slots.get_mut(id.index as usize)?;
+        slot.export.as_mut().filter(|_| slot.generation == id.generation)
+    }
+
+    /// Ends a copy's `copying`, and forgets the earlier ones that are gone.
+    pub(super) fn end_copy(&mut self, id: EntryId, copy: Option<(EntryId, bool)>) {
+        let Some(export) = self.export_mut(id) else { return };
+        export.copying -= 1;
+        let mut copies = std::mem::take(&mut export.copies);
+        copies.retain(|&(copy, _)| self.export(copy).is_some());
+        copies.extend(copy);
+        self.export_mut(id).expect("it was there above").copies = copies;
+    }
+
+    fn is_pending(&self, id: EntryId, page: &FencePage) -> bool {
+        self.export(id).is_some_and(|export| progress(export, page) == Progress::Pending)
+    }
+
+    /// Whether the GPU has yet to read it for a reader's copy.
+    pub(super) fn is_being_copied(&self, export: &Export, page: &FencePage) -> bool {
+        export.copying > 0 || export.copies.iter().any(|&(copy, _)| self.is_pending(copy, page))
+    }
+
+    /// Frees the copies of a closed entry that are due. Returns whether one still keeps it.
+    #[cold]
+    fn visit_copies(&mut self, id: EntryId, page: &FencePage, dropped: &mut Few<Export>) -> bool {
+        while let Some(&(copy, stands_in)) = self.export(id).and_then(|it| it.copies.last()) {
+            self.visit(copy, page, dropped);
+            if self.is_pending(copy, page) || (stands_in && self.export(copy).is_some()) {
+                return true;
+            }
+            self.export_mut(id).map(|export| export.copies.pop());
+        }
+        false
+    }
+
     pub fn revoke(&self, id: EntryId) {
         self.export(id).inspect(|_| state(&self.table, id).close(id.generation, Status::Revoked));
     }
 
     pub fn standing(&self, id: EntryId, page: &FencePage) -> Result<Standing> {
-        let progress = self.export(id).map_or(Progress::Finished, |export| progress(export, page));
+        let progress = match self.export(id) {
+            None => Progress::Finished,
+            Some(export) if self.is_being_copied(export, page) => Progress::Pending,
+            Some(export) => progress(export, page),
+        };
         Ok(Standing { state: self.table.get(id.index)?.state.of(id.generation), progress })
     }
 
@@ -165,6 +219,9 @@ impl Exports {
     /// Expires or frees one entry if it is due. What it lets go of is added to `dropped`.
     pub fn visit(&mut self, id: EntryId, page: &FencePage, dropped: &mut Few<Export>) {
         let EntryId { index, generation, .. } = id;
+        let has_copies = self.export(id).is_some_and(|export| !export.copies.is_empty());
+        let is_closed = || state(&self.table, id).of(generation).status() != Status::Open;
+        let is_kept = has_copies && (!is_closed() || self.visit_copies(id, page, dropped));
         let slot = self.slots.get_mut(index as usize).filter(|slot| slot.generation == generation);
         let Some(slot) = slot else { return };
         let Some(export) = &mut slot.export else { return };
@@ -178,7 +235,8 @@ impl Exports {
         // A cell that cannot be mapped counts as held.
         let holds =
             |reader: &Holder| now < reader.dies_at && reader.holds.get(index).map_or(true, is_held);
-        if state.free(generation, || self.readers.values().any(holds)) {
+        let is_kept = is_kept || export.copying > 0;
+        if !is_kept && state.free(generation, || self.readers.values().any(holds)) {
             let is_frame = export.is_frame;
             dropped.extend(slot.export.take());
             slot.generation += 1;

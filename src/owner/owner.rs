@@ -6,10 +6,10 @@ use std::time::Duration;
 use super::{Export, Exports, Standing};
 use crate::Result;
 use crate::lease::reaper;
-use crate::memory::own_id;
+use crate::memory::{Segment, own_id};
 use crate::os::{Fd, Mutex, PerProcess, Ticker, exit, shortage};
 use crate::peer::{Directory, ReaderHandler, Service, listen, report};
-use crate::protocol::{Holds, OwnFences, Table};
+use crate::protocol::{Holds, MAX_BODY, OwnFences, Table};
 use crate::wire::{EntryId, Few, PeerId, Report, Token};
 
 /// Each share adds one entry, so visiting several keeps the dead ones a fraction of the live.
@@ -148,7 +148,23 @@ impl Owner {
 
     /// The live entries that have a number of opens.
     pub fn counted(&self) -> Vec<EntryId> {
-        self.exports.lock().all().filter_map(|(id, export)| export.opens.and(Some(id))).collect()
+        let is_counted = |export: &Export| export.opens.is_some() && !export.is_frame;
+        self.exports.lock().all().filter(|(_, it)| is_counted(it)).map(|(id, _)| id).collect()
+    }
+
+    /// Keeps a token's entry, even if the reader that holds it dies.
+    pub fn begin_copy(&'static self, entry: EntryId) -> Result<Original> {
+        let mut exports = self.exports.lock();
+        let export = exports.export_mut(entry).filter(|it| entry.owner == self.id && !it.is_frame);
+        let export = export.ok_or_else(|| error!(NotFound, "it has no such token"))?;
+        export.copying += 1;
+        Ok(Original { owner: self, entry, segments: export.kept.segments.clone(), copy: None })
+    }
+
+    /// Whether a reader's copy is unfinished.
+    pub fn is_copying(&self) -> bool {
+        let exports = self.exports.lock();
+        exports.all().any(|(_, export)| exports.is_being_copied(export, &self.fences.page))
     }
 
     pub(super) fn readers(&self) -> Vec<(u64, Option<PeerId>)> {
@@ -161,6 +177,32 @@ impl Owner {
 
     pub fn live(&self) -> usize {
         self.exports.lock().live
+    }
+}
+
+/// An entry that is being copied for a reader.
+pub struct Original {
+    owner: &'static Owner,
+    entry: EntryId,
+    /// In the order of its manifest.
+    pub segments: Few<Arc<Segment>>,
+    copy: Option<(EntryId, bool)>,
+}
+
+impl Original {
+    pub fn body<'a>(&self, buffer: &'a mut [u8; MAX_BODY]) -> Result<&'a [u8]> {
+        Ok(self.owner.table.get(self.entry.index)?.read(self.entry.generation, buffer)?.0)
+    }
+
+    /// The entry now lasts until that copy is finished or, if it `stands_in`, freed.
+    pub fn copied(mut self, copy: EntryId, stands_in: bool) {
+        self.copy = Some((copy, stands_in));
+    }
+}
+
+impl Drop for Original {
+    fn drop(&mut self) {
+        self.owner.exports.lock().end_copy(self.entry, self.copy);
     }
 }
 

@@ -31,4 +31,4 @@ pub use listener::listen;
 pub use reply::reply;
 pub use report::command_of;
 pub use request_socket::{RequestSocket, TIME_TO_ANSWER, bad_answer, owner_gone};
-pub use service::{ChannelHandler, JoinRequest, ReaderHandler, Service, TRIMS, Watched};
+pub use service::{COPIERS, ChannelHandler, JoinRequest, ReaderHandler, Service, TRIMS, Watched};

@@ -18,7 +18,8 @@ use crate::os::{
 };
 use crate::protocol::{Holds, fence};
 use crate::wire::{
-    ChannelReport, KnownRequests, MEETING_VERSION, Mode, PeerId, Reply, Request, message,
+    ChannelReport, CopyRequest, KnownRequests, MEETING_VERSION, Mode, PeerId, Reply, Request,
+    message,
 };
 use crate::{Doing, Result};
 
@@ -55,6 +56,9 @@ pub trait ReaderHandler: Send + Sync {
 
 /// Each drops this process's idle mappings of that owner's memory, on a thread of their own.
 pub static TRIMS: Hooks<fn(PeerId)> = Hooks::none();
+
+/// Takes over a connection that has asked for a copy, with that request's number. It must not block.
+pub static COPIERS: Hooks<fn(Socket, u32, CopyRequest)> = Hooks::none();
 
 enum Party {
     /// With the requests that it knows, once it is welcomed. It is never hung up on, whatever it
@@ -248,6 +252,14 @@ impl Service {
                 let _ = thread::spawn("cudashare-trim", trim);
                 return None;
             }
+            (Some(Request::Copy(request)), None, _) => match COPIERS.all().next() {
+                Some(serve) => {
+                    let _ = epoll::delete(&self.epoll, &socket);
+                    serve(socket, number, request);
+                    return None;
+                }
+                None => refuse("it has made no token"),
+            },
             _ => refuse("it did not understand the request, or did not expect it"),
         }
         Some(Party::Reader(socket, known))

@@ -5,23 +5,25 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
+use super::causes::announce;
 use super::explain;
+use super::in_place::in_place;
 use crate::Result;
 use crate::copy::{BlockPlan, Fit, Mover, plan_blocks};
 use crate::cuda::{Place, Stream};
 use crate::lease::{Lease, PeerFence, TidyGuard, reaper};
-use crate::memory::{PoolBlock, Segment, export_foreign};
-use crate::os::{Deadline, debug, room, shortage, step};
+use crate::memory::{ExportError, PoolBlock, Segment};
+use crate::os::{Deadline, debug, room, step};
 use crate::owner::{Export, Owner};
 use crate::protocol::MAX_BODY;
 use crate::tensor::{BlockRequest, Claim, LocalValue, Numbering, PickStream, Storage, View};
 use crate::wire::{
-    Body, EntryId, Few, GpuRef, Label, MAX_MANIFEST, Manifest, PeerId, Route, SegmentId,
+    Body, Cause, EntryId, Few, GpuRef, Label, MAX_MANIFEST, Manifest, Notes, PeerId, SegmentId,
     SegmentRef, StorageRef, TENSOR_ROOM, Token, encode,
 };
 
 /// Where a value's storages go.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Placement {
     pub copy: Option<bool>,
     pub readonly: bool,
@@ -29,12 +31,26 @@ pub struct Placement {
     pub destination: Option<Place>,
     /// It lies in a block of ours that its writer has finished with, and needs no staging.
     pub lent: bool,
+    /// No reader may have a copy.
+    pub forbids_copies: bool,
+    /// A reader asked for this copy. The stream is behind its work already, and that reader waits
+    /// for the fence even of CPU memory.
+    pub is_on_request: bool,
+}
+
+impl Placement {
+    pub(super) fn on_request(to: Place) -> Self {
+        Self { copy: Some(true), destination: Some(to), is_on_request: true, ..Self::default() }
+    }
 }
 
 pub struct ManifestBuilder {
     owner: &'static Owner,
     placement: Placement,
     manifest: Manifest,
+    notes: Notes,
+    /// That of the first storage that is copied.
+    cause: Option<Cause>,
     export: Export,
     /// One for each of the manifest's devices, unless everything goes to the CPU.
     streams: Few<Stream>,
@@ -73,6 +89,8 @@ impl ManifestBuilder {
             owner: Owner::get()?,
             placement,
             manifest: Manifest { tree, ..Manifest::default() },
+            notes: Notes::default(),
+            cause: None,
             export,
             streams: Few::new(),
             segments: Numbering::default(),
@@ -90,11 +108,15 @@ impl ManifestBuilder {
         if !this.export.is_frame {
             this.owner.sweep_a_little();
         }
+        this.notes.forbids_copies = placement.forbids_copies;
         let mut to_copy = Few::new();
         for (index, storage) in storages.into_iter().enumerate() {
-            to_copy.extend(this.place(index, storage)?.map(|storage| (index, storage)));
+            to_copy.extend(this.place(index, storage)?.map(|(it, cause)| (index, it, cause)));
         }
         if !to_copy.is_empty() {
+            if !this.export.is_frame {
+                this.note(&to_copy)?;
+            }
             this.plan(to_copy, streams)?;
         }
         Ok(this)
@@ -127,7 +149,7 @@ impl ManifestBuilder {
             self.copy(blocks)?;
         }
         if !self.export.is_frame {
-            debug!("{}", explain(&self.manifest, copied, self.placement.copy));
+            debug!("{}", explain(&self.manifest, copied, self.cause));
         }
         for (device, stream) in self.manifest.devices.iter_mut().zip(&self.streams) {
             device.fence = self.owner.fences.signal_unless_idle(*stream)?;
@@ -139,6 +161,9 @@ impl ManifestBuilder {
         step("the core");
         let manifest = &self.manifest;
         self.body = encode(&label.map_or(Body::Inline(manifest), |l| Body::Frame(manifest, l)))?;
+        if self.notes != Notes::default() {
+            self.body.extend(encode(&self.notes)?);
+        }
         let (place, size) = (Place::Host, self.body.len());
         if size > MAX_MANIFEST {
             bail!(
@@ -195,7 +220,8 @@ impl ManifestBuilder {
             return Ok(to.map(|_| index as u32));
         }
         self.streams.push(streams(gpu)?);
-        self.manifest.devices.extend(to.map(|gpu| GpuRef { uuid: gpu.uuid, fence: None }));
+        let fenced = to.or(self.placement.is_on_request.then_some(gpu));
+        self.manifest.devices.extend(fenced.map(|gpu| GpuRef { uuid: gpu.uuid, fence: None }));
         Ok(to.map(|_| self.streams.len() as u32 - 1))
     }
 
@@ -206,35 +232,38 @@ impl ManifestBuilder {
     }
 
     /// Describes a storage where it lies, or gives it back to be copied.
-    fn place(&mut self, index: usize, mut storage: Storage) -> Result<Option<Storage>> {
+    fn place(&mut self, index: usize, mut storage: Storage) -> Result<Option<(Storage, Cause)>> {
         if storage.range.is_empty() {
             return Ok(None);
         }
-        if storage.view.as_ref().is_none_or(|view| view.backing.is_none()) {
+        let has_no_view = storage.view.as_ref().is_none_or(|view| view.backing.is_none());
+        if has_no_view && !self.placement.is_on_request {
             storage.view = View::to_share(&storage.range);
         }
         if let Some(view) = &storage.view {
             self.inherit_fences(view)?;
         }
-        let backing = storage.view.as_ref().and_then(|view| view.backing.as_ref());
-        let segment = match (self.placement.copy, backing, storage.place) {
-            (Some(true), _, _) | (None, None, Place::Host) => return Ok(Some(storage)),
-            (_, Some((segment, claim)), _) => {
-                self.manifest.storages[index].origin = self.claim(segment, claim)?;
-                Arc::clone(segment)
+        let Placement { copy, readonly, .. } = self.placement;
+        match (copy, storage.place) {
+            (Some(true), _) => return Ok(Some((storage, Cause::Asked))),
+            (None, Place::Host) if storage.view.is_none() => {
+                return Ok(Some((storage, Cause::CpuMemory)));
             }
-            (_, None, Place::Gpu(gpu)) => {
-                self.export.keep_alives.extend(storage.keep_alives);
-                shortage::retrying(|| export_foreign(gpu, &storage.range))?
+            _ => {}
+        }
+        let (segment, claim) = match in_place(&storage, readonly) {
+            Ok(found) => found,
+            Err(ExportError { cause: Some(cause), .. }) if copy.is_none() => {
+                return Ok(Some((storage, cause)));
             }
-            (Some(false), None, Place::Host) => bail!(
-                NotShareable,
-                "this tensor is in ordinary CPU memory, which no other process can map, and \
-                 copy=False forbids a copy. Allocate it with cudashare.empty(...), or leave `copy` \
-                 out to copy it once."
-            ),
+            Err(ExportError { error, .. }) => return Err(error),
         };
-        self.locate(index, segment, storage.range).map(|()| None)
+        match claim {
+            Some(claim) => self.manifest.storages[index].origin = self.claim(claim),
+            None => self.export.keep_alives.append(&mut storage.keep_alives),
+        }
+        self.locate(index, segment, storage.range);
+        Ok(None)
     }
 
     /// The value may have been opened on another stream than ours, which then has yet to wait.
@@ -259,40 +288,22 @@ impl ManifestBuilder {
     }
 
     /// Keeps a view's memory from being reused. Returns the number of its origin, if it has one.
-    fn claim(&mut self, segment: &Segment, claim: &Claim) -> Result<Option<u32>> {
+    fn claim(&mut self, claim: Claim) -> Option<u32> {
         match claim {
-            Claim::Block(block) => self.export.kept.blocks.push(Arc::clone(block)),
-            Claim::Hold(hold) if !hold.owner.is_dead() => {
-                return Ok(Some(self.origins.number(hold.id, || {
-                    self.export.kept.holds.push(Arc::clone(hold));
+            Claim::Block(block) => self.export.kept.blocks.push(block),
+            Claim::Hold(hold) => {
+                return Some(self.origins.number(hold.id, || {
                     self.manifest.origins.push(hold.id);
-                })));
+                    self.export.kept.holds.push(hold);
+                }));
             }
-            _ if matches!(segment.route, Route::Ipc { .. }) => bail!(
-                NotShareable,
-                "this tensor is mapped from an IPC handle whose process has exited or does not use \
-                 cudashare, so it cannot be passed on. Use share(x, copy=True)."
-            ),
-            _ if segment.source().is_some() && !segment.is_own() => bail!(
-                NotShareable,
-                "this tensor is in an expandable segment whose process has exited, and only that \
-                 process had its descriptors, so it cannot be passed on. Use share(x, copy=True)."
-            ),
-            _ => {}
+            Claim::Orphan => {}
         }
-        Ok(None)
+        None
     }
 
-    fn locate(&mut self, index: usize, segment: Arc<Segment>, range: Range<usize>) -> Result<()> {
+    fn locate(&mut self, index: usize, segment: Arc<Segment>, range: Range<usize>) {
         let readonly = self.placement.readonly || segment.readonly;
-        if readonly && matches!(segment.route, Route::Ipc { .. }) {
-            bail!(
-                NotShareable,
-                "readonly=True cannot be enforced for this tensor: CUDA maps memory of PyTorch's \
-                 default allocator only for writing. Add copy=True, or allocate it with \
-                 cudashare.empty(...)."
-            );
-        }
         let (offset, size) = ((range.start - segment.range.start) as u64, range.len() as u64);
         let number = self.segments.number((segment.id, readonly), || {
             let (id, route) = (segment.id, segment.route.clone());
@@ -301,15 +312,25 @@ impl ManifestBuilder {
         });
         let storage = &mut self.manifest.storages[index];
         (storage.segment, storage.offset, storage.size) = (Some(number), offset, size);
-        Ok(())
+    }
+
+    /// Tells the caller and the readers which tensors are copied, and why.
+    #[inline(never)]
+    fn note(&mut self, storages: &[(usize, Storage, Cause)]) -> Result<()> {
+        let mut causes: Few<_> = self.manifest.storages.iter().map(|_| None).collect();
+        storages.iter().for_each(|&(index, _, cause)| causes[index] = Some(cause));
+        let tensors = self.manifest.tree.tensors.iter();
+        self.notes.set_causes(tensors.map(|tensor| causes[tensor.storage as usize]));
+        self.cause = Some(storages[0].2);
+        announce(causes.into_iter().flatten())
     }
 
     /// Plans copies of what the tensors reach of these storages: one block for each place.
     #[inline(never)]
-    fn plan(&mut self, storages: Few<(usize, Storage)>, streams: PickStream) -> Result<()> {
+    fn plan(&mut self, storages: Few<(usize, Storage, Cause)>, streams: PickStream) -> Result<()> {
         self.streams.iter().try_for_each(|stream| stream.refuse_capture())?;
         let mut starts: Few<_> = self.manifest.storages.iter().map(|_| None).collect();
-        for (index, storage) in storages {
+        for (index, storage, _) in storages {
             starts[index] = Some((storage.place, storage.range.start));
             let backing = storage.view.as_ref().and_then(|view| view.backing.as_ref());
             let stream = self.stream(storage.place).filter(|_| self.placement.lent);
@@ -362,7 +383,7 @@ impl ManifestBuilder {
                 }
             }?;
             for (index, range) in plan.storages {
-                self.locate(index, Arc::clone(&block.segment), block.addresses(range))?;
+                self.locate(index, Arc::clone(&block.segment), block.addresses(range));
             }
         }
         // CPU memory has no fence.

@@ -7,12 +7,13 @@ use crate::Result;
 use crate::cuda::Place;
 use crate::memory::Segment;
 use crate::os::room;
-use crate::wire::{Body, Label, Manifest, Route, SegmentRef, Tree};
+use crate::wire::{Body, Label, Manifest, Notes, Route, SegmentRef, Tree};
 
 /// All that an entry says.
 pub struct Description {
     pub manifest: Manifest,
     pub label: Option<Label>,
+    pub notes: Notes,
     /// Where it lay, if it was too long for the entry.
     pub segment: Option<Arc<Segment>>,
 }
@@ -20,8 +21,8 @@ pub struct Description {
 impl Description {
     /// It fails unless there is memory to open the value too, since nothing is spent yet.
     #[allow(unsafe_code)]
-    pub fn read(mut body: Body, fetch: Fetch) -> Result<Self> {
-        let mut segment = None;
+    pub fn read(bytes: &[u8], fetch: Fetch) -> Result<Self> {
+        let ((mut body, mut notes), mut segment) = (Body::decode_with_notes(bytes)?, None);
         if let Body::Spilled { segment: id, offset, size, checksum } = body {
             let wanted = SegmentRef { id, route: Route::Host, readonly: false };
             let range = slice(
@@ -37,7 +38,7 @@ impl Description {
                 bytes.set_len(range.len());
             }
             if crc32fast::hash(&bytes) == checksum {
-                body = Body::decode(&bytes)?;
+                (body, notes) = Body::decode_with_notes(&bytes)?;
             }
         }
         let (manifest, label) = match body {
@@ -51,6 +52,6 @@ impl Description {
             let meta = label.as_ref().and_then(|label| label.meta.as_deref());
             room::ensure(manifest.room() + meta.map_or(0, Tree::room))?;
         }
-        Ok(Self { manifest, label, segment })
+        Ok(Self { manifest, label, notes, segment })
     }
 }

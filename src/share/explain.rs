@@ -1,6 +1,7 @@
 //! What the log says of the routes that a value takes.
 
-use crate::wire::{Manifest, Route};
+use super::causes::why;
+use crate::wire::{Cause, Manifest, Route};
 
 /// The route's name, and which memory takes it.
 pub fn describe(route: &Route) -> &'static str {
@@ -13,18 +14,18 @@ pub fn describe(route: &Route) -> &'static str {
     }
 }
 
-/// `copied` counts the storages that were copied, and `copy` is what the caller asked for.
-pub fn explain(manifest: &Manifest, copied: usize, copy: Option<bool>) -> String {
+/// `copied` counts the storages that were copied, and `cause` is that of the first.
+pub fn explain(manifest: &Manifest, copied: usize, cause: Option<Cause>) -> String {
     let mut routes = std::collections::BTreeMap::<_, u64>::new();
     for storage in &manifest.storages {
         let Some(segment) = storage.segment else { continue };
         *routes.entry(describe(&manifest.segments[segment as usize].route)).or_default() +=
             storage.size;
     }
-    let how = match (copied, copy) {
-        (0, _) => "in place".into(),
-        (_, Some(true)) => "as a copy, which copy=True asks for".into(),
-        _ => format!("with a copy of {copied}, since no other process can map ordinary CPU memory"),
+    let how = match cause {
+        None => "in place".into(),
+        Some(Cause::Asked) => "as a copy, which copy=True asks for".into(),
+        Some(cause) => format!("with a copy of {copied}, since {}", why(cause)),
     };
     let routes = routes.iter().map(|(route, bytes)| format!("; {bytes} bytes by {route}"));
     format!("shares {} storages {how}{}", manifest.storages.len(), routes.collect::<String>())

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::copier::offer_copies;
 use super::{ManifestBuilder, Placement};
 use crate::Result;
 use crate::os::Deadline;
@@ -18,18 +19,25 @@ pub struct ShareOptions {
     pub ttl: Option<f64>,
     pub copy: Option<bool>,
     pub readonly: bool,
+    /// With `copy=False`, whether readers may make no copy either.
+    pub binds_readers: bool,
 }
 
 impl ShareOptions {
-    pub const DEFAULT: Self =
-        Self { readers: Some(1), ttl: Some(300.0), copy: None, readonly: false };
+    pub const DEFAULT: Self = Self {
+        readers: Some(1),
+        ttl: Some(300.0),
+        copy: None,
+        readonly: false,
+        binds_readers: true,
+    };
 }
 
 /// `name` is what `ls` lists it under.
 pub fn share(
     name: Option<Arc<Name>>,
     value: LocalValue,
-    ShareOptions { readers, ttl, copy, readonly }: ShareOptions,
+    ShareOptions { readers, ttl, copy, readonly, binds_readers }: ShareOptions,
     streams: PickStream,
 ) -> Result<Token> {
     let opens = readers.map(|readers| match u32::try_from(readers) {
@@ -40,8 +48,10 @@ pub fn share(
         ),
     });
     let deadline = Deadline::seconds("ttl", ttl)?.at;
-    let export = Export { opens: opens.transpose()?, deadline, name, ..Export::default() };
-    let placement = Placement { copy, readonly, destination: None, lent: false };
+    let export = Export::of_token(opens.transpose()?, deadline, name);
+    let forbids_copies = binds_readers && copy == Some(false);
+    let placement = Placement { copy, readonly, forbids_copies, ..Placement::default() };
+    offer_copies();
     let mut builder = ManifestBuilder::new(value, placement, export, streams)?;
     let find = |request: BlockRequest| allocate(request.place, request.size);
     let blocks = builder.requests().map(find).collect::<Result<_>>()?;

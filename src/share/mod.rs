@@ -2,29 +2,39 @@
 //!
 //! The way out is `builder`: describe what can stay, copy the rest, enqueue the fences, open the
 //! entry. So whoever can see an entry can wait for its data without this process's CPU. The way in
-//! is `open`: hold, check, map, spend an open, enqueue the waits. A refusal therefore spends
-//! nothing.
+//! is `open`: hold, check, map, enqueue the waits, spend an open. A refusal therefore spends
+//! nothing. What a reader cannot map (`reach`), it asks the owner to copy (`stand_in`, `copier`).
 //!
-//! It runs on callers' threads. Lock order: the published names or the versions that were given,
+//! It runs on callers' threads, and on the copiers'. Lock order: the published names or the versions that were given,
 //! then the directory's locks. An old token is revoked after both are released, since that may take
 //! the GIL.
 
+mod causes;
+mod info;
 mod explain;
 mod stats;
 mod versions;
 mod tokens;
+mod in_place;
 mod builder;
-mod export;
-mod publish;
 mod mapping;
 mod description;
+mod copier;
+mod export;
+mod publish;
+mod opening;
+mod reach;
+mod stand_in;
 mod open;
 
 pub use builder::{ManifestBuilder, Placement};
+pub use causes::COPY_WARNING;
 pub use description::Description;
 pub use explain::{describe, explain};
 pub use export::{ShareOptions, share};
-pub use open::{Inquiry, Opening, TIME_TO_APPEAR, open};
+pub use info::{Info, info};
+pub use open::{OpenOptions, TIME_TO_APPEAR, open};
+pub use opening::{Inquiry, Opening};
 pub use publish::{check_free, publish, unpublish};
 pub use stats::stats;
 pub use tokens::{revoke, wait_opened, wait_released};

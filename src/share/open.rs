@@ -1,31 +1,56 @@
-//! Opens a token, a name or a frame. Whatever can refuse comes before the open is spent.
+//! Opens a token or a name, by one rule: in place if possible, else by one copy.
+//!
+//! Whatever can refuse comes before the open is spent.
 
 use std::sync::Arc;
 
-use super::mapping::{Fetch, map, slice};
-use super::{Description, publish};
-use crate::copy::relocate;
+use super::causes::{announce, is_unexpected, remedy, why};
+use super::opening::Delivery;
+use super::reach::{Hindrance, Landing, Reached, reach};
+use super::stand_in::{Asking, Mended, await_copy, patience};
+use super::{Description, Inquiry, Opening, publish};
 use crate::cuda::{Gpu, Place, Stream};
-use crate::lease::{Hold, Kept, Lease, OwnerConnection, PeerFence, StreamWait, Tally, reaper};
-use crate::memory::Segment;
+use crate::lease::{Hold, Kept, Lease, OwnerConnection, PeerFence, reaper};
 use crate::os::{Deadline, shortage};
 use crate::peer::Directory;
-use crate::protocol::StateWord;
-use crate::tensor::{Claim, Located, Opened, Receiver, View};
-use crate::wire::{Fence, Few, Layout, Manifest, PeerId, StorageRef, Token, TokenOrName};
+use crate::protocol::MAX_BODY;
+use crate::tensor::{Claim, Opened, Receiver};
+use crate::wire::{Cause, Fence, Few, Manifest, PeerId, StorageRef, Token, TokenOrName};
 use crate::{Error, Kind, Result};
 
 /// The seconds that every interface waits, by default, for a name or a writer to appear.
 pub const TIME_TO_APPEAR: f64 = 10.0;
 
-pub fn open(source: &TokenOrName, timeout: Option<f64>, receiver: &dyn Receiver) -> Result<Opened> {
-    let deadline = Deadline::seconds("timeout", timeout)?;
-    let _tidy = reaper::tidy_guard()?;
-    let open = |token: Token| shortage::retrying(|| open_token(token, deadline, receiver));
-    match source {
+#[derive(Clone, Copy, Debug)]
+pub struct OpenOptions {
+    /// In seconds. `None` is for ever.
+    pub timeout: Option<f64>,
+    /// `Some(true)` gives private memory, and `Some(false)` refuses a copy.
+    pub copy: Option<bool>,
+    /// `None` leaves each tensor on its device, if this process sees that.
+    pub device: Option<Place>,
+    /// The caller is about to copy the value itself, so a copy is no news.
+    pub is_quiet: bool,
+}
+
+impl OpenOptions {
+    pub const DEFAULT: Self =
+        Self { timeout: Some(TIME_TO_APPEAR), copy: None, device: None, is_quiet: false };
+}
+
+pub fn open(source: &TokenOrName, options: OpenOptions, receiver: &dyn Receiver) -> Result<Opened> {
+    let deadline = Deadline::seconds("timeout", options.timeout)?;
+    let (_tidy, call) = (reaper::tidy_guard()?, Call { options, deadline, receiver });
+    let open = |token: Token| shortage::retrying(|| call.open(token));
+    let delivery = match source {
         TokenOrName::Token(token) => open(*token),
-        TokenOrName::Name(name) => publish::resolve(name, deadline, open),
-    }
+        TokenOrName::Name(name) => publish::resolve(name, deadline, |token, version| {
+            let mut delivery = open(token)?;
+            delivery.lease.published = Some(Box::new((name.clone(), version)));
+            Ok(delivery)
+        }),
+    };
+    Ok(delivery?.into_views().0)
 }
 
 /// An owner that cannot be found has exited, unless it uses another directory.
@@ -41,137 +66,180 @@ fn explain_absence(token: Token, error: Error) -> Error {
     }
 }
 
-fn open_token(token: Token, deadline: Deadline, receiver: &dyn Receiver) -> Result<Opened> {
-    let connection = OwnerConnection::to(token.entry.owner, deadline)
-        .map_err(|error| explain_absence(token, error))?;
-    let hold = Arc::new(Hold::raise(connection, token.entry)?);
-    let fetch = |id| hold.owner.fetch_parts(id, deadline);
-    let (body, seen) = hold.read()?;
-    let Description { manifest, .. } = Description::read(body, &fetch)?;
-    let opening = Opening::check(manifest, None, receiver).map_err(|error| match error.kind {
-        Kind::Unsupported => error.and("The token is not spent."),
-        _ => error,
-    })?;
-    let inherit = |earlier| PeerFence::inherit(&hold.owner, earlier, deadline);
-    let inquiry = Inquiry { fetch: &fetch, inherit: &inherit, deadline };
-    Ok(opening.finish(&hold, inquiry, None, Some(seen))?.0)
+fn hindrances(reached: &[Reached]) -> impl Iterator<Item = &Hindrance> {
+    reached.iter().flatten().filter_map(|segment| segment.as_ref().err().map(Arc::as_ref))
 }
 
-/// How peers are asked for what this process lacks.
-pub struct Inquiry<'a> {
-    pub fetch: Fetch<'a>,
-    /// Finds a fence of an earlier owner.
-    pub inherit: &'a dyn Fn((PeerId, Fence)) -> Result<PeerFence>,
-    /// For meeting the first owners of memory that was shared onward.
-    pub deadline: Deadline,
-}
-
-/// A value that its receiver is able to take.
-pub struct Opening<'a> {
-    manifest: Manifest,
-    gpus: Few<&'static Gpu>,
-    destination: Option<Place>,
+struct Call<'a> {
+    options: OpenOptions,
+    deadline: Deadline,
     receiver: &'a dyn Receiver,
 }
 
-impl<'a> Opening<'a> {
-    /// A refusal here would be the same every time. Tensors are copied to `destination` if they
-    /// lie elsewhere.
-    pub fn check(
-        manifest: Manifest,
-        destination: Option<Place>,
-        receiver: &'a dyn Receiver,
-    ) -> Result<Self> {
-        let on_gpu = |tensor: &Layout| match destination {
-            Some(place) => place != Place::Host,
-            None => manifest.storages[tensor.storage as usize].device.is_some(),
+impl Call<'_> {
+    fn open(&self, token: Token) -> Result<Delivery> {
+        let &Self { options: OpenOptions { copy, device, .. }, deadline, receiver } = self;
+        let connection = OwnerConnection::to(token.entry.owner, deadline)
+            .map_err(|error| explain_absence(token, error))?;
+        let (hold, mut buffer) = (Arc::new(Hold::raise(connection, token.entry)?), [0; MAX_BODY]);
+        let (owner, (body, seen)) = (&hold.owner, hold.read(&mut buffer)?);
+        let fetch = |id| owner.fetch_parts(id, deadline);
+        let Description { manifest, notes, .. } = Description::read(body, &fetch)?;
+        let landing = Landing::new(&manifest, device, receiver)?;
+        let goal = |storage: u32| landing.goal(manifest.storages[storage as usize].device);
+        let accepted = receiver.accept(&manifest.tree, &|x| goal(x.storage) != Place::Host);
+        accepted.map_err(|error| match error.kind {
+            Kind::Unsupported => error.and("The token is not spent."),
+            _ => error,
+        })?;
+        let may_ask = owner.makes_copies() && !notes.forbids_copies && copy != Some(false);
+        let reached = reach(&manifest, &landing, (owner.id, may_ask), &fetch)?;
+        let causes = notes.causes(manifest.tree.tensors.len());
+        let inherit = |(earlier, fence): (PeerId, Fence)| match earlier == owner.id {
+            true => Ok(PeerFence::new(owner, fence)),
+            false => PeerFence::inherit(owner, (earlier, fence), deadline),
         };
-        receiver.accept(&manifest.tree, &on_gpu)?;
-        let gpus = manifest.devices.iter().map(|device| Gpu::by_uuid(&device.uuid));
-        Ok(Self { gpus: gpus.collect::<Result<_>>()?, manifest, destination, receiver })
+        let inquiry = Inquiry { fetch: &fetch, inherit: &inherit, deadline };
+
+        let gpus: Few<_> = landing.sources.iter().flatten().copied().collect();
+        let is_mapped =
+            gpus.len() == landing.sources.len() && hindrances(&reached).next().is_none();
+        let stays = |it: &StorageRef| landing.source(it.device) == device;
+        let stays = copy != Some(true) && (device.is_none() || manifest.storages.iter().all(stays));
+        self.allow_owners_copies(&causes)?;
+        let delivery = if is_mapped && stays {
+            Opening { manifest, gpus, goals: Few::new(), causes, receiver }
+                .arrive(&hold, inquiry)?
+        } else {
+            self.allow_copy(&manifest, &landing, &reached, (notes.forbids_copies, may_ask))?;
+            self.copy(&hold, (manifest, causes), (&landing, &reached), inquiry)?
+        };
+        hold.take(seen).map(|()| delivery)
     }
 
-    /// Maps the value, spends an open of an entry that was `seen` so, and orders the receiver's
-    /// streams behind its fences.
-    pub fn finish(
-        self,
-        hold: &Arc<Hold>,
-        Inquiry { fetch, inherit, deadline }: Inquiry,
-        tally: Option<Tally>,
-        seen: Option<StateWord>,
-    ) -> Result<(Opened, Arc<Lease>)> {
-        let (connection, manifest) = (&hold.owner, &self.manifest);
-        let target = self.destination.and_then(Place::gpu);
-        let used = self.gpus.iter().map(|&gpu| target.unwrap_or(gpu));
-        let used = used.chain(target.filter(|_| self.gpus.is_empty()));
-        let streams = used.map(|gpu| self.receiver.stream(gpu)).collect::<Result<Few<Stream>>>()?;
-        let mut kept = Kept { holds: [Arc::clone(hold)].into(), ..Kept::default() };
-        for &earlier in &manifest.inherited {
-            let awaited = inherit(earlier)?;
-            kept.fences.extend((!awaited.is_finished()?).then_some(awaited));
+    fn warn(&self, causes: impl Iterator<Item = Cause>) -> Result<()> {
+        let OpenOptions { copy, is_quiet, .. } = self.options;
+        if is_quiet || copy == Some(true) { Ok(()) } else { announce(causes) }
+    }
+
+    /// For what the owner had to copy when it shared the value.
+    #[inline]
+    fn allow_owners_copies(&self, causes: &[Option<Cause>]) -> Result<()> {
+        let mut causes =
+            causes.iter().flatten().copied().filter(|&it| is_unexpected(it)).peekable();
+        match causes.peek() {
+            None => Ok(()),
+            Some(&cause) if self.options.copy == Some(false) => bail!(
+                NotShareable,
+                "this value is a copy, since {}, and copy=False refuses one. To share it in place, \
+                 {}. Or have the owner pass copy=True. The token is not spent.",
+                why(cause),
+                remedy(cause)
+            ),
+            Some(_) => self.warn(causes),
         }
-        let (inherited, mut waits) = (kept.fences.len(), Few::new());
-        for (number, &stream) in streams.iter().enumerate() {
-            let fence = manifest.devices.get(number).and_then(|device| device.fence);
-            let own = fence.map(|fence| PeerFence::new(connection, fence));
-            stream.refuse_capture()?;
-            // The owner's fence follows the inherited ones, but its death would release it early.
-            for awaited in own.iter().chain(&kept.fences[..inherited]) {
-                waits.extend(awaited.wait_on(stream)?);
+    }
+
+    #[cold]
+    fn allow_copy(
+        &self,
+        manifest: &Manifest,
+        landing: &Landing,
+        reached: &[Reached],
+        (is_forbidden, may_ask): (bool, bool),
+    ) -> Result<()> {
+        let OpenOptions { copy, device, .. } = self.options;
+        let ban = match copy {
+            _ if is_forbidden => "its owner shared it with copy=False",
+            Some(false) => "copy=False refuses one",
+            _ => "",
+        };
+        let moves = |storage: &StorageRef| {
+            storage.size > 0 && landing.source(storage.device) != Some(landing.goal(storage.device))
+        };
+        match hindrances(reached).next() {
+            Some(Hindrance { error, .. }) if !may_ask && ban.is_empty() => {
+                Err(error.clone().and("With a later cudashare, its owner would make a copy."))
             }
-            kept.fences.extend(own);
+            Some(Hindrance { error, .. }) if !may_ask => Err(error
+                .clone()
+                .and(format_args!("No copy is made, since {ban}. The token is not spent."))),
+            None if !ban.is_empty()
+                && (copy == Some(true) || manifest.storages.iter().any(moves)) =>
+            {
+                let remedy = if copy == Some(true) { "copy" } else { "device" };
+                bail!(
+                    NotShareable,
+                    "`{remedy}` asks for a copy of this value, and {ban}. Leave `{remedy}` out. \
+                     The token is not spent."
+                )
+            }
+            // A caller who names the CPU, or another GPU than the value's, knows that it moves.
+            _ if device == Some(Place::Host) => Ok(()),
+            _ => self.warn(manifest.storages.iter().filter_map(|storage| {
+                let hindrance = reached[storage.segment? as usize].as_ref()?.as_ref().err()?;
+                let is_news = hindrance.cause == Cause::InvisibleGpu || !moves(storage);
+                is_news.then_some(hindrance.cause)
+            })),
         }
-        let mut located = self.locate(hold, fetch, deadline, &mut kept)?;
-
-        seen.map_or(Ok(()), |seen| hold.take(seen))?;
-        let (mut lease, mut tree) = (Lease::new(kept), self.manifest.tree);
-        lease.tally = tally;
-        streams.iter().for_each(|&stream| lease.use_on(stream));
-        waits.into_iter().try_for_each(StreamWait::enqueue)?;
-        if let Some(to) = self.destination.filter(|&to| located.iter().any(|at| at.0 != to)) {
-            relocate(&mut tree, &mut located, &mut lease, to, &streams)?;
-        }
-        let lease = Arc::new(lease);
-        let view = |located| View::create(located, Arc::clone(&lease));
-        Ok((Opened { tree, views: located.into_iter().map(view).collect() }, lease))
     }
 
-    /// Finds each storage, and adds what they need to `kept`.
-    fn locate(
+    /// The owner copies what this process cannot map, and this process what then lies amiss.
+    #[inline(never)]
+    fn copy(
         &self,
         hold: &Arc<Hold>,
-        fetch: Fetch,
-        deadline: Deadline,
-        kept: &mut Kept,
-    ) -> Result<Few<Located>> {
-        let (manifest, mut origins) = (&self.manifest, Vec::new());
-        for &origin in &manifest.origins {
-            let hold = Hold::adopt(&hold.owner, origin, deadline)?.map(Arc::new);
-            kept.holds.extend(hold.clone());
-            origins.push(hold.map_or(Claim::Orphan, Claim::Hold));
+        (manifest, causes): (Manifest, Few<Option<Cause>>),
+        (landing, reached): (&Landing, &[Reached]),
+        inquiry: Inquiry,
+    ) -> Result<Delivery> {
+        let (receiver, is_private) = (self.receiver, self.options.copy == Some(true));
+        let (deadline, blocks) = (patience(self.deadline, &manifest), receiver.blocks());
+        let (original, fetch) = (hold, inquiry.fetch);
+        let asking = Asking { original, landing, fetch, deadline, blocks: &blocks, is_private };
+        let Mended { manifest, goals, causes, copies: _held } =
+            asking.mend(manifest, reached, causes)?;
+        let gpus = manifest.devices.iter().map(|device| Gpu::by_uuid(&device.uuid));
+        let gpus = gpus.collect::<Result<_>>()?;
+        let mut opening = Opening { manifest, gpus, goals: Few::new(), causes, receiver };
+        let goal = |(storage, &(goal, is_ours)): (&StorageRef, &(Place, bool))| {
+            (opening.place(storage) != goal || (is_private && !is_ours)).then_some(goal)
+        };
+        opening.goals = opening.manifest.storages.iter().zip(&goals).map(goal).collect();
+        // CPU memory has no fence, so it must be finished by the time it is given out.
+        let from_gpu = |(storage, &(goal, is_ours)): (&StorageRef, &(Place, bool))| {
+            goal == Place::Host && storage.size > 0 && (is_ours || storage.device.is_some())
+        };
+        let must_finish = opening.manifest.storages.iter().zip(&goals).any(from_gpu);
+        let mut delivery = opening.arrive(hold, inquiry)?;
+        let lease = &delivery.lease;
+        // The later blocks must not overtake the copy.
+        blocks.iter().try_for_each(|&stream: &Stream| lease.precede(stream))?;
+        let streams = lease.streams();
+        shed_sources(&mut delivery, (!is_private).then_some(hold));
+        if must_finish {
+            await_copy(deadline, || delivery.lease.is_finished())?;
         }
-        let mut segments: Few<Option<Arc<Segment>>> =
-            manifest.segments.iter().map(|_| None).collect();
-        let mut located = Few::new();
-        for &StorageRef { device, segment, origin, offset, size } in &manifest.storages {
-            let place = device.map_or(Place::Host, |i| Place::Gpu(self.gpus[i as usize]));
-            let Some(number) = segment.map(|number| number as usize) else {
-                located.push((place, 0..0, None));
-                continue;
-            };
-            let segment = match &mut segments[number] {
-                Some(segment) => segment,
-                none => none.insert(map(&manifest.segments[number], place, fetch)?),
-            };
-            let range = slice(segment, place, offset, size)?;
-            let claim = match origin {
-                Some(origin) => origins[origin as usize].clone(),
-                None if segment.id.owner == hold.owner.id => Claim::Hold(Arc::clone(hold)),
-                None => Claim::Orphan,
-            };
-            located.push((place, range, Some((Arc::clone(segment), claim))));
-        }
-        kept.segments.extend(segments.into_iter().flatten());
-        Ok(located)
+        let is_used = |it: &&Stream| delivery.located.iter().any(|at| at.0 == Place::Gpu(it.gpu));
+        streams.iter().filter(is_used).for_each(|&stream| delivery.lease.use_on(stream));
+        Ok(delivery)
     }
+}
+
+/// Gives the value a lease on no more than it lies in, and on the `original` that it stands in for.
+/// The rest goes once the copies have run. The new lease has no stream yet.
+fn shed_sources(delivery: &mut Delivery, original: Option<&Arc<Hold>>) {
+    let old = &delivery.lease;
+    let (blocks, fences) = (old.kept.blocks.clone(), old.kept.fences.clone());
+    let holds = original.cloned().into_iter().collect();
+    let mut kept = Kept { holds, blocks, fences, ..Kept::default() };
+    for (segment, claim) in delivery.located.iter().filter_map(|(.., backing)| backing.as_ref()) {
+        kept.segments.push(Arc::clone(segment));
+        if let Claim::Hold(hold) = claim {
+            kept.holds.push(Arc::clone(hold));
+        }
+    }
+    let mut lease = Lease::new(kept);
+    lease.copies = old.copies.clone();
+    std::mem::replace(&mut delivery.lease, lease).forget_streams();
 }

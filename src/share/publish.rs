@@ -85,16 +85,20 @@ pub fn unpublish(name: &Name) -> Result<()> {
     Ok(())
 }
 
-/// Calls `open` with the name's token, waiting for one whose publisher is alive.
-pub fn resolve<T>(name: &Name, deadline: Deadline, open: impl Fn(Token) -> Result<T>) -> Result<T> {
+/// Calls `open` with the name's token and version, waiting for one whose publisher is alive.
+pub fn resolve<T>(
+    name: &Name,
+    deadline: Deadline,
+    open: impl Fn(Token, u64) -> Result<T>,
+) -> Result<T> {
     let (directory, link) = (Directory::get()?, name.file(VALUE));
     let mut ended = None;
     let attempt = || {
         // A token that was replaced under us is followed at once, even with no time left.
-        while let Some(Listing { token, .. }) = Listing::read(directory, &link)?
+        while let Some(Listing { token, version, .. }) = Listing::read(directory, &link)?
             .filter(|listing| Some(&listing.token) != ended.as_ref())
         {
-            match open(Token::parse(&token)?) {
+            match open(Token::parse(&token)?, version) {
                 Err(error) if error.kind == Kind::NotFound => ended = Some(token),
                 other => return other.map(Some),
             }

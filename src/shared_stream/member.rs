@@ -67,6 +67,11 @@ fn members() -> Vec<Arc<Member>> {
     PROCESS.lock().members.values().filter_map(Weak::upgrade).collect()
 }
 
+/// The streams of the blocks that this thread is in.
+pub fn open_blocks() -> Vec<Stream> {
+    members().iter().filter_map(|member| member.with_own_block(|block| block.stream)?).collect()
+}
+
 /// Moves the idle members off the files that were removed. Returns whether none is left on one.
 fn restore_files() -> bool {
     let stays = |member: &&Arc<Member>| {

@@ -17,4 +17,4 @@ mod turns;
 mod ledger;
 mod member;
 
-pub use member::Member;
+pub use member::{Member, open_blocks};

@@ -20,6 +20,15 @@ pub trait Receiver: Sync {
 
     /// Readies the framework for a GPU, and picks the stream there.
     fn stream(&self, gpu: &'static Gpu) -> Result<Stream>;
+
+    fn current_gpu(&self) -> Result<&'static Gpu> {
+        Gpu::current()
+    }
+
+    /// The streams of the shared streams' blocks that this thread is in.
+    fn blocks(&self) -> Vec<Stream> {
+        Vec::new()
+    }
 }
 
 /// Takes any value, as bytes, on those streams.

@@ -8,7 +8,7 @@ use crate::cuda::Place;
 use crate::lease::{Hold, Kept, Lease};
 use crate::memory::{PoolBlock, Role, Segment};
 use crate::os::{Global, Local};
-use crate::wire::Few;
+use crate::wire::{Cause, Few, RouteKind};
 
 /// What an export keeps, in place of the tensor, so that the bytes are not reused. It leaves out
 /// the lease, so passing a tensor to and fro builds no chain of leases.
@@ -21,6 +21,13 @@ pub enum Claim {
     Orphan,
 }
 
+/// Why a view is not of the memory that was shared, and the route by which its bytes came.
+#[derive(Clone, Copy)]
+pub struct Copied {
+    pub cause: Cause,
+    pub route: RouteKind,
+}
+
 pub struct View {
     pub place: Place,
     pub range: Range<usize>,
@@ -28,6 +35,7 @@ pub struct View {
     /// `None` for a storage of no bytes, and for memory that only the lease keeps, which cannot be
     /// shared onward without a copy.
     pub backing: Option<(Arc<Segment>, Claim)>,
+    pub copied: Option<Copied>,
 }
 
 /// Views by their addresses, for tensors known by an address alone.
@@ -42,8 +50,16 @@ struct Index {
 static INDEX: Global<Index> = Global::new();
 
 impl View {
-    pub fn create((place, range, backing): Located, lease: Arc<Lease>) -> ViewHandle {
-        let view = Arc::new(Self { place, range, lease, backing });
+    pub fn create(located: Located, lease: Arc<Lease>) -> ViewHandle {
+        Self::of_delivery(located, lease, None)
+    }
+
+    pub fn of_delivery(
+        (place, range, backing): Located,
+        lease: Arc<Lease>,
+        copied: Option<Copied>,
+    ) -> ViewHandle {
+        let view = Arc::new(Self { place, range, lease, backing, copied });
         view.in_index(|index, number| index.insert(&view.range, number, Arc::downgrade(&view)));
         Local::new(view)
     }
@@ -77,6 +93,11 @@ impl View {
     pub fn to_share(range: &Range<usize>) -> Option<Arc<Self>> {
         let Index { of_blocks, of_peers, .. } = &*INDEX.lock();
         of_blocks.covering(range).chain(of_peers.covering(range)).find_map(Weak::upgrade)
+    }
+
+    pub fn route(&self) -> Option<RouteKind> {
+        let mapped = || self.backing.as_ref().map(|(segment, _)| segment.route.kind());
+        self.copied.map(|copied| copied.route).or_else(mapped)
     }
 
     pub fn is_readonly(&self) -> bool {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Storage;
 use crate::Result;
 use crate::cuda::Event;
-use crate::lease::PeerFence;
+use crate::lease::{PeerFence, have_finished};
 use crate::os::Deadline;
 
 /// Waits until the owner's work on an opened value has finished.
@@ -29,11 +29,7 @@ pub fn wait_finished(
     copies: &[Arc<Event>],
     deadline: Deadline,
 ) -> Result<()> {
-    let finished = || {
-        let fences = fences.iter().map(PeerFence::is_finished);
-        let mut all = fences.chain(copies.iter().map(|copy| copy.has_passed()));
-        Ok(all.try_fold(true, |all, one| one.map(|one| all && one))?.then_some(()))
-    };
+    let finished = || Ok(have_finished(fences, copies)?.then_some(()));
     deadline.until(finished)?.ok_or_else(|| {
         error!(
             Timeout,

@@ -74,3 +74,10 @@ pub fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
     let bytes = room::list(size.expect("any value has a size"))?;
     Ok(postcard::to_extend(value, bytes).expect("it has room"))
 }
+
+/// A last field that an earlier release does not send.
+pub(super) fn appended<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    input: D,
+) -> Result<T, D::Error> {
+    Ok(T::deserialize(input).unwrap_or_default())
+}

@@ -1,9 +1,8 @@
-//! An entry's body: which bytes of which segments a value is, and which fences it waits for.
+//! A manifest: which bytes of which segments a value is, and which fences it waits for.
 
 use serde::{Deserialize, Serialize};
 
-use super::{EntryId, Few, Label, Layout, MAX_LEAVES, PeerId, TENSOR_ROOM, Tree, at_most, decode};
-use crate::Result;
+use super::{EntryId, Few, Layout, MAX_LEAVES, PeerId, TENSOR_ROOM, Tree, at_most};
 
 pub const MAX_MANIFEST: usize = 64 << 20;
 /// Words in a process's fence page.
@@ -61,6 +60,30 @@ pub enum Route {
     },
 }
 
+/// A route without its handle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum RouteKind {
+    Ipc,
+    Vmm,
+    Host,
+}
+
+impl Route {
+    pub fn kind(&self) -> RouteKind {
+        match self {
+            Self::Host => RouteKind::Host,
+            Self::Vmm => RouteKind::Vmm,
+            Self::Ipc { .. } => RouteKind::Ipc,
+        }
+    }
+}
+
+impl RouteKind {
+    pub fn name(self) -> &'static str {
+        ["ipc", "vmm", "host"][self as usize]
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SegmentRef {
     pub id: SegmentId,
@@ -80,49 +103,6 @@ pub struct StorageRef {
     pub size: u64,
 }
 
-/// What a table entry holds: a manifest, or where to find one that is too long for it.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Body<M = Manifest, L = Label> {
-    Inline(M),
-    /// The range of a `host` segment holds an encoded `Inline` or `Frame`.
-    Spilled {
-        segment: SegmentId,
-        offset: u64,
-        size: u64,
-        checksum: u32,
-    },
-    Frame(M, L),
-}
-
-impl Body<&Manifest, &Label> {
-    pub fn encode(&self) -> Vec<u8> {
-        postcard::to_extend(self, Vec::with_capacity(512)).expect("a vector takes any manifest")
-    }
-}
-
-impl Body {
-    /// Turns a peer's bytes into a checked value. What is left to check is that each storage lies
-    /// within its segment's real size.
-    pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let body = decode(bytes)?.ok_or_else(|| "it is garbled, or past a limit".into());
-        let checked = body.and_then(|body| match &body {
-            Self::Inline(manifest) => manifest.check().map(|()| body),
-            Self::Frame(manifest, label) => manifest.check().and(label.check()).map(|()| body),
-            Self::Spilled { size, .. } if *size > MAX_MANIFEST as u64 => {
-                Err(format!("it takes {size} bytes, and the limit is 64 MiB"))
-            }
-            Self::Spilled { .. } => Ok(body),
-        });
-        checked.map_err(|why: String| {
-            error!(
-                Protocol,
-                "the owner's description of this value is invalid: {why}. That process is faulty, \
-                 or runs a later cudashare than this one."
-            )
-        })
-    }
-}
-
 impl Fence {
     /// Whether a peer's fence names a word of the page, and a value that one can take.
     pub fn is_sound(self) -> bool {
@@ -131,12 +111,6 @@ impl Fence {
 }
 
 impl Manifest {
-    /// The start of the encoded `Body::Frame`, which the label's encoding completes.
-    pub fn frame_before_label(&self) -> Vec<u8> {
-        let start = Body::Frame(self, ());
-        postcard::to_extend(&start, Vec::with_capacity(256)).expect("a vector takes any manifest")
-    }
-
     /// The most memory that opening it takes, apart from mappings.
     #[inline]
     pub fn room(&self) -> usize {
@@ -144,7 +118,7 @@ impl Manifest {
         self.tree.room() + (self.storages.len() + lists.iter().sum::<usize>()) * TENSOR_ROOM / 2
     }
 
-    fn check(&self) -> Result<(), String> {
+    pub(super) fn check(&self) -> Result<(), String> {
         let own = self.devices.iter().filter_map(|device| device.fence.as_ref());
         let mut fences = own.chain(self.inherited.iter().map(|(_, fence)| fence));
         if !fences.all(|fence| fence.is_sound()) {

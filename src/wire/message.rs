@@ -2,9 +2,10 @@
 //! Variants and fields are only ever appended.
 
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
-use super::{PeerId, SegmentId};
+use super::codec::appended;
+use super::{CopyRequest, EntryId, PeerId, SegmentId};
 
 /// The version of `Hello`, `Welcome` and the pages that come with it. A new request needs no new
 /// version: it takes the next bit of [`KnownRequests`].
@@ -39,6 +40,9 @@ pub enum Request {
     /// The only request on a connection to a reader: drop the idle mappings of that owner's memory.
     /// Answered by `Done` once they are gone.
     Trim { owner: PeerId },
+    /// The only kind of request on its connection, which the owner may close between two. Answered
+    /// by `Copied` or `NotCopied`.
+    Copy(CopyRequest),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -85,6 +89,14 @@ pub enum Reply {
     Failed {
         why: String,
     },
+    /// An entry with one open: a list of the tensors. Its one fence counts for host memory too.
+    Copied {
+        entry: EntryId,
+    },
+    NotCopied {
+        by_driver: bool,
+        why: String,
+    },
 }
 
 /// Which frames of a channel a reader gets.
@@ -102,7 +114,12 @@ pub enum Mode {
 pub struct KnownRequests(pub u64);
 
 impl KnownRequests {
-    pub const OURS: Self = Self(0b111_1111);
+    pub const OURS: Self = Self(0b1111_1111);
+
+    /// Whether it has `Copy`, which takes too long to encode just for that.
+    pub fn has_copy(self) -> bool {
+        self.0 >> 7 & 1 == 1
+    }
 
     pub fn has(self, request: &Request) -> bool {
         // A variant is encoded as its number, which here follows one byte.
@@ -115,13 +132,6 @@ impl Default for KnownRequests {
     fn default() -> Self {
         Self(0b11111)
     }
-}
-
-/// A last field that an earlier release does not send.
-fn appended<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
-    input: D,
-) -> Result<T, D::Error> {
-    Ok(T::deserialize(input).unwrap_or_default())
 }
 
 pub fn encode(number: u32, message: &impl Serialize) -> Vec<u8> {
@@ -151,11 +161,20 @@ mod tests {
             Request::Report,
             Request::Ping,
             Request::Trim { owner },
+            Request::Copy(CopyRequest {
+                entry: EntryId { owner, index: 0, generation: 0 },
+                device: 0,
+                mapped: Vec::new(),
+                gpus: Default::default(),
+                after: Default::default(),
+                stands_in: true,
+            }),
         ];
         for (bit, request) in all.iter().enumerate() {
             assert!(
                 KnownRequests(1 << bit).has(request) && !KnownRequests(!(1 << bit)).has(request)
             );
+            assert_eq!(KnownRequests(1 << bit).has_copy(), matches!(request, Request::Copy(_)));
         }
         assert_eq!(KnownRequests::OURS.0, (1 << all.len()) - 1);
     }

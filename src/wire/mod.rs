@@ -18,19 +18,23 @@ mod name;
 mod tree;
 mod label;
 mod manifest;
+mod copying;
+mod body;
 pub mod message;
 mod report;
 
 #[cfg(test)]
 mod tests;
 
+pub use body::Body;
 pub use bounded::{Few, at_most, bounded};
 pub use codec::{decode, encode};
+pub use copying::{Cause, CopyRequest, MAX_FENCES_AHEAD, MAX_GPUS_OFFERED, Notes};
 pub use dtype::{DlType, Dtype};
 pub use label::{Label, Meta};
 pub use layout::{Dims, Layout, MAX_DIMENSIONS};
 pub use manifest::{
-    Body, FENCE_WORDS, Fence, GpuRef, MAX_MANIFEST, Manifest, Route, SegmentId, SegmentRef,
+    FENCE_WORDS, Fence, GpuRef, MAX_MANIFEST, Manifest, Route, RouteKind, SegmentId, SegmentRef,
     StorageRef,
 };
 pub use message::{KnownRequests, MEETING_VERSION, Mode, Reply, Request};

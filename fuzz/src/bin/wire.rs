@@ -4,7 +4,7 @@
 use cudashare::os::pages;
 use cudashare::wire::message::{KnownRequests, Mode, Reply, Request, decode, encode};
 use cudashare::wire::{ChannelReport, EntryReport, MemoryUse, ReaderReport, Report, Subject};
-use cudashare::wire::{PeerId, SegmentId};
+use cudashare::wire::{CopyRequest, EntryId, Fence, PeerId, SegmentId};
 use cudashare_fuzz::sow;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -19,6 +19,7 @@ libfuzzer_sys::fuzz_target!(init: sow("wire", seeds()), |bytes: &[u8]| {
 
 fn seeds() -> Vec<Vec<u8>> {
     let owner = PeerId([7; 16]);
+    let entry = EntryId { owner, index: 1, generation: 2 };
     let requests = [
         Request::Hello { version: 1, reader: Some(owner), knows: KnownRequests::default() },
         Request::Parts { segment: SegmentId { owner, serial: 3 }, first: 1 },
@@ -27,6 +28,14 @@ fn seeds() -> Vec<Vec<u8>> {
         Request::Report,
         Request::Ping,
         Request::Trim { owner },
+        Request::Copy(CopyRequest {
+            entry,
+            device: 0,
+            mapped: vec![5],
+            gpus: [[1; 16]].into(),
+            after: [(owner, Fence { word: 1, value: 2 })].into(),
+            stands_in: true,
+        }),
     ];
     let replies = [
         Reply::Refused { why: "no".into() },
@@ -40,6 +49,8 @@ fn seeds() -> Vec<Vec<u8>> {
         Reply::Report,
         Reply::Done,
         Reply::Failed { why: "no".into() },
+        Reply::Copied { entry },
+        Reply::NotCopied { by_driver: false, why: "no".into() },
     ];
     let memory = || MemoryUse([(None, 64), (Some([1; 16]), u64::MAX)][..].into());
     let entries =

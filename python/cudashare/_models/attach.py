@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import warnings
 from typing import Any, TypeVar
 
 from .. import _core
-from ..errors import InvalidArgumentError
+from .._info import info, note_attach
+from ..errors import CudaError, InvalidArgumentError, NotShareableError
 from .change import Change
 from .match import Match, listed
 from .modules import ATTRIBUTE, slots
@@ -94,6 +96,14 @@ def _doubts(name: object, module: Any, match: Match) -> str:
     return "\n".join(lines)
 
 
+def _open_live(name: str | bytes, timeout: float | None) -> Any:
+    try:
+        return _core.open(name, timeout=timeout, framework="torch", copy=False)
+    except (NotShareableError, CudaError) as error:
+        advice = "attach promises live weights, and makes no copy unless you pass copy=True."
+        raise type(error)(f"{error} {advice}") from None
+
+
 def attach(
     name: str | bytes,
     module: Module,
@@ -115,7 +125,7 @@ def attach(
             f"attach takes a torch module, not {type(module).__qualname__!r}. "
             "cudashare.open(name) gives the tensors alone."
         )
-    values = _core.open(name, timeout=timeout, framework="torch")
+    values = _core._open_to_copy(name, timeout) if copy else _open_live(name, timeout)
     if not isinstance(values, dict):
         raise InvalidArgumentError(
             f"{name!r} is published as a {type(values).__name__}. Publish a module or a state dict."
@@ -132,6 +142,11 @@ def attach(
         if doubts := _doubts(name, module, match):
             warnings.warn(doubts, stacklevel=4)
 
+    source = None
+    # It may have no tensor at all.
+    with contextlib.suppress(InvalidArgumentError):
+        source = info(values) if copy else None
     with torch.no_grad():
         change.make(work)
+    note_attach(module, source)
     return module

@@ -23,7 +23,6 @@ import os
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -61,9 +60,13 @@ _state = _State()
 os.register_at_fork(after_in_child=lambda: _State.__init__(_state))
 
 
-def _share(x: object, readers: int | None, copy: bool | None = None) -> bytes:
-    """An item may lie in its queue for any time, so no token expires."""
-    return _core.share(x, readers=readers, ttl=None, copy=copy).encode()
+def _share(x: object, readers: int | None) -> bytes:
+    """An item may lie in its queue for any time, so no token expires.
+
+    A torch tensor's spare and anchor are of its whole storage, on which a load makes any view.
+    """
+    whole = readers is None and not isinstance(x, _core.Array)
+    return _core._share_in_place(x, readers, whole).encode()
 
 
 class _Anchor:
@@ -160,21 +163,19 @@ def issue(views: dict[int, Any], storage: Any, copy: bool) -> list[bytes]:
         _sweep(visits)
     _watch()
     try:
-        tokens = _snapshot(views) if copy else _share_in_place(views, storage)
-    except NotShareableError as refusal:
+        tokens = _snapshot(views, True) if copy else _share_in_place(views, storage)
+    except NotShareableError:
         if copy:
             raise
-        # An error would be lost with the item on the queue's thread, and leave `get` waiting.
-        message = f"sending a copy, so the two sides will not see each other's writes: {refusal}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-        tokens = _snapshot(views)
+        # The core copies it, and warns.
+        tokens = _snapshot(views, None)
     _state.tickets[tokens[0]] = "dlpack" if storage is None else None
     _state.rota.append(tokens[0])
     return tokens
 
 
-def _snapshot(views: dict[int, Any]) -> list[bytes]:
-    return [_share(views, 1, True), b"", b""]
+def _snapshot(views: dict[int, Any], copy: bool | None) -> list[bytes]:
+    return [_core.share(views, ttl=None, copy=copy).encode(), b"", b""]
 
 
 def _share_in_place(views: dict[int, Any], storage: Any) -> list[bytes]:

@@ -17,7 +17,7 @@ use crate::peer::{RequestSocket, bad_answer};
 use crate::protocol::{MAX_BODY, Progress};
 use crate::share::{Description, Inquiry, Opening};
 use crate::tensor::Receiver;
-use crate::wire::{Body, EntryId, Fence, Few, Label, Manifest, Mode, Name, PeerId, SegmentId};
+use crate::wire::{EntryId, Fence, Few, Label, Manifest, Mode, Name, PeerId, SegmentId};
 use crate::{Error, Kind, Result};
 
 /// Enough for the slots of a usual depth. A search through more would cost what it saves.
@@ -338,8 +338,8 @@ impl Subscription {
             let mut buffer = [0; MAX_BODY];
             let Some(body) = hold.copy_frame(&mut buffer)? else { return Ok(None) };
             let is_cached = self.cached.iter().any(|cached| cached.read(body).is_some());
-            let Description { manifest, label, segment } =
-                Description::read(Body::decode(body)?, &|id| self.fetch(id))?;
+            let Description { manifest, label, segment, .. } =
+                Description::read(body, &|id| self.fetch(id))?;
             segment.inspect(|segment| self.connection.keep_mapped(segment));
             let label = label.ok_or_else(bad_answer)?;
             Ok(Some(Candidate { seq, hold: Arc::new(hold), manifest, label, is_cached }))
@@ -389,9 +389,8 @@ impl Subscription {
             _ => self.skip(seq, error),
         })?;
         let (fetch, inherit) = (&|id| self.fetch(id), &|earlier| self.inherit(earlier));
-        let (requests, tally) =
-            (Inquiry { fetch, inherit, deadline: Deadline::NOW }, Some(self.tally.clone()));
-        let (data, lease) = match opening.finish(&hold, requests, tally, None) {
+        let requests = Inquiry { fetch, inherit, deadline: Deadline::NOW };
+        let (data, lease) = match opening.finish(&hold, requests, self.tally.clone()) {
             Ok(opened) => opened,
             Err(error) => return self.refuse(seq, error).map(|()| None),
         };

@@ -55,7 +55,7 @@ impl Room {
         let (destination, lent) = (writer.device, self.is_loan);
         let arrived = |storage: &Storage| destination.is_none_or(|to| to == storage.place);
         let copy = Some(!(lent && value.storages.iter().all(arrived)));
-        let placement = Placement { copy, readonly: false, destination, lent };
+        let placement = Placement { copy, destination, lent, ..Placement::default() };
         let export = Export::of_frame(&writer.name);
         let mut builder = ManifestBuilder::new(value, placement, export, streams)?;
         builder.inherited().iter().for_each(|fence| writer.inherit(fence));

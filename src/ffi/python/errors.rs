@@ -1,6 +1,7 @@
-//! Our errors as Python exceptions, and Ctrl-C during a blocking call.
+//! Our errors and warnings as Python's, and Ctrl-C during a blocking call.
 #![allow(unsafe_code)]
 
+use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 
 use pyo3::prelude::*;
@@ -11,6 +12,24 @@ use crate::{Error, Kind};
 /// What a signal handler raised, on its way out through the core. Only the main thread locks it.
 static RAISED: Mutex<Option<PyErr>> = Mutex::new(None);
 
+thread_local! {
+    /// What a warning with that text raised, on its way out through the core.
+    static ESCALATED: RefCell<Option<(String, PyErr)>> = const { RefCell::new(None) };
+}
+
+/// Issues a `CopyWarning` at the line of Python that made the call.
+pub fn warn_of_copy(message: &str) -> crate::Result<()> {
+    daemon::protect();
+    let warn = |py: Python| {
+        let class = py.import("cudashare.errors")?.getattr("CopyWarning")?;
+        py.import("warnings")?.call_method1("warn", (message, class)).map(drop)
+    };
+    Python::try_attach(warn).unwrap_or(Ok(())).map_err(|raised| {
+        ESCALATED.set(Some((message.into(), raised)));
+        error!(NotShareable, "{message}")
+    })
+}
+
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
         if error.kind == Kind::Interrupted {
@@ -18,6 +37,9 @@ impl From<Error> for PyErr {
             return RAISED.lock().take().unwrap_or_else(interrupt);
         }
         daemon::protect();
+        if let Some((_, raised)) = ESCALATED.take().filter(|(text, _)| *text == error.message) {
+            return raised;
+        }
         Python::attach(|py| {
             let class = py.import("cudashare.errors")?.getattr(error.kind.class())?;
             class.call1((error.message,)).map(Self::from_value)

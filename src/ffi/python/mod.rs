@@ -86,8 +86,9 @@ mod _core {
     use super::create::{_empty, _layout_of, share_memory_};
     #[pymodule_export]
     use super::sharing::{
-        _is_readonly, empty_cache, open, publish, record_stream, revoke, share, stats, unpublish,
-        wait, wait_opened, wait_published, wait_released,
+        _info, _is_readonly, _open_to_copy, _share_in_place, empty_cache, open, publish,
+        record_stream, revoke, share, stats, unpublish, wait, wait_opened, wait_published,
+        wait_released,
     };
     #[pymodule_export]
     use super::{
@@ -105,6 +106,7 @@ mod _core {
     fn init() {
         super::daemon::expect_python();
         crate::frontend::TORCH_CACHE.get_or_init(|| super::empty_torch_cache);
+        crate::frontend::COPY_WARNING.get_or_init(|| super::errors::warn_of_copy);
         crate::os::on_signals(super::errors::interrupted);
     }
 }

@@ -1,14 +1,15 @@
 //! Tokens and names. A warm `share` or `open` runs no Python code.
 
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use super::framework::target;
+use super::framework::{place, target};
 use super::objects::{Object, adapters, parse};
 use super::pack::{leaves, pack};
 use super::streams::given;
 use super::unpack::unpack;
-use crate::frontend::{self, ShareOptions};
+use crate::frontend::{self, Info, OpenOptions, ShareOptions};
 use crate::os::step;
 use crate::tensor;
 use crate::wire::{Name, TokenOrName};
@@ -16,9 +17,9 @@ use crate::wire::{Name, TokenOrName};
 /// Returns a token with which another process can open `x`, a tensor or a tree of tensors.
 ///
 /// The token opens `readers` times (None: any number) within `ttl` seconds (None: until revoked),
-/// and keeps the memory alive until then. `copy=None` copies ordinary CPU memory and nothing else,
-/// `copy=False` never copies, and `copy=True` shares a snapshot. Work enqueued on `stream` before
-/// this call is seen by work enqueued after `open`.
+/// and keeps the memory alive until then. `copy=None` shares in place if possible, and else by one
+/// copy. `copy=False` allows no copy, here or in a reader, and `copy=True` shares a snapshot. Work
+/// enqueued on `stream` before this call is seen by work enqueued after `open`.
 #[pyfunction]
 #[pyo3(
     signature = (
@@ -38,28 +39,63 @@ pub fn share(
     step("Python");
     let value = pack(x, stream)?;
     step("torch describes the tensor");
-    Ok(x.py().detach(|| value.share(ShareOptions { readers, ttl, copy, readonly }))?)
+    let options = ShareOptions { readers, ttl, copy, readonly, ..ShareOptions::DEFAULT };
+    Ok(x.py().detach(|| value.share(options))?)
 }
 
-/// Returns the value behind a token or a published name, in the same memory.
+/// A token of a pickle: in place, for readers who may ask for a copy, and with no `ttl`. With
+/// `whole`, it opens as the bytes of the whole storage.
+#[pyfunction]
+pub fn _share_in_place(x: &Object, readers: Option<i64>, whole: bool) -> PyResult<String> {
+    let mut value = pack(x, None)?;
+    if whole {
+        value.widen();
+    }
+    let (ttl, copy, readonly, binds_readers) = (None, Some(false), false, false);
+    Ok(x.py()
+        .detach(|| value.share(ShareOptions { readers, ttl, copy, readonly, binds_readers }))?)
+}
+
+/// Returns the value behind a token or a published name, in the same memory if possible.
 ///
-/// It waits up to `timeout` seconds for a name to appear, and does not wait for the GPU.
+/// Otherwise it is one copy, with a CopyWarning. `copy=False` refuses that, and `copy=True` gives
+/// private memory. `device` is where it lands. It waits up to `timeout` seconds for a name to appear.
 /// `framework` is "torch", "cupy", "jax", "numpy" or "dlpack".
 #[pyfunction]
 #[pyo3(
-    signature = (source, *, timeout=Some(frontend::TIME_TO_APPEAR), stream=None, framework=None),
-    text_signature = "(source, *, timeout=10.0, stream=None, framework=None)"
+    signature = (source, *, timeout=Some(frontend::TIME_TO_APPEAR), stream=None, framework=None, copy=None, device=None),
+    text_signature = "(source, *, timeout=10.0, stream=None, framework=None, copy=None, device=None)"
 )]
 pub fn open<'py>(
     source: &Object<'py>,
     timeout: Option<f64>,
     stream: Option<&Object<'py>>,
     framework: Option<&str>,
+    copy: Option<bool>,
+    device: Option<&Object<'py>>,
 ) -> PyResult<Object<'py>> {
     step("Python");
     let py = source.py();
     let (source, target) = (parse(source, TokenOrName::parse)?, target(py, framework, stream)?);
-    unpack(py, py.detach(|| target.open(&source, timeout))?, target.format)
+    let options = OpenOptions { timeout, copy, device: place(&target, device)?, is_quiet: false };
+    unpack(py, py.detach(|| target.open(&source, options))?, target.format)
+}
+
+/// `open`, as torch's tensors, for a caller who copies them and so needs no warning.
+#[pyfunction]
+pub fn _open_to_copy<'py>(source: &Object<'py>, timeout: Option<f64>) -> PyResult<Object<'py>> {
+    let py = source.py();
+    let (source, target) = (parse(source, TokenOrName::parse)?, target(py, Some("torch"), None)?);
+    let options = OpenOptions { timeout, is_quiet: true, ..OpenOptions::DEFAULT };
+    unpack(py, py.detach(|| target.open(&source, options))?, target.format)
+}
+
+/// The fields of `cudashare.Info`.
+#[pyfunction]
+pub fn _info<'py>(x: &Object<'py>) -> PyResult<Object<'py>> {
+    let storages: Vec<_> = leaves(x, true)?.into_iter().map(|(.., storage)| storage).collect();
+    let Info { copied, reason, route, name, version } = frontend::info(&storages)?;
+    (copied, reason, route, name, version).into_bound_py_any(x.py())
 }
 
 /// Ends a token of this process early. Holders keep what they opened.

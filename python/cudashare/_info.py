@@ -1,0 +1,53 @@
+"""Says how a value came to this process."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any, NamedTuple
+
+from . import _core
+from ._models.modules import slots
+from ._models.tensors import is_sharded
+
+
+class Info(NamedTuple):
+    """How a value came to this process.
+
+    `copied` is whether any of its tensors is not in the memory that was shared, and `reason` is
+    why. `route` is how its bytes crossed: "ipc", "vmm" or "host", or several joined by "+". `name`
+    and `version` are those that it was opened by, or None for a token.
+    """
+
+    copied: bool
+    reason: str | None
+    route: str | None
+    name: str | None
+    version: int | None
+
+
+Info.__module__ = "cudashare"
+
+# The modules whose last `attach` copied, by id. Their own tensors know nothing of it.
+_copied: dict[int, tuple[weakref.ref[Any], Info]] = {}
+
+
+def note_attach(module: object, source: Info | None) -> None:
+    """`source` describes what was copied into the module, if that was not bound to it."""
+    key = id(module)
+    if source is None:
+        _copied.pop(key, None)
+    else:
+        reference = weakref.ref(module, lambda _, forget=_copied.pop: forget(key, None))  # type: ignore[misc]
+        _copied[key] = reference, source._replace(copied=True, reason=source.reason or "asked")
+
+
+def info(x: object) -> Info:
+    """Describes an opened tensor or tree, or an attached module."""
+    torch: Any = sys.modules.get("torch")
+    if torch and isinstance(x, torch.nn.Module):
+        if noted := _copied.get(id(x)):
+            return noted[1]
+        tensors = (slot.tensor for slot in slots(x))
+        x = [t for t in tensors if t.layout == torch.strided and not (t.is_meta or is_sharded(t))]
+    return Info(*_core._info(x))

@@ -1,0 +1,222 @@
+//! Turns a manifest that is held into views: maps it, orders streams behind it, and moves it.
+
+use std::sync::Arc;
+
+use super::mapping::{Fetch, map, slice};
+use crate::Result;
+use crate::copy::relocate;
+use crate::cuda::{Gpu, Place, Stream};
+use crate::lease::{Hold, Kept, Lease, PeerFence, StreamWait, Tally};
+use crate::memory::Segment;
+use crate::os::Deadline;
+use crate::tensor::{Claim, Copied, Located, Opened, Receiver, View};
+use crate::wire::{Cause, Fence, Few, Layout, Manifest, PeerId, StorageRef, Tree};
+
+/// How peers are asked for what this process lacks.
+pub struct Inquiry<'a> {
+    pub fetch: Fetch<'a>,
+    /// Finds a fence of an earlier owner.
+    pub inherit: &'a dyn Fn((PeerId, Fence)) -> Result<PeerFence>,
+    /// For meeting the first owners of memory that was shared onward.
+    pub deadline: Deadline,
+}
+
+/// A value that its receiver is able to take.
+pub struct Opening<'a> {
+    pub(super) manifest: Manifest,
+    pub(super) gpus: Few<&'static Gpu>,
+    /// Where this process copies each storage, if it does. It may be shorter than their list.
+    pub(super) goals: Few<Option<Place>>,
+    /// Why each tensor is a copy already, if it is. It may be shorter too.
+    pub(super) causes: Few<Option<Cause>>,
+    pub(super) receiver: &'a dyn Receiver,
+}
+
+/// A value that is mapped and ordered, and has no views yet.
+pub struct Delivery {
+    tree: Tree,
+    pub located: Few<Located>,
+    pub lease: Lease,
+    /// For each tensor, or empty.
+    copied: Few<Option<Copied>>,
+}
+
+impl<'a> Opening<'a> {
+    /// A refusal here would be the same every time. Tensors are copied to `destination` if they
+    /// lie elsewhere.
+    pub fn check(
+        manifest: Manifest,
+        destination: Option<Place>,
+        receiver: &'a dyn Receiver,
+    ) -> Result<Self> {
+        let on_gpu = |tensor: &Layout| match destination {
+            Some(place) => place != Place::Host,
+            None => manifest.storages[tensor.storage as usize].device.is_some(),
+        };
+        receiver.accept(&manifest.tree, &on_gpu)?;
+        let gpus = manifest.devices.iter().map(|device| Gpu::by_uuid(&device.uuid));
+        let (gpus, goals, causes) = (gpus.collect::<Result<_>>()?, Few::new(), Few::new());
+        let mut this = Self { manifest, gpus, goals, causes, receiver };
+        if let Some(to) = destination {
+            let goal = |storage| Some(to).filter(|&to| to != this.place(storage));
+            this.goals = this.manifest.storages.iter().map(goal).collect();
+        }
+        Ok(this)
+    }
+
+    pub(super) fn place(&self, storage: &StorageRef) -> Place {
+        storage.device.map_or(Place::Host, |at| Place::Gpu(self.gpus[at as usize]))
+    }
+
+    /// Opens a frame, whose lease is counted.
+    pub fn finish(
+        self,
+        hold: &Arc<Hold>,
+        inquiry: Inquiry,
+        tally: Tally,
+    ) -> Result<(Opened, Arc<Lease>)> {
+        let mut delivery = self.arrive(hold, inquiry)?;
+        delivery.lease.tally = Some(tally);
+        Ok(delivery.into_views())
+    }
+
+    /// The GPU that works on each of the manifest's devices' memory, and then any that is only
+    /// copied to.
+    fn users(&self) -> Few<&'static Gpu> {
+        let goals = self.goals.iter().zip(&self.manifest.storages);
+        let goals =
+            goals.filter_map(|(goal, storage)| Some((goal.as_ref()?.gpu()?, storage.device)));
+        let mut users = self.gpus.clone();
+        for (gpu, device) in goals.clone() {
+            device.inspect(|&at| users[at as usize] = gpu);
+        }
+        for (gpu, _) in goals {
+            users.extend((!users.contains(&gpu)).then_some(gpu));
+        }
+        users
+    }
+
+    /// Maps the value, orders the receiver's streams behind its fences, and enqueues its copies.
+    #[inline]
+    pub(super) fn arrive(
+        self,
+        hold: &Arc<Hold>,
+        Inquiry { fetch, inherit, deadline }: Inquiry,
+    ) -> Result<Delivery> {
+        let (connection, manifest) = (&hold.owner, &self.manifest);
+        let streams = self.users().into_iter().map(|gpu| self.receiver.stream(gpu));
+        let streams = streams.collect::<Result<Few<Stream>>>()?;
+        let mut kept = Kept { holds: [Arc::clone(hold)].into(), ..Kept::default() };
+        for &earlier in &manifest.inherited {
+            let awaited = inherit(earlier)?;
+            kept.fences.extend((!awaited.is_finished()?).then_some(awaited));
+        }
+        let (inherited, mut waits) = (kept.fences.len(), Few::new());
+        for (number, &stream) in streams.iter().enumerate() {
+            let fence = manifest.devices.get(number).and_then(|device| device.fence);
+            let own = fence.map(|fence| PeerFence::new(connection, fence));
+            stream.refuse_capture()?;
+            // The owner's fence follows the inherited ones, but its death would release it early.
+            for awaited in own.iter().chain(&kept.fences[..inherited]) {
+                waits.extend(awaited.wait_on(stream)?);
+            }
+            kept.fences.extend(own);
+        }
+        let located = self.locate(hold, fetch, deadline, &mut kept)?;
+
+        let (lease, tree) = (Lease::new(kept), self.manifest.tree);
+        streams.iter().for_each(|&stream| lease.use_on(stream));
+        waits.into_iter().try_for_each(StreamWait::enqueue)?;
+        let mut delivery = Delivery { tree, located, lease, copied: Few::new() };
+        if !(self.causes.is_empty() && self.goals.iter().all(Option::is_none)) {
+            delivery.copy(&self.goals, &self.causes, &streams)?;
+        }
+        Ok(delivery)
+    }
+
+    /// Finds each storage, and adds what they need to `kept`.
+    fn locate(
+        &self,
+        hold: &Arc<Hold>,
+        fetch: Fetch,
+        deadline: Deadline,
+        kept: &mut Kept,
+    ) -> Result<Few<Located>> {
+        let (manifest, mut origins) = (&self.manifest, Vec::new());
+        for &origin in &manifest.origins {
+            let hold = Hold::adopt(&hold.owner, origin, deadline)?.map(Arc::new);
+            kept.holds.extend(hold.clone());
+            origins.push(hold.map_or(Claim::Orphan, Claim::Hold));
+        }
+        let mut segments: Few<Option<Arc<Segment>>> =
+            manifest.segments.iter().map(|_| None).collect();
+        let mut located = Few::new();
+        for storage @ &StorageRef { segment, origin, offset, size, .. } in &manifest.storages {
+            let place = self.place(storage);
+            let Some(number) = segment.map(|number| number as usize) else {
+                located.push((place, 0..0, None));
+                continue;
+            };
+            let segment = match &mut segments[number] {
+                Some(segment) => segment,
+                none => none.insert(map(&manifest.segments[number], place, fetch)?),
+            };
+            let range = slice(segment, place, offset, size)?;
+            let claim = match origin {
+                Some(origin) => origins[origin as usize].clone(),
+                None if segment.id.owner == hold.owner.id => Claim::Hold(Arc::clone(hold)),
+                None => Claim::Orphan,
+            };
+            located.push((place, range, Some((Arc::clone(segment), claim))));
+        }
+        kept.segments.extend(segments.into_iter().flatten());
+        Ok(located)
+    }
+}
+
+impl Delivery {
+    /// Notes which tensors are copies, and makes those that are this process's to make.
+    #[inline(never)]
+    fn copy(
+        &mut self,
+        goals: &[Option<Place>],
+        causes: &[Option<Cause>],
+        streams: &[Stream],
+    ) -> Result<()> {
+        let Self { tree, located, lease, copied } = self;
+        let goal = |storage: usize| goals.get(storage).copied().flatten();
+        let fact = |(at, tensor): (usize, &Layout)| {
+            let storage = tensor.storage as usize;
+            let cause = causes.get(at).copied().flatten().or(goal(storage).and(Some(Cause::Asked)));
+            let (segment, _) = located[storage].2.as_ref()?;
+            Some(Copied { cause: cause?, route: segment.route.kind() })
+        };
+        *copied = tree.tensors.iter().enumerate().map(fact).collect();
+        let mut done = Few::new();
+        for &to in goals.iter().flatten() {
+            if !done.contains(&to) {
+                done.push(to);
+                relocate(
+                    tree,
+                    located,
+                    lease,
+                    (to, &|storage| goal(storage) == Some(to)),
+                    streams,
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn into_views(self) -> (Opened, Arc<Lease>) {
+        let (Self { tree, located, lease, copied }, mut facts) = (self, Few::new());
+        facts.resize(if copied.is_empty() { 0 } else { located.len() }, None);
+        for (tensor, fact) in tree.tensors.iter().zip(copied).filter(|(_, fact)| fact.is_some()) {
+            facts[tensor.storage as usize] = fact;
+        }
+        let (lease, mut facts) = (Arc::new(lease), facts.into_iter());
+        let view = |located| View::of_delivery(located, Arc::clone(&lease), facts.next().flatten());
+        (Opened { tree, views: located.into_iter().map(view).collect() }, lease)
+    }
+}
