@@ -16,7 +16,7 @@ import cudashare
 
 from .results import UnavailableError, render, summary
 
-PARTS = ["tokens", "channels", "sizes", "peers", "queues", "mpi", "models", "importing"]
+PARTS = ["tokens", "channels", "sizes", "copies", "peers", "queues", "mpi", "models", "importing"]
 
 
 def positive(text: str) -> int:
@@ -34,7 +34,7 @@ def arguments() -> argparse.Namespace:
     for flag, default, meaning in [
         ("--rounds", 3, "turns that each method takes"),
         ("--frames", 200, "frames in a turn; the slower parts take a share of them"),
-        ("--max-mb", 1000, "the largest tensor of the sizes part"),
+        ("--max-mb", 1000, "the largest tensor of the sizes and copies parts"),
         ("--max-peers", 16, "the most writers or readers of the peers part"),
     ]:
         parser.add_argument(

@@ -74,7 +74,7 @@ def progress(title: str, steps: list[Any]) -> Iterator[Any]:
         sys.stderr.flush()
 
 
-def _serve(work: Callable[..., None], pipe: Connection, *arguments: Any) -> None:
+def serve(work: Callable[..., None], pipe: Connection, *arguments: Any) -> None:
     # Ctrl-C reaches the whole group, and the parent ends its peers.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     with contextlib.suppress(EOFError, BrokenPipeError):
@@ -85,7 +85,7 @@ def _serve(work: Callable[..., None], pipe: Connection, *arguments: Any) -> None
 def peer(work: Callable[..., None], *arguments: Any) -> Iterator[Connection]:
     """A process that runs `work` on the other end of the pipe, until the pipe closes."""
     pipe, theirs = CONTEXT.Pipe()
-    process = CONTEXT.Process(target=_serve, args=(work, theirs, *arguments))
+    process = CONTEXT.Process(target=serve, args=(work, theirs, *arguments))
     process.start()
     theirs.close()
     try:
