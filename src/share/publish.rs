@@ -110,8 +110,8 @@ pub fn resolve<T>(
             NotFound,
             "no live process has published the name {name} in {directory}. Check the name, give a \
              longer timeout, and give both processes the same CUDASHARE_DIR (for containers: \
-             --ipc=host, or a common volume). If this was meant as a token, those start with \
-             \"cudashare:\"."
+             --ipc=host, or -v cudashare:/cudashare -e CUDASHARE_DIR=/cudashare). If this was \
+             meant as a token, those start with \"cudashare:\"."
         )
     })
 }

@@ -17,7 +17,7 @@ fn not_found(absent: &[(usize, &Name)]) -> Error {
         NotFound,
         "no live process writes to {names} in {directory}. Check the name, give a longer timeout \
          or reconnect=True, and give both processes the same CUDASHARE_DIR (for containers: \
-         --ipc=host, or a common volume)."
+         --ipc=host, or -v cudashare:/cudashare -e CUDASHARE_DIR=/cudashare)."
     )
 }
 
