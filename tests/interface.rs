@@ -5,6 +5,8 @@ use std::process::Command;
 
 #[path = "golden/interface-1.rs"]
 mod interface_1;
+#[path = "golden/interface-3.rs"]
+mod interface_3;
 
 /// Type-checks one file as a crate, given one other crate under a name.
 fn check(source: &Path, output: &Path, (name, library): (&str, &Path)) -> Result<(), String> {

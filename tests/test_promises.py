@@ -104,7 +104,7 @@ def test_the_public_names_schemas_functions_and_flags_are_the_listed_ones(owner)
     listed = {line for file in files for line in file.read_text().splitlines()}
     lost = [old for old in listed - found if not any(takes_the_calls_of(n, old) for n in found)]
     assert not lost, "programs were written against these"
-    assert not found - listed, "put these into a new tests/golden/surface-N.txt"
+    assert not sorted(found - listed), "put these into a new tests/golden/surface-N.txt"
 
 
 @pytest.fixture
@@ -136,6 +136,12 @@ def abi_complaints(headers):
     program = headers.parent / "program"
     said = complaints(GOLDEN / "abi-1.cpp", headers, "-o", program)
     return said or ("CUDASHARE_TORCH_STREAM" if subprocess.run(program).returncode else "")
+
+
+def test_the_c_structs_of_revision_3_stay(headers):
+    assert not complaints(GOLDEN / "abi-3.cpp", headers, "-fsyntax-only")
+    change(headers / "cudashare.h", "char route[32];", "char route[16];")
+    assert "route" in complaints(GOLDEN / "abi-3.cpp", headers, "-fsyntax-only")
 
 
 def test_the_c_structs_enums_and_macros_are_those_of_the_release(headers):

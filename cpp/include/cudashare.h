@@ -26,7 +26,7 @@ extern "C" {
 
 /* The version changes only if a program could break, and the revision rises with each addition. */
 #define CUDASHARE_ABI_VERSION 1
-#define CUDASHARE_ABI_REVISION 2
+#define CUDASHARE_ABI_REVISION 3
 
 #define CUDASHARE_FOREVER HUGE_VAL
 /* Room for any token and its terminator. */
@@ -170,6 +170,7 @@ int cudashare_record_stream(const cudashare_value* value, void* stream);
 
 /* Tokens and names. */
 
+/* IF_NEEDED is in place if possible, and else one copy: see cudashare_info_of. */
 enum { CUDASHARE_COPY_IF_NEEDED = -1, CUDASHARE_COPY_NEVER = 0, CUDASHARE_COPY_ALWAYS = 1 };
 #define CUDASHARE_UNLIMITED (-1)
 
@@ -177,7 +178,7 @@ typedef struct cudashare_share_options {
   size_t size;
   int64_t readers; /* How often a token opens, or CUDASHARE_UNLIMITED. */
   double ttl;      /* How long it lasts. */
-  int32_t copy;    /* Only ordinary CPU memory needs one. */
+  int32_t copy;    /* NEVER also binds the readers, and ALWAYS shares a snapshot. */
   bool readonly;
 } cudashare_share_options;
 #define CUDASHARE_SHARE_DEFAULTS \
@@ -188,6 +189,34 @@ int cudashare_share(const cudashare_value* value, const cudashare_share_options*
                     void* stream, char token[CUDASHARE_TOKEN_SIZE]);
 /* `source` is a token or a published name, which has `timeout` to appear. */
 int cudashare_open(const char* source, double timeout, void* stream, cudashare_value** result);
+
+typedef struct cudashare_open_options {
+  size_t size;
+  double timeout; /* The wait for a name to appear, and for the owner to answer. */
+  int32_t copy;   /* NEVER refuses a copy and spends no open, and ALWAYS gives private memory. */
+  int32_t device; /* Tensors are copied there if they are elsewhere. */
+} cudashare_open_options;
+#define CUDASHARE_OPEN_DEFAULTS \
+  {sizeof(cudashare_open_options), 10.0, CUDASHARE_COPY_IF_NEEDED, CUDASHARE_ANY_DEVICE}
+
+/* Like cudashare_open. Since revision 3. */
+int cudashare_open_with(const char* source, const cudashare_open_options* options, void* stream,
+                        cudashare_value** result);
+
+/* How a value came to this process. A text that does not apply is empty. */
+typedef struct cudashare_info {
+  size_t size;
+  uint64_t version; /* Of the name, or 0. */
+  bool copied;      /* A tensor is not in the memory that was shared, so no later write passes. */
+  char reason[32];  /* Why, such as "equal pids" or "invisible GPU". */
+  char route[32];   /* "ipc", "vmm" or "host", or several joined by "+". */
+  char name[256];   /* The name that it was opened by. */
+} cudashare_info;
+#define CUDASHARE_INFO_DEFAULTS {sizeof(cudashare_info), 0, false, "", "", ""}
+
+/* Fills `info`, which starts from its defaults. Since revision 3. */
+int cudashare_info_of(const cudashare_value* value, cudashare_info* info);
+
 int cudashare_revoke(const char* token);
 /* Waits until that token, or with NULL every counted one, is opened and its data is finished.
  * `opened` is false at the timeout, or if one ended unopened. */
@@ -330,6 +359,9 @@ int cudashare_from_torch(void* tensor, cudashare_value** result);
 /* Gives up a c10::TensorImpl for each of `count` tensors, ready on torch's current stream. After a
  * failure, those that are not NULL are still yours. */
 int cudashare_to_torch(const cudashare_value* const* values, size_t count, void** tensors);
+/* Moves the storages of `count` c10::TensorImpl into memory like cudashare_empty's, in place, as
+ * Python's share_memory_ does. It waits for torch's current stream. Since revision 3. */
+int cudashare_torch_share_memory(void* const* tensors, size_t count);
 
 #ifdef __cplusplus
 }

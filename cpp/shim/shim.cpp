@@ -145,6 +145,10 @@ int empty_cache(void* allocator, void* method) {
   return guard([&] { reinterpret_cast<Method>(method)(allocator, 0, 0); });
 }
 
+int warn(Text message) {
+  return guard([&] { TORCH_WARN(std::string(message.data, message.size)); });
+}
+
 // The operators: calls into the core.
 
 void check(int status) {
@@ -204,9 +208,26 @@ std::string share(Value x, Optional<int64_t> readers, Optional<double> ttl, Opti
 }
 
 template <typename Result>
-Result open(const std::string& source, Optional<double> timeout) {
-  return take<Result>(core->open, text(source), pointer(timeout));
+Result open_placed(const std::string& source, Optional<double> timeout, Optional<bool> copy,
+                   Optional<c10::Device> device) {
+  const auto name = device ? device->str() : std::string();
+  const auto place = text(name);
+  return take<Result>(core->open, text(source), pointer(timeout), pointer(copy),
+                      device ? &place : nullptr);
 }
+
+template <typename Result>
+Result open(const std::string& source, Optional<double> timeout) {
+  return open_placed<Result>(source, timeout, {}, {});
+}
+
+bool is_copy(const at::Tensor& x) {
+  bool result;
+  check(core->is_copy(x.unsafeGetTensorImpl(), &result));
+  return result;
+}
+
+void share_memory(const at::Tensor& x) { check(core->share_memory(x.unsafeGetTensorImpl())); }
 
 int64_t publish(const std::string& name, const at::Tensor& x, Optional<bool> copy) {
   int64_t version;
@@ -331,10 +352,17 @@ void define_operators() {
          recv_dict);
   define(library, "recv_copy(str channel, int[] size, ScalarType dtype, Device device) -> Tensor",
          recv_copy);
+  // A schema never changes, so further arguments come as overloads.
+  const std::string placed =
+      ".placed(str source, float? timeout=10., *, bool? copy=None, Device? device=None) -> ";
+  define(library, "open" + placed + "Tensor", open_placed<at::Tensor>);
+  define(library, "open_dict" + placed + "Dict(str, Tensor)", open_placed<Dict>);
+  define(library, "is_copy(Tensor x) -> bool", is_copy);
+  define(library, "share_memory_(Tensor x) -> ()", share_memory);
 }
 
 const Shim kShim = {last_error,  scalar_type_name, describe,     prepare_gpu, make_storage,
-                    make_tensor, to_python,        drop_storage, empty_cache};
+                    make_tensor, to_python,        drop_storage, empty_cache, warn};
 
 }  // namespace
 }  // namespace cudashare

@@ -7,7 +7,7 @@
 
 namespace cudashare {
 
-constexpr uint32_t kTablesVersion = 5;
+constexpr uint32_t kTablesVersion = 6;
 // Room for a token or a name, and its terminator.
 constexpr size_t kTokenCapacity = 513;
 
@@ -64,7 +64,8 @@ struct Core {
   void (*release)(void* view);
   int (*share)(const Entries& x, const int64_t* readers, const double* ttl, const bool* copy,
                char* token);
-  int (*open)(Text source, const double* timeout, const Sink& sink);
+  int (*open)(Text source, const double* timeout, const bool* copy, const Text* device,
+              const Sink& sink);
   int (*publish)(Text name, const Entries& x, const bool* copy, int64_t* version);
   int (*unpublish)(Text name);
   int (*empty)(const Dense& dense, Text device, const Sink& sink);
@@ -78,6 +79,8 @@ struct Core {
   int (*recv)(Text channel, const double* timeout, const Dense* exactly, const Sink& sink,
               char* source, int64_t* seq);
   int (*close)(Text channel);
+  int (*is_copy)(void* tensor, bool* result);
+  int (*share_memory)(void* tensor);
 };
 
 struct Shim {
@@ -96,6 +99,8 @@ struct Shim {
   void (*drop_storage)(void* storage);
   // Calls the CUDA allocator's `emptyCache`, which the core has found, and which may throw.
   int (*empty_cache)(void* allocator, void* method);
+  // Through torch's warning handler, which may throw.
+  int (*warn)(Text message);
 };
 
 }  // namespace cudashare

@@ -31,8 +31,8 @@ impl TryFrom<&Arc<CudaStream>> for Stream {
 impl Tensor {
     /// A row-major tensor that owns the slice, on the slice's stream.
     ///
-    /// CUDA cannot export what cudarc allocates, so send it, or share it with `copy(true)`. To
-    /// share with no copy, allocate with [`Tensor::empty`] and fill [`Tensor::to_cudarc`].
+    /// CUDA cannot export what cudarc allocates, so sharing it makes a copy. To share
+    /// in place, allocate with [`Tensor::empty`] and fill [`Tensor::to_cudarc`].
     pub fn from_cudarc<T: Element>(mut slice: CudaSlice<T>, shape: &[i64]) -> Result<Self> {
         let (theirs, count) = (Arc::clone(slice.stream()), slice.len());
         let (stream, layout) = (Stream::try_from(&theirs)?, Layout::of::<T>(shape));

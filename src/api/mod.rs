@@ -23,6 +23,7 @@ mod writer;
 
 #[cfg(feature = "cudarc")]
 pub use self::cudarc::CudarcSlice;
+pub use crate::frontend::Info;
 pub use crate::wire::message::Mode;
 pub use device::Device;
 pub use dtype::{Dtype, Element};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::packing::{pack, unpack};
 use super::timeout::seconds;
-use super::{Shareable, Stream, Value};
+use super::{Device, Shareable, Stream, Value};
 use crate::wire::{Name, TokenOrName};
 use crate::{Result, frontend};
 
@@ -37,7 +37,7 @@ impl Default for ShareOptions {
 }
 
 impl ShareOptions {
-    /// One open within 300 s, and no copy but of ordinary CPU memory.
+    /// One open within 300 s, in place if possible, and else by one copy.
     pub fn new() -> Self {
         Self::default()
     }
@@ -54,7 +54,8 @@ impl ShareOptions {
         self
     }
 
-    /// `true` shares a snapshot, and `false` refuses ordinary CPU memory. `None` copies only that.
+    /// `true` shares a snapshot, and `false` allows no copy, here or in a reader. `None` copies
+    /// what cannot be shared in place, which a reader learns from [`Value::info`].
     pub fn copy(mut self, copy: impl Into<Option<bool>>) -> Self {
         self.core.copy = copy.into();
         self
@@ -84,21 +85,37 @@ impl ShareOptions {
 }
 
 /// How a token or a name is opened.
+///
+/// ```
+/// use cudashare::{Device, OpenOptions, ShareOptions, Tensor};
+///
+/// let x = Tensor::from_slice(&[1u8], &[1], Device::Cpu)?;
+/// let token = ShareOptions::new().readers(2).share(&x)?;
+/// let live = OpenOptions::new().copy(false).open(&token)?.into_tensor()?;
+/// let own = OpenOptions::new().copy(true).device(Device::Cpu).open(&token)?.into_tensor()?;
+/// x.copy_from_slice(&[2u8])?;
+/// assert_eq!((live.to_vec::<u8>()?, live.info()?.copied), (vec![2], false));
+/// assert_eq!((own.to_vec::<u8>()?, own.info()?.copied), (vec![1], true));
+/// # Ok::<(), cudashare::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct OpenOptions {
     timeout: Option<f64>,
+    copy: Option<bool>,
+    device: Option<Device>,
     stream: Stream,
 }
 
 impl Default for OpenOptions {
     fn default() -> Self {
-        Self { timeout: Some(frontend::TIME_TO_APPEAR), stream: Stream::default() }
+        let timeout = Some(frontend::TIME_TO_APPEAR);
+        Self { timeout, copy: None, device: None, stream: Stream::default() }
     }
 }
 
 impl OpenOptions {
-    /// A timeout of 10 s, and the default stream.
+    /// A timeout of 10 s and the default stream, in place if possible, and else by one copy.
     pub fn new() -> Self {
         Self::default()
     }
@@ -106,6 +123,18 @@ impl OpenOptions {
     /// The wait for a name to appear, and for the owner to answer. `None` is for ever.
     pub fn timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
         Self { timeout: seconds(timeout), ..self }
+    }
+
+    /// `true` gives private memory, and `false` refuses a copy. `None` copies what this process
+    /// cannot map, as [`Value::info`] then says.
+    pub fn copy(self, copy: impl Into<Option<bool>>) -> Self {
+        Self { copy: copy.into(), ..self }
+    }
+
+    /// Where the tensors land, by a copy if they are elsewhere. `None` leaves each on its device
+    /// or, if this process cannot see that GPU, takes the current one or else the CPU.
+    pub fn device(self, device: impl Into<Option<Device>>) -> Self {
+        Self { device: device.into(), ..self }
     }
 
     /// The stream that is put behind the owner's work, and that the tensors are then used on.
@@ -116,8 +145,10 @@ impl OpenOptions {
     /// The value behind a token or a published name. A refusal spends no open.
     pub fn open(&self, source: impl AsRef<[u8]>) -> Result<Value> {
         let source = TokenOrName::parse(source.as_ref())?;
+        let (timeout, copy) = (self.timeout, self.copy);
+        let device = self.device.map(Device::place).transpose()?;
         let options =
-            frontend::OpenOptions { timeout: self.timeout, ..frontend::OpenOptions::DEFAULT };
+            frontend::OpenOptions { timeout, copy, device, ..frontend::OpenOptions::DEFAULT };
         Ok(unpack(&mut self.stream.target().open(&source, options)?, &self.stream))
     }
 }
@@ -127,7 +158,8 @@ pub fn share(value: &impl Shareable) -> Result<String> {
     ShareOptions::new().share(value)
 }
 
-/// The value behind a token or a published name. [`OpenOptions`] has the other ways.
+/// The value behind a token or a published name: in place if possible, and else a copy, as
+/// [`Value::info`] then says. [`OpenOptions`] has the other ways.
 pub fn open(source: impl AsRef<[u8]>) -> Result<Value> {
     OpenOptions::new().open(source)
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::timeout::seconds;
 use super::{Device, Dtype, Element, Stream};
 use crate::cuda::Place;
-use crate::frontend::TensorMemory;
+use crate::frontend::{self, Info, TensorMemory};
 use crate::tensor::{self, Opened};
 use crate::{Result, wire};
 
@@ -246,6 +246,11 @@ impl Tensor {
     /// Waits until its owner's work on it has finished. Fails if that owner died first.
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
         tensor::wait(&[self.memory.storage()?], seconds(timeout))
+    }
+
+    /// How it came to this process, as [`Value::info`](crate::Value::info) says of a tree.
+    pub fn info(&self) -> Result<Info> {
+        frontend::info(&[self.memory.storage()?])
     }
 }
 

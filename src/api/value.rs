@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use super::Tensor;
 use super::timeout::seconds;
+use crate::Result;
+use crate::frontend::{self, Info};
 use crate::os::room;
+use crate::tensor::{self, Storage};
 use crate::wire::{Few, NODE_ROOM, TENSOR_ROOM};
-use crate::{Result, tensor};
 
 /// What is shared or sent. Each variant is the Python type of the same name.
 ///
@@ -102,10 +104,28 @@ impl Value {
 
     /// Waits until its owner's work on it has finished. Fails if that owner died first.
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
+        tensor::wait(&self.storages()?, seconds(timeout))
+    }
+
+    /// How it came to this process. Fails unless a tensor of it is in cudashare's memory.
+    ///
+    /// ```
+    /// use cudashare::{Device, Tensor};
+    ///
+    /// # let name = &format!("described-{}", std::process::id());
+    /// let version = cudashare::publish(name, &Tensor::from_slice(&[1u8], &[], Device::Cpu)?)?;
+    /// let info = cudashare::open(name)?.info()?;
+    /// assert!(!info.copied && info.route.as_deref() == Some("host"));
+    /// assert_eq!((info.name.as_ref(), info.version), (Some(name), Some(version)));
+    /// # cudashare::unpublish(name)
+    /// ```
+    pub fn info(&self) -> Result<Info> {
+        frontend::info(&self.storages()?)
+    }
+
+    fn storages(&self) -> Result<Few<Storage>> {
         room::ensure(self.tensors().count() * TENSOR_ROOM / 2)?;
-        let storages =
-            self.tensors().map(|tensor| tensor.memory.storage()).collect::<Result<Few<_>>>()?;
-        tensor::wait(&storages, seconds(timeout))
+        self.tensors().map(|tensor| tensor.memory.storage()).collect()
     }
 
     /// The most memory that a clone takes.

@@ -11,4 +11,4 @@ mod results;
 mod channels;
 mod operators;
 
-pub use operators::{LoadedTorch, shim};
+pub use operators::{LoadedTorch, share_memory, shim};

@@ -3,26 +3,50 @@
 //! Each pointer argument is as `cpp/shim/tables.h` describes it, which makes these calls sound.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 
 use super::channels;
 use super::results::Wanted;
 use crate::Result;
-use crate::cuda::Gpu;
+use crate::cuda::{Gpu, Place};
 use crate::frontend::{
     self, DEFAULT_DEPTH, OpenOptions, ReaderOptions, ShareOptions, StreamChoice, Target,
     TorchRuntime, ValueBuilder, Writer,
 };
 use crate::status::{guard, last_error, write_text};
 use crate::tensor::Opened;
-use crate::torch::tables::{Core, Dense, Entries, Maybe, Sink, Text, TextBuffer, VERSION, slice};
+use crate::torch::tables::{
+    Core, Dense, Entries, Maybe, Opaque, Sink, Text, TextBuffer, VERSION, slice,
+};
 use crate::torch::{self, Shim, release};
 use crate::wire::{Few, Label, Layout, Name, Node, Pattern, TokenOrName, Tree};
 
 /// Loads the shim, which registers the operators, unless that has been done.
 #[inline]
 pub fn shim() -> Result<&'static Shim> {
-    Shim::load(&CORE)
+    // Python has set its own by now, if this is Python.
+    Shim::load(&CORE).inspect(|_| _ = frontend::COPY_WARNING.get_or_init(|| warn))
+}
+
+fn warn(message: &str) -> Result<()> {
+    shim()?.warn(message)
+}
+
+/// Moves their storages into our own memory.
+///
+/// # Safety
+/// Each is a live `c10::TensorImpl`.
+pub unsafe fn share_memory(tensors: &[Opaque]) -> Result<()> {
+    let (mut all, mut kept) = (Vec::new(), BTreeMap::new());
+    for &tensor in tensors {
+        // SAFETY: the caller's promise.
+        let (movable, reference) = unsafe { shim()?.movable(tensor) }?;
+        kept.insert(movable.storage, reference);
+        all.push(movable);
+    }
+    // SAFETY: `kept` has one reference to each storage.
+    unsafe { frontend::share_memory(&all, &LoadedTorch) }?.into_iter().try_for_each(warn)
 }
 
 /// The libtorch that is loaded. Its shim is loaded at the first use.
@@ -59,6 +83,8 @@ static CORE: Core = Core {
     send,
     recv,
     close,
+    is_copy,
+    share_memory: share_memory_of,
 };
 
 // The next functions are unsafe for one reason. Their pointers are the arguments and result places
@@ -68,6 +94,11 @@ unsafe fn layout(raw: &Dense) -> Result<Layout> {
     // SAFETY: the operator's argument outlives the call.
     let shape = unsafe { slice(raw.shape, raw.dimensions) };
     Ok(Layout::new(shim()?.dtype(raw.scalar_type)?, shape, None))
+}
+
+unsafe fn place(device: Text, sink: &Sink) -> Result<Place> {
+    // SAFETY: as above.
+    target(sink).place(&String::from_utf8_lossy(unsafe { device.bytes() }))
 }
 
 unsafe fn value(x: &Entries) -> Result<ValueBuilder> {
@@ -96,8 +127,7 @@ unsafe fn give(Opened { tree, views }: Opened, sink: &Sink) -> Result<()> {
         let key = if let Some(Node::Str(key)) = tree.nodes.get(2 * at + 1) { key } else { "" };
         let tensor = shim.tensor(&storages[layout.storage as usize], layout)?;
         // SAFETY: the sink is the shim's, and takes over the tensor.
-        let status =
-            unsafe { (sink.put)(sink, Text { data: key.as_ptr(), size: key.len() }, tensor) };
+        let status = unsafe { (sink.put)(sink, Text::of(key), tensor) };
         shim.outcome(status).map_err(|why| error!(Resource, "torch could not make the dict: {why}"))
     })
 }
@@ -115,10 +145,18 @@ unsafe extern "C" fn share(
     guard(|| unsafe { value(x)?.share(options).map(|text| write_text(&text, token)) })
 }
 
-unsafe extern "C" fn open(source: Text, timeout: Maybe<f64>, sink: &Sink) -> c_int {
+unsafe extern "C" fn open(
+    source: Text,
+    timeout: Maybe<f64>,
+    copy: Maybe<bool>,
+    device: Maybe<Text>,
+    sink: &Sink,
+) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| unsafe {
-        let options = OpenOptions { timeout: timeout.copied(), ..OpenOptions::DEFAULT };
+        let device = device.map(|&name| place(name, sink)).transpose()?;
+        let (timeout, copy) = (timeout.copied(), copy.copied());
+        let options = OpenOptions { timeout, copy, device, ..OpenOptions::DEFAULT };
         give(target(sink).open(&TokenOrName::parse(source.bytes())?, options)?, sink)
     })
 }
@@ -138,10 +176,7 @@ unsafe extern "C" fn unpublish(name: Text) -> c_int {
 
 unsafe extern "C" fn empty(dense: &Dense, device: Text, sink: &Sink) -> c_int {
     // SAFETY: see the top of the file.
-    guard(|| unsafe {
-        let place = target(sink).place(&String::from_utf8_lossy(device.bytes()))?;
-        give(target(sink).empty(layout(dense)?, place)?, sink)
-    })
+    guard(|| unsafe { give(target(sink).empty(layout(dense)?, place(device, sink)?)?, sink) })
 }
 
 unsafe extern "C" fn from_pointer(address: usize, dense: &Dense, copy: bool, sink: &Sink) -> c_int {
@@ -210,4 +245,16 @@ unsafe extern "C" fn recv(
 unsafe extern "C" fn close(channel: Text) -> c_int {
     // SAFETY: see the top of the file.
     guard(|| channels::close(&Pattern::parse(unsafe { channel.bytes() })?))
+}
+
+unsafe extern "C" fn is_copy(tensor: Opaque, result: *mut bool) -> c_int {
+    // SAFETY: see the top of the file.
+    guard(|| unsafe {
+        frontend::info(&[shim()?.describe(tensor)?.1]).map(|info| result.write(info.copied))
+    })
+}
+
+unsafe extern "C" fn share_memory_of(tensor: Opaque) -> c_int {
+    // SAFETY: see the top of the file.
+    guard(|| unsafe { share_memory(&[tensor]) })
 }

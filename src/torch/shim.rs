@@ -139,6 +139,13 @@ impl Shim {
         Ok(Self { torch: torch.clone(), path: path.into(), calls, scalar_types })
     }
 
+    /// Warns as torch does. A program's own handler may make that an error.
+    pub fn warn(&self, message: &str) -> Result<()> {
+        // SAFETY: the text outlives the call.
+        let status = unsafe { (self.calls.warn)(tables::Text::of(message)) };
+        self.outcome(status).map_err(|why| error!(NotShareable, "{why}"))
+    }
+
     /// Turns a call's status into the shim's message.
     pub fn outcome(&self, status: c_int) -> Result<(), String> {
         match status {

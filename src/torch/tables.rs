@@ -3,7 +3,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 
 /// A `c10::TensorImpl`, a `c10::Storage`, a Python object or a boxed `ViewHandle`.
 pub type Opaque = *mut c_void;
@@ -68,7 +68,7 @@ pub struct Core {
     pub release: unsafe extern "C" fn(Opaque),
     pub share:
         unsafe extern "C" fn(&Entries, Maybe<i64>, Maybe<f64>, Maybe<bool>, TextBuffer) -> c_int,
-    pub open: unsafe extern "C" fn(Text, Maybe<f64>, &Sink) -> c_int,
+    pub open: unsafe extern "C" fn(Text, Maybe<f64>, Maybe<bool>, Maybe<Text>, &Sink) -> c_int,
     pub publish: unsafe extern "C" fn(Text, &Entries, Maybe<bool>, *mut i64) -> c_int,
     pub unpublish: unsafe extern "C" fn(Text) -> c_int,
     pub empty: unsafe extern "C" fn(&Dense, Text, &Sink) -> c_int,
@@ -80,6 +80,8 @@ pub struct Core {
     pub recv:
         unsafe extern "C" fn(Text, Maybe<f64>, Maybe<Dense>, &Sink, TextBuffer, *mut i64) -> c_int,
     pub close: unsafe extern "C" fn(Text) -> c_int,
+    pub is_copy: unsafe extern "C" fn(Opaque, *mut bool) -> c_int,
+    pub share_memory: unsafe extern "C" fn(Opaque) -> c_int,
 }
 
 #[repr(C)]
@@ -93,11 +95,17 @@ pub struct ShimCalls {
     pub to_python: unsafe extern "C" fn(Opaque, Opaque, *mut Opaque) -> c_int,
     pub drop_storage: unsafe extern "C" fn(Opaque),
     pub empty_cache: unsafe extern "C" fn(usize, usize) -> c_int,
+    pub warn: unsafe extern "C" fn(Text) -> c_int,
 }
 
 pub type ShimStart = unsafe extern "C" fn(&'static Core) -> Option<&'static ShimCalls>;
 
 impl Text {
+    /// It must not outlive the text.
+    pub fn of(text: &str) -> Self {
+        Self { data: text.as_ptr(), size: text.len() }
+    }
+
     /// # Safety
     /// Its bytes outlive the result.
     pub unsafe fn bytes<'a>(self) -> &'a [u8] {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::tables::{self, Opaque, slice};
-use super::{Pin, Shim, loaded_symbol};
+use super::{Movable, Pin, Shim, loaded_symbol};
 use crate::cuda::{Gpu, Place, or_shortage};
 use crate::tensor::{Storage, ViewHandle, refusal};
 use crate::wire::{Dims, Dtype, Layout, Tree};
@@ -164,6 +164,19 @@ impl Shim {
                 bytes.view.cast::<ViewHandle>().as_ref().filter(|view| view.live().is_some());
             Ok(Described { layout, place, range, view: view.cloned(), storage: held })
         }
+    }
+
+    /// The tensor, and a reference to its storage that does not pin it.
+    ///
+    /// # Safety
+    /// `tensor` is a live `c10::TensorImpl`.
+    pub unsafe fn movable(&'static self, tensor: Opaque) -> Result<(Movable, TorchStorage)> {
+        // SAFETY: the caller's promise.
+        let Described { place, range, storage: mut held, .. } = unsafe { self.inspect(tensor) }?;
+        held.2 = None;
+        // SAFETY: a `c10::Storage` is a pointer to its `StorageImpl`.
+        let storage = unsafe { *held.1.cast() };
+        Ok((Movable { tensor: tensor as usize, storage, place, range }, held))
     }
 
     /// A storage whose deleter drops the handle.

@@ -99,10 +99,10 @@ def rust(name):
 
 
 @contextlib.contextmanager
-def running(backend, *command):
+def running(backend, *command, container=False):
     """A program with pipes, which must end well once the block does and its input is closed."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    with subprocess.Popen([*machine.prefix(backend), *command], **pipes) as child:
+    with subprocess.Popen([*machine.prefix(backend, container), *command], **pipes) as child:
         try:
             yield child
             child.stdin.close()

@@ -76,6 +76,37 @@ static void tokens(void) {
   cudashare_free(y);
 }
 
+static void copies(void) {
+  cudashare_value *x, *y;
+  cudashare_info info = CUDASHARE_INFO_DEFAULTS;
+  cudashare_open_options options = CUDASHARE_OPEN_DEFAULTS;
+  char name[201] = {0};
+  memset(name, 'n', 200);
+  OK(cudashare_empty(&kMatrix, CUDASHARE_CPU, NULL, &x));
+  OK(cudashare_publish(name, x, NULL, NULL, NULL));
+  OK(cudashare_open_with(name, NULL, NULL, &y));
+  OK(cudashare_info_of(y, &info));
+  EXPECT(!info.copied && !*info.reason && !strcmp(info.name, name) && info.version == 1);
+  cudashare_free(y);
+  options.copy = CUDASHARE_COPY_ALWAYS;
+  OK(cudashare_open_with(name, &options, NULL, &y));
+  OK(cudashare_info_of(y, &info));
+  EXPECT(info.copied && !strcmp(info.reason, "asked") && elements(y) != elements(x));
+  FAILS(cudashare_info_of(y, NULL), INVALID_ARGUMENT, "null");
+  FAILS(cudashare_info_of(NULL, &info), INVALID_ARGUMENT, "null");
+  info.size = 8;
+  FAILS(cudashare_info_of(y, &info), INVALID_ARGUMENT, "_DEFAULTS");
+  cudashare_free(y);
+  options.device = -3;
+  FAILS(cudashare_open_with(name, &options, NULL, &y), INVALID_ARGUMENT, "device must be");
+  options.copy = 2;
+  FAILS(cudashare_open_with(name, &options, NULL, &y), INVALID_ARGUMENT, "copy must be");
+  void* none = NULL;
+  FAILS(cudashare_torch_share_memory(&none, 1), INVALID_ARGUMENT, "null");
+  OK(cudashare_unpublish(name));
+  cudashare_free(x);
+}
+
 static void trees(void) {
   static int calls;
   cudashare_value *items[6], *key, *list, *dict, *opened;
@@ -264,6 +295,7 @@ static void bad_input(void) {
 int main(void) {
   EXPECT(cudashare_abi_revision() == CUDASHARE_ABI_REVISION);
   tokens();
+  copies();
   trees();
   channels();
   a_death_inside_a_block();

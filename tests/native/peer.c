@@ -45,6 +45,22 @@ static void obey(const char* order, cudashare_value** value, const char* word) {
         cudashare_wrap_device((void*)pointer, &kRow, free_memory, (void*)pointer, current, value));
   } else if (IS("open")) {
     check(cudashare_open(word, 10, current, value));
+  } else if (IS("strict") || IS("tocpu")) {
+    cudashare_open_options options = CUDASHARE_OPEN_DEFAULTS;
+    if (IS("strict")) options.copy = CUDASHARE_COPY_NEVER;
+    if (IS("tocpu")) options.device = CUDASHARE_CPU;
+    const int status = cudashare_open_with(word, &options, current, value);
+    cudashare_tensor tensor;
+    if (status == CUDASHARE_NOT_SHAREABLE) {
+      printf("refused");
+      return;
+    }
+    check(status || cudashare_as_tensor(*value, &tensor));
+    if (tensor.device == CUDASHARE_CPU) printf("cpu");
+  } else if (IS("info")) {
+    cudashare_info it = CUDASHARE_INFO_DEFAULTS;
+    check(cudashare_info_of(*value, &it));
+    printf("%d|%s|%s|%s|%d", it.copied, it.reason, it.route, it.name, (int)it.version);
   } else if (IS("recv")) {
     cudashare_frame* frame;
     if (!reader) check(cudashare_reader_open(&word, 1, NULL, &reader));

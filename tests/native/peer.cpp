@@ -3,6 +3,7 @@
 #include "cudashare.hpp"
 
 // Only now, which shows that the header includes all that it needs.
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 
@@ -76,6 +77,10 @@ void trees(c10::Device device) {
   using cudashare::Value;
   const auto x = row(3, device);
   EXPECT(Value(x).tensor().is_alias_of(x));
+  const auto other = row(4, device), tail = x.slice(0, 8);
+  const auto* const old = x.data_ptr();
+  cudashare::share_memory_({x, other});
+  EXPECT(x.data_ptr() != old && tail.data_ptr() == x.data_ptr<uint8_t>() + 8 && peek(other) == 4);
   const std::map<std::string, at::Tensor> tied{{"a", x}, {"b", x.slice(0, 8)}};
   const auto tree = cudashare::open(cudashare::share(Value::dict(
       {{"tied", tied}, {"rest", Value::tuple({1, 2.5, true, "text", Value::bytes("b"), {}})}})));
@@ -133,6 +138,32 @@ void channels(c10::Device device) {
   shared.synchronize(10);
 }
 
+void open_with(const std::string& order, const std::string& source, at::Tensor& x) {
+  cudashare::OpenOptions options;
+  if (order == "strict") options.copy = CUDASHARE_COPY_NEVER;
+  if (order == "tocpu") options.device = CUDASHARE_CPU;
+  const int status = status_of([&] { x = cudashare::open(source, options).tensor(); });
+  std::cout << (status == CUDASHARE_NOT_SHAREABLE ? "refused" : x.is_cpu() ? "cpu" : "");
+}
+
+void print_info(const at::Tensor& x) {
+  const auto it = cudashare::info(x);
+  std::cout << it.copied << '|' << it.reason << '|' << it.route << '|' << it.name << '|'
+            << it.version;
+}
+
+// It prints torch's warnings.
+at::Tensor open_by_operator(const std::string& source) {
+  struct : c10::WarningHandler {
+    void process(const c10::Warning& warning) override { std::cout << warning.msg(); }
+  } handler;
+  const c10::WarningUtils::WarningHandlerGuard guard(&handler);
+  cudashare::load_ops();
+  torch::jit::Stack stack{source, 10.0};
+  c10::Dispatcher::singleton().findSchemaOrThrow("cudashare::open", "").callBoxed(&stack);
+  return stack.at(0).toTensor();
+}
+
 void obey() {
   const c10::Device gpu(at::kCUDA, 0);
   std::map<char, at::Tensor> tensors;
@@ -145,6 +176,10 @@ void obey() {
     auto& x = tensors[name];
     if (order == "make") x = row(std::stoi(word), gpu);
     if (order == "open") x = cudashare::open(word).tensor();
+    if (order == "strict" || order == "tocpu") open_with(order, word, x);
+    if (order == "operator") x = open_by_operator(word);
+    if (order == "info") print_info(x);
+    if (order == "move") cudashare::share_memory_(x);
     if (order == "recv") x = (reader ? *reader : reader.emplace(word)).recv(10).tensor();
     if (order == "share") std::cout << cudashare::share(x);
     if (order == "send") (writer ? *writer : writer.emplace(word)).send(x);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use cudarc::driver::{CudaContext, CudaStream};
 use cudashare::{
-    Device, Layout, OpenOptions, Reader, ShareOptions, SharedStream, Stream, Tensor, Writer,
+    Device, Kind, Layout, OpenOptions, Reader, ShareOptions, SharedStream, Stream, Tensor, Writer,
 };
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -69,6 +69,21 @@ impl Library for Tch {
     }
 }
 
+fn open_with(order: &str, source: &str, stream: &Stream) -> Result<Option<Tensor>> {
+    let options = OpenOptions::new().stream(stream);
+    let options = if order == "strict" { options.copy(false) } else { options.device(Device::Cpu) };
+    let opened = match options.open(source) {
+        Err(error) if error.kind == Kind::NotShareable => None,
+        other => Some(other?.into_tensor()?),
+    };
+    match opened.as_ref().map(Tensor::device) {
+        None => print!("refused"),
+        Some(Device::Cpu) => print!("cpu"),
+        Some(_) => {}
+    }
+    Ok(opened)
+}
+
 fn obey(library: &dyn Library) -> Result<()> {
     let (stream, mut tensors) = (library.stream()?, BTreeMap::<String, Tensor>::new());
     let (mut reader, mut writer, mut block) = (None, None, None);
@@ -78,6 +93,7 @@ fn obey(library: &dyn Library) -> Result<()> {
         let made = match order {
             "make" => Some(library.make(word.parse()?)?),
             "open" => Some(OpenOptions::new().stream(&stream).open(word)?.into_tensor()?),
+            "strict" | "tocpu" => open_with(order, word, &stream)?,
             "recv" => {
                 let reader = reader.get_or_insert_with(|| Reader::open(word).expect(word));
                 Some(reader.recv_on(PATIENCE, &stream)?.data.into_tensor()?)
@@ -89,6 +105,12 @@ fn obey(library: &dyn Library) -> Result<()> {
         let inside = block.as_ref().map(cudashare::Block::stream).filter(|_| word == "raw");
         match (order, inside) {
             ("share", _) => print!("{}", cudashare::share(&tensors[name])?),
+            ("info", _) => {
+                let it = tensors[name].info()?;
+                let texts = [it.reason, it.route.as_deref(), it.name.as_deref()];
+                let texts = texts.map(Option::unwrap_or_default).join("|");
+                print!("{}|{texts}|{}", u8::from(it.copied), it.version.unwrap_or(0));
+            }
             ("send", _) => {
                 let writer = writer.get_or_insert_with(|| Writer::open(word).expect(word));
                 writer.send(&tensors[name])?;

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import machine, native
+from harness import apart, machine, native
 from harness.machine import on_cuda, on_sim
 
 NATIVE, EXAMPLES = Path(__file__).parent, machine.ROOT / "examples"
@@ -66,7 +66,12 @@ def program(request):
 
 
 @pytest.fixture
-def peer(backend, owner, program, gate):
+def container():
+    return False
+
+
+@pytest.fixture
+def peer(backend, owner, program, gate, container):
     """Gives orders to a program of native/peer.*, whose tensors have one letter for a name."""
     language, _, version = program.partition(" ")
     if language == "C":
@@ -75,7 +80,7 @@ def peer(backend, owner, program, gate):
         command = [native.build_with_libtorch(NATIVE / "peer.cpp", native.installation(version))]
     else:
         command = [*native.rust("peer"), language]
-    with native.running(backend, *command) as child:
+    with native.running(backend, *command, container=container) as child:
 
         def order(verb, name="-", word="-", *, blocks=False):
             print(verb, name, word, file=child.stdin)
@@ -176,3 +181,34 @@ def test_a_stream_is_released_only_once_nothing_uses_it(peer, owner, gate):
     assert peer("release", "-", 0.5) == timeout
     gate.open()
     assert peer("release", "-", 10) == done
+
+
+@on_cuda
+@pytest.mark.parametrize("container", [True])
+def test_a_program_under_an_equal_pid_gets_a_copy_and_knows_it(peer, spawn):
+    source = spawn(None, setup=apart.SETUP, container=True)
+    token = source("x = legacy(1); cudashare.share(x, readers=2)")
+    assert peer("strict", "a", token) == "refused"
+    peer("open", "a", token)
+    assert (peer("peek", "a"), peer("info", "a")) == ("1", "1|equal pids|vmm||0")
+    assert peer("tocpu", "b", token) == "cpu"
+    assert peer("info", "b").startswith("1|")
+    version = source("y = fill(ours(), 2); cudashare.publish('apart', y)")
+    assert peer("strict", "c", "apart") == ""
+    assert (peer("peek", "c"), peer("info", "c")) == ("2", f"0||vmm|apart|{version}")
+
+
+@on_cuda
+@pytest.mark.parametrize("container", [True])
+@pytest.mark.parametrize("program", ["C++ 2.1", "C++ 2.11"])
+def test_libtorch_warns_once_of_a_copy_and_moves_a_storage_to_avoid_one(peer, spawn):
+    other = spawn(None, setup=apart.SETUP, container=True)
+    token = other("x = legacy(1); cudashare.share(x, readers=2)")
+    assert "same pid" in peer("operator", "a", token)
+    assert (peer("operator", "a", token), peer("peek", "a")) == ("", "1")
+    peer("make", "m", 5)
+    for reason in "equal pids", None:
+        opened = "y = cudashare.open(t); peek(y), cudashare.info(y).reason"
+        assert other(opened, t=peer("share", "m")) == ({5}, reason)
+        other("del y; assert unleased()")
+        peer("move", "m")

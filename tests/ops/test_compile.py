@@ -181,15 +181,17 @@ def test_every_other_operator_breaks_the_graph_without_running(compiler):
             "from_pointer": (8, [1], torch.int8), "open_ipc_handle": (x, 0, [1], torch.int8),
             "open_writer": ("a",), "open_reader": ("a", "all", True), "recv": ("a", 0.0),
             "send_dict": ("a", {"x": x}), "recv_dict": ("a", 0.0), "close": ("a",),
+            "is_copy": (x,), "share_memory_": (x,),
         }
         assert {*calls, "send", "recv_copy"} == {*cudashare._frameworks.pytorch.OPERATORS}
 
-        def breaks(operator, arguments):
+        def breaks(operator, arguments, **options):
             try:
-                compiled(lambda: operator(*arguments), fullgraph=True)()
+                compiled(lambda: operator(*arguments, **options), fullgraph=True)()
             except torch._dynamo.exc.Unsupported as error:
                 return "unsupported operator" in str(error).lower() or "fake" in str(error)
 
+        assert breaks(ops.open, ("a", 0.0), copy=True) and breaks(ops.open_dict, "a", device=cpu)
         [name for name, arguments in calls.items() if not breaks(getattr(ops, name), arguments)]
         """
     )

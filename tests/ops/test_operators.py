@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import machine
+from harness import apart, machine
 from harness.machine import VERSIONS, on_cuda, on_host
 
 every_version = pytest.mark.parametrize("version", VERSIONS)
@@ -251,6 +251,9 @@ def test_the_operator_refuses_a_tree_without_spending_the_token(owner, reader):
         ("share(torch.eye(2).to_sparse())", "NotShareableError: a sparse"),
         ("share(torch.ones(1, device='meta'))", "NotShareableError: a tensor on device meta"),
         ("share_dict({'a': torch.eye(2).to_sparse()})", "NotShareableError: a sparse"),
+        ("open('nobody', 0., device='meta')", "InvalidArgumentError: device"),
+        ("is_copy(torch.ones(1))", "InvalidArgumentError: no tensor"),
+        ("share_memory_(torch.ones(1).share_memory_())", "NotShareableError: share_memory_"),
         ("publish('*', torch.ones(1))", "InvalidArgumentError: "),
         ("unpublish('nobody')", "NotFoundError: "),
         ("open_writer('a', 1)", "InvalidArgumentError: depth"),
@@ -263,3 +266,67 @@ def test_the_operator_refuses_a_tree_without_spending_the_token(owner, reader):
 @on_host
 def test_an_error_starts_with_its_class(owner, call, start):
     assert owner.error(f"torch.ops.cudashare.{call}").message.startswith(start)
+
+
+PLACED = '''
+placed = torch.jit.CompilationUnit("""
+def give(x: Tensor) -> Tuple[str, str]:
+    torch.ops.cudashare.share_memory_(x)
+    return torch.ops.cudashare.share(x, 2), torch.ops.cudashare.share_dict({"x": x})
+
+def take(token: str, of_dict: str) -> List[Tuple[Tensor, bool]]:
+    all = [
+        torch.ops.cudashare.open(token, copy=False),
+        torch.ops.cudashare.open(token, 5., copy=True),
+        torch.ops.cudashare.open_dict(of_dict, device=torch.device("cpu"))["x"],
+    ]
+    return [(x, torch.ops.cudashare.is_copy(x)) for x in all]
+""")
+'''
+
+
+@every_version
+@on_cuda
+def test_torchscript_moves_a_storage_and_chooses_a_copy_and_a_device(borrow, version):
+    owner, reader = borrow("owner", version), borrow("reader", version)
+    for process in owner, reader:
+        process(PLACED)
+    for _ in range(4):
+        tokens = owner("x = filled(1); placed.give(x)")
+        reader("taken = placed.take(*tokens); torch.cuda.synchronize()", tokens=tokens)
+        owner("peek(fill(x, 2))")
+        found = reader("[(read(y)[0], y.is_cuda, is_copy) for y, is_copy in taken]")
+        assert found == [(2, True, False), (1, True, True), (1, False, True)]
+        assert reader("cudashare.info(taken[0][0]).route") == "vmm"
+
+
+@pytest.mark.parametrize("version", ["2.1", "2.11"])
+@on_host
+def test_a_saved_model_keeps_the_overload_and_its_arguments(borrow, version):
+    process = borrow("owner", version)
+    process(
+        '''
+        import io
+        module = torch.jit.script(torch.nn.Identity())
+        module.define("""
+            def both(self, token: str):
+                return torch.ops.cudashare.open(token), torch.ops.cudashare.open(token, copy=True)
+        """)
+        torch.jit.save(module, file := io.BytesIO()); file.seek(0)
+        x = ours(); opened = torch.jit.load(file).both(cudashare.share(x, readers=2))
+        '''
+    )
+    assert process("[y.data_ptr() == x.data_ptr() for y in opened]") == [True, False]
+
+
+@on_cuda
+def test_between_equal_pids_an_operator_copies_with_one_warning_or_refuses(spawn):
+    owner, reader = (spawn(v, setup=apart.SETUP, container=True) for v in (None, "default"))
+    token = owner("x = legacy(1); cudashare.share(x, readers=2)")
+    reader("ops = torch.ops.cudashare", token=token)
+    assert reader.error("ops.open(token, copy=False)").message.startswith("NotShareableError: ")
+    reader("warnings.simplefilter('error', cudashare.CopyWarning)")
+    assert "same pid" in reader.error("ops.open(token)").message
+    reader("opens = [warned(lambda: ops.open(token)) for _ in range(2)]")
+    found = reader("[(peek(y), ops.is_copy(y), len(said)) for y, said in opens]")
+    assert found == [({1}, True, 1), ({1}, True, 0)]

@@ -20,6 +20,21 @@ inline Value open(const std::string& source, double timeout = 10) {
   return Value::make(cudashare_open, detail::text(source), timeout, CUDASHARE_TORCH_STREAM);
 }
 
+struct OpenOptions : cudashare_open_options {
+  OpenOptions() : cudashare_open_options CUDASHARE_OPEN_DEFAULTS {}
+};
+
+inline Value open(const std::string& source, const OpenOptions& options) {
+  return Value::make(cudashare_open_with, detail::text(source), &options, CUDASHARE_TORCH_STREAM);
+}
+
+// How an opened value, or a tensor of it, came to this process.
+inline cudashare_info info(const Value& x) {
+  cudashare_info found = CUDASHARE_INFO_DEFAULTS;
+  throw_if_failed(cudashare_info_of(x.raw(), &found));
+  return found;
+}
+
 inline void revoke(const std::string& token) {
   throw_if_failed(cudashare_revoke(detail::text(token)));
 }
@@ -56,6 +71,14 @@ inline at::Tensor empty(c10::IntArrayRef shape, c10::ScalarType dtype, c10::Devi
   const auto layout = detail::layout(shape, dtype);
   return Value::make(cudashare_empty, &layout, detail::device(device), CUDASHARE_TORCH_STREAM)
       .tensor();
+}
+
+// Moves the storages of a tensor, or of several such as a module's parameters(), into memory like
+// that of `empty`. A Value that was made from one counts as sharing it, for as long as it lives.
+inline void share_memory_(c10::ArrayRef<at::Tensor> tensors) {
+  std::vector<void*> impls;
+  for (const auto& x : tensors) impls.push_back(x.unsafeGetTensorImpl());
+  throw_if_failed(cudashare_torch_share_memory(impls.data(), impls.size()));
 }
 
 // A tensor over GPU memory of any context, which must outlive it, or else a finished copy.

@@ -96,7 +96,8 @@ def guard(names: Iterable[str]) -> None:
         return
     copying: dict[str, Callable[..., Any]] = {"send": _send, "recv_copy": _recv_copy}
     for name in names:
-        operator = getattr(torch.ops.cudashare, name).default
-        is_ordered = name in copying and _order(operator)
-        traced = copying[name] if is_ordered else functools.partial(_break, operator)
-        torch.library.register_fake(operator, _refusing_meta(traced))
+        overloads = getattr(torch.ops.cudashare, name)
+        for operator in (getattr(overloads, each) for each in overloads.overloads()):
+            is_ordered = name in copying and _order(operator)
+            traced = copying[name] if is_ordered else functools.partial(_break, operator)
+            torch.library.register_fake(operator, _refusing_meta(traced))

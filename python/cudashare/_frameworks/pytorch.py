@@ -15,7 +15,7 @@ from .memory import Memory
 OPERATORS = (
     *("share", "open", "publish", "unpublish", "empty", "from_pointer", "open_ipc_handle"),
     *("open_writer", "open_reader", "send", "recv", "close"),
-    *("share_dict", "open_dict", "send_dict", "recv_dict", "recv_copy"),
+    *("share_dict", "open_dict", "send_dict", "recv_dict", "recv_copy", "is_copy", "share_memory_"),
 )
 
 

@@ -28,7 +28,7 @@ extern "C" fn cudashare_abi_version() -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn cudashare_abi_revision() -> u32 {
-    2
+    3
 }
 
 #[unsafe(no_mangle)]

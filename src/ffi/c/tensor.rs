@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ptr::NonNull;
 
 use super::arguments::{Out, array, device, device_number, give, give_new, required, text};
 use super::streams::stream;
@@ -172,7 +173,7 @@ extern "C" fn cudashare_torch_dtype(scalar_type: i32, result: Out<*const c_char>
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cudashare_from_torch(raw: *mut c_void, result: Out<Box<Value>>) -> c_int {
     give_tensor(result, || {
-        let raw = required("tensor", std::ptr::NonNull::new(raw))?;
+        let raw = required("tensor", NonNull::new(raw))?;
         // SAFETY: the header's contract.
         unsafe { Tensor::from_torch(raw.as_ptr()) }
     })
@@ -187,12 +188,22 @@ unsafe extern "C" fn cudashare_to_torch(
     // SAFETY: the header's contract. There is one result for each value.
     guard(|| unsafe {
         if count > 0 {
-            required("tensors", std::ptr::NonNull::new(results))?.write_bytes(0, count);
+            required("tensors", NonNull::new(results))?.write_bytes(0, count);
         }
         let tensors = array("values", values, count)?.iter().map(|&value| tensor(value));
         Tensor::to_torch(tensors.collect::<Result<Few<_>>>()?.into_iter(), |tensor| {
             results.write(tensor);
             results = results.add(1);
         })
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cudashare_torch_share_memory(raw: *const *mut c_void, count: usize) -> c_int {
+    // SAFETY: the header's contract.
+    guard(|| unsafe {
+        let tensors = array("tensors", raw, count)?;
+        tensors.iter().try_for_each(|&one| required("tensors", NonNull::new(one)).map(drop))?;
+        crate::ops::share_memory(tensors)
     })
 }
