@@ -4,8 +4,8 @@
 //! operators that the shim calls are `ops`, which hands their table down.
 //!
 //! Callers' threads call it, and a storage's deleter runs on any. Loading is one lock. It is
-//! held while a shim is compiled, and the cache's file lock is taken under it. Moving storages is
-//! another, held throughout. The pins have the last, under which nothing is called.
+//! held while a shim is compiled, and the cache's file lock is taken under it. The pins have
+//! another, as has the turn to move storages, and nothing is called under either.
 
 mod find;
 mod compile;

@@ -9,6 +9,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
+use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use super::data_ptr::StorageFields;
@@ -55,6 +56,29 @@ struct Move {
     range: Range<usize>,
     /// Something that knows only the old address may go on using it.
     is_aliased: bool,
+}
+
+/// One thread moves at a time, or it could copy from bytes that another has just freed.
+struct MovingTurn;
+
+static MOVER: Global<Option<ThreadId>> = Global::new();
+
+impl MovingTurn {
+    /// No lock will do, since a signal handler may run during a turn.
+    fn take() -> Result<Self> {
+        let this = thread::current().id();
+        if *MOVER.lock() == Some(this) {
+            bail!(Unsupported, "share_memory_ was called from within itself. Call it afterwards.");
+        }
+        let taken = || Ok((*MOVER.lock().get_or_insert(this) == this).then_some(()));
+        Deadline::FOREVER.until(taken).map(|_| Self)
+    }
+}
+
+impl Drop for MovingTurn {
+    fn drop(&mut self) {
+        *MOVER.lock() = None;
+    }
 }
 
 /// Whether these bytes are ours already. Those of another process are refused.
@@ -146,8 +170,7 @@ impl Move {
 /// # Safety
 /// The caller holds one reference to each storage, besides those of the tensors.
 pub unsafe fn share_memory(tensors: &[Movable], streams: PickStream) -> Result<Vec<&'static str>> {
-    static MOVING: Global<()> = Global::new();
-    let (_one_at_a_time, _tidy) = (MOVING.lock(), reaper::tidy_guard()?);
+    let (_turn, _tidy) = (MovingTurn::take()?, reaper::tidy_guard()?);
     let mut users: BTreeMap<usize, (&Movable, BTreeSet<usize>)> = BTreeMap::new();
     for one in tensors {
         users.entry(one.storage).or_insert((one, BTreeSet::new())).1.insert(one.tensor);

@@ -129,6 +129,18 @@ def test_it_follows_the_current_stream_and_is_finished_when_it_returns(owner, ga
     assert owner("idle, peek(x, torch.cuda.default_stream().cuda_stream or 1)") == (True, {2})
 
 
+@on_cuda
+def test_a_signal_ends_the_wait_and_leaves_the_storage_as_it_was(owner, gate):
+    owner("x = plain(); old = x.data_ptr(); move(plain()); assert calm(); hold()")
+    owner("import signal; before = signal.signal(signal.SIGALRM, lambda *_: move(x))")
+    owner.refuses(
+        "signal.setitimer(signal.ITIMER_REAL, 0.3); move(x)", "UnsupportedError", "within itself"
+    )
+    gate.open()
+    assert owner("signal.signal(signal.SIGALRM, before); x.data_ptr() == old")
+    assert owner("move(x).data_ptr() != old and peek(x)") == {1}
+
+
 def keeps_record_stream(owner, gate, record):
     owner(f"{START}    SIZE = 7 * MIB; x = move(plain(1, SIZE)); address = x.data_ptr()")
     owner(f"side = torch.cuda.Stream(); hold(side.cuda_stream); {record}; del x")

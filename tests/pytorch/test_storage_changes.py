@@ -234,3 +234,5 @@ def test_a_stripped_torch_refuses_the_resize_for_as_long_as_it_is_shared(
     assert "not resizable" in owner.error("resize(x)").message
     assert model("peek(cudashare.open(token))", token=token) == {1}
     assert owner(f"{RELEASED}; assert eventually(x.untyped_storage().resizable); resize(x); 1")
+    owner("import warnings; warnings.simplefilter('error')")
+    assert "record_stream" in owner.error("cudashare.share_memory_(filled(1))").message
