@@ -117,7 +117,8 @@ impl Value {
     /// let info = cudashare::open(name)?.info()?;
     /// assert!(!info.copied && info.route.as_deref() == Some("host"));
     /// assert_eq!((info.name.as_ref(), info.version), (Some(name), Some(version)));
-    /// # cudashare::unpublish(name)
+    /// # cudashare::unpublish(name)?;
+    /// # Ok::<(), cudashare::Error>(())
     /// ```
     pub fn info(&self) -> Result<Info> {
         frontend::info(&self.storages()?)
