@@ -28,6 +28,8 @@ enum PointerAttribute : int {
   kRangeSize = 12,
   kMapped = 13,
   kAllowedHandleTypes = 14,
+  kIsRdmaCapable = 15,
+  kAccessFlags = 16,
   kMempoolHandle = 17,
 };
 
@@ -44,12 +46,14 @@ Status cuDeviceGetName(char* name, int length, int device);
 Status cuDeviceGetUuid_v2(Uuid* uuid, int device);
 Status cuDeviceGetAttribute(int* value, int attribute, int device);
 Status cuDeviceGetPCIBusId(char* id, int length, int device);
+Status cuDeviceCanAccessPeer(int* can, int device, int peer);
 Status cuDeviceTotalMem_v2(std::size_t* bytes, int device);
 
 Status cuDevicePrimaryCtxRetain(Context** context, int device);
 Status cuCtxGetCurrent(Context** context);
 Status cuCtxSetCurrent(Context* context);
 Status cuCtxGetDevice(int* device);
+Status cuCtxEnablePeerAccess(Context* peer, unsigned flags);
 Status cuCtxSynchronize();
 
 Status cuStreamCreateWithPriority(void** stream, unsigned flags, int priority);
@@ -90,6 +94,8 @@ Status cuPointerGetAttributes(unsigned count, const PointerAttribute* attributes
 
 Status cuMemcpy(Address to, Address from, std::size_t size);
 Status cuMemcpyAsync(Address to, Address from, std::size_t size, void* stream);
+Status cuMemcpyPeerAsync(Address to, Context* to_context, Address from, Context* from_context,
+                         std::size_t size, void* stream);
 Status cuMemsetD8Async(Address to, unsigned char value, std::size_t size, void* stream);
 
 Status cuIpcGetMemHandle(IpcHandle* handle, Address address);

@@ -32,6 +32,8 @@ class Block {
   Block(const Block&) = delete;
   ~Block();
 
+  // Whether its creator has freed it or died.
+  bool is_orphan() const { return !open(name_); }
   int export_fd() const;
   const Name& name() const { return name_; }
   char* data() const;

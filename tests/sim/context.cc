@@ -61,6 +61,7 @@ void destroy(Context& context) {
   drop_streams(context);
   drop_regions(context);
   context.footprint = nullptr;
+  context.peers.clear();
 }
 
 }  // namespace
@@ -156,6 +157,16 @@ Status cuCtxGetId(Context* handle, std::uint64_t* id) {
   return call([&] {
     require(known(handle).footprint != nullptr, kContextIsDestroyed);
     *id = reinterpret_cast<std::uintptr_t>(handle);
+  });
+}
+
+Status cuCtxEnablePeerAccess(Context* handle, unsigned flags) {
+  return call([&] {
+    Context &context = current_context(), &peer = known(handle);
+    require(flags == 0);
+    require(&peer != &context && peer.footprint, kInvalidContext);
+    require(are_peers(context.device, peer.device), kPeerAccessUnsupported);
+    require(context.peers.insert(&peer).second, kPeerAccessAlreadyEnabled);
   });
 }
 

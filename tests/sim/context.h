@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 
 #include "block.h"
 
@@ -13,6 +14,7 @@ struct Context {
   int retains = 0;
   Status fault = kSuccess;           // Sticky until the context is destroyed.
   std::shared_ptr<Block> footprint;  // What it costs on its GPU. Null unless it is alive.
+  std::set<const Context*> peers;    // Those whose allocations it has been given access to.
 
   void check() const {
     require(footprint != nullptr, kContextIsDestroyed);

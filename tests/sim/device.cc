@@ -11,9 +11,13 @@
 
 #include "api.h"
 #include "block.h"
+#include "capability.h"
 
 namespace sim {
 namespace {
+
+// Whether the GPUs are MIG instances of one card, which has a UUID of its own.
+bool is_mig() { return setting("CUDASIM_MIG", 0); }
 
 Uuid gpu_uuid(int gpu) {
   Uuid uuid;
@@ -84,7 +88,7 @@ Status initialize() {
   return kSuccess;
 }
 
-// An H100's answers, except that there is no peer, fabric or RDMA access. All others are 0.
+// An H100's answers, except that there is no fabric. All others are 0.
 int attribute_of(int gpu, int attribute) {
   switch (attribute) {
     case 1:  // MAX_THREADS_PER_BLOCK
@@ -101,14 +105,22 @@ int attribute_of(int gpu, int attribute) {
     case 41:   // UNIFIED_ADDRESSING
     case 83:   // MANAGED_MEMORY
     case 91:   // CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
-    case 99:   // HOST_REGISTER_SUPPORTED
-    case 102:  // VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
-    case 103:  // HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
-    case 113:  // READ_ONLY_HOST_REGISTER_SUPPORTED
     case 115:  // MEMORY_POOLS_SUPPORTED
-    case 122:  // CAN_USE_64_BIT_STREAM_MEM_OPS
-    case 125:  // IPC_EVENT_SUPPORTED
       return 1;
+    case 99:   // HOST_REGISTER_SUPPORTED
+    case 113:  // READ_ONLY_HOST_REGISTER_SUPPORTED
+      return claims("registration");
+    case 102:  // VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+      return claims("vmm");
+    case 103:  // HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
+      return claims("vmm") && claims("descriptors");
+    case 110:  // GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
+    case 116:  // GPU_DIRECT_RDMA_SUPPORTED
+      return claims("rdma");
+    case 122:  // CAN_USE_64_BIT_STREAM_MEM_OPS
+      return claims("stream_ops");
+    case 125:  // IPC_EVENT_SUPPORTED
+      return claims("ipc");
     default:
       return 0;
   }
@@ -122,7 +134,7 @@ int gpu_count() {
 
 std::string gpu_uuid_text(int gpu) {
   const Uuid uuid = gpu_uuid(gpu);
-  std::string text = "GPU";
+  std::string text = is_mig() ? "MIG" : "GPU";
   for (int i = 0; i < 16; ++i) {
     if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10) text += '-';
     for (int digit : {uuid.bytes[i] / 16, uuid.bytes[i] % 16}) text += "0123456789abcdef"[digit];
@@ -141,6 +153,10 @@ int device_of(int gpu) {
   const auto found = std::find(gpus.begin(), gpus.end(), gpu);
   require(found != gpus.end(), kInvalidDevice);
   return static_cast<int>(found - gpus.begin());
+}
+
+bool are_peers(int device, int other) {
+  return gpu_of(device) != gpu_of(other) && has("peers") && !is_mig();
 }
 
 extern "C" {
@@ -173,6 +189,18 @@ Status cuDeviceGetName(char* name, int length, int device) {
 
 Status cuDeviceGetUuid_v2(Uuid* uuid, int device) {
   return call([&] { *uuid = gpu_uuid(gpu_of(device)); });
+}
+
+// The first version names the card, and not the MIG instance.
+Status cuDeviceGetUuid(Uuid* uuid, int device) {
+  return call([&] {
+    const int gpu = gpu_of(device);
+    *uuid = gpu_uuid(is_mig() ? kMaxGpus : gpu);
+  });
+}
+
+Status cuDeviceCanAccessPeer(int* can, int device, int peer) {
+  return call([&] { *can = are_peers(device, peer); });
 }
 
 Status cuDeviceGetAttribute(int* value, int attribute, int device) {

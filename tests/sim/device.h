@@ -14,4 +14,7 @@ int gpu_of(int device);
 // Fails with kInvalidDevice if this process cannot see the GPU.
 int device_of(int gpu);
 
+// Whether one device can be given access to the other's memory.
+bool are_peers(int device, int other);
+
 }  // namespace sim

@@ -27,6 +27,7 @@ POINTER_ATTRIBUTES = {
     "range_size": 12,
     "mapped": 13,
     "handle_types": 14,
+    "rdma": 15,
     "pool": 17,
 }
 
@@ -137,6 +138,16 @@ def uuids():
     return found
 
 
+def contexts():
+    """The devices on which this process has a primary context. Asking makes none."""
+    call("cuInit", 0)
+    found, active = [], c_int()
+    for device in range(get("cuDeviceGetCount")):
+        call("cuDevicePrimaryCtxGetState", device, byref(c_int()), byref(active))
+        found += [device] * active.value
+    return found
+
+
 def _launch(kernel, stream, argument):
     value = c_uint64(argument)
     parameters = (c_void_p * 1)(ctypes.addressof(value))
@@ -218,6 +229,11 @@ def attribute(address, name):
     return get("cuPointerGetAttribute", POINTER_ATTRIBUTES[name], address)
 
 
+def access(address):
+    """What a kernel of the current context may do there: 0, READ or READ_WRITE."""
+    return get("cuPointerGetAttribute", 16, address)
+
+
 def _handle(name, subject):
     handle = IpcHandle()
     call(name, byref(handle), subject)
@@ -240,13 +256,13 @@ def open_event(handle):
     return get("cuIpcOpenEventHandle", IpcHandle.from_buffer_copy(handle))
 
 
-def vmm_properties(handle_types=FD_HANDLE, device=0):
+def vmm_properties(handle_types=FD_HANDLE, device=0, rdma=False):
     """A CUmemAllocationProp for pinned memory on a device."""
-    return (c_int * 8)(1, handle_types, 1, device)
+    return (c_int * 8)(1, handle_types, 1, device, 0, 0, rdma << 8)
 
 
-def vmm_create(size, handle_types=FD_HANDLE):
-    return get("cuMemCreate", size, vmm_properties(handle_types), 0)
+def vmm_create(size, handle_types=FD_HANDLE, **properties):
+    return get("cuMemCreate", size, vmm_properties(handle_types, **properties), 0)
 
 
 def vmm_reserve(size):
@@ -256,8 +272,12 @@ def vmm_reserve(size):
 def vmm_map(handle, size, address=None, access=READ_WRITE):
     address = address or vmm_reserve(size)
     call("cuMemMap", address, size, 0, handle, 0)
-    call("cuMemSetAccess", address, size, (c_int * 3)(1, 0, access), 1)
+    vmm_grant(address, size, 0, access)
     return address
+
+
+def vmm_grant(address, size, device, access=READ_WRITE):
+    call("cuMemSetAccess", address, size, (c_int * 3)(1, device, access), 1)
 
 
 def vmm_export(handle):

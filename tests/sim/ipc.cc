@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "api.h"
+#include "capability.h"
 #include "device.h"
 #include "event.h"
 #include "region.h"
@@ -39,6 +40,7 @@ std::uint64_t shm_identity() {
 }
 
 IpcHandle issue(Subject subject, const Block& block) {
+  need("ipc");
   Ticket ticket = {block.name(), static_cast<std::uint64_t>(getpid()),
                    subject == kEvent ? shm_identity() : 0, 0, 0};
   ticket.checksum = ticket.digest(subject);
@@ -48,6 +50,7 @@ IpcHandle issue(Subject subject, const Block& block) {
 }
 
 std::shared_ptr<Block> redeem(Subject subject, const IpcHandle& handle) {
+  need("ipc");
   Ticket ticket;
   std::memcpy(&ticket, &handle, sizeof ticket);
   require(ticket.checksum == ticket.digest(subject));
@@ -70,6 +73,14 @@ Region* already_open(const Block& block, const Context& context) {
   return nullptr;
 }
 
+// Some drivers take a new allocation for the freed one whose place it has, while that is mapped.
+bool has_stale_mapping() {
+  for (const auto& [start, region] : the<Regions>()) {
+    if (region.kind == Region::Kind::kOpened && region.block->is_orphan()) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 extern "C" {
@@ -88,9 +99,11 @@ Status cuIpcOpenMemHandle_v2(Address* address, IpcHandle handle, unsigned flags)
     Context& context = current_context();
     require(flags <= 1);
     const auto block = as_imported(redeem(kMemory, handle));
-    require(device_of(static_cast<int>(block->name().gpu)) == context.device,
+    const int device = device_of(static_cast<int>(block->name().gpu));
+    require(device == context.device || (flags && are_peers(context.device, device)),
             kPeerAccessUnsupported);
     Region* region = already_open(*block, context);
+    require(region || !setting("CUDASIM_STILL_MAPPED", 0) || !has_stale_mapping(), kAlreadyMapped);
     if (!region) region = &add_region(Region::Kind::kOpened, block, &context);
     ++region->opens;
     *address = region->start;

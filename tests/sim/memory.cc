@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "api.h"
+#include "capability.h"
 #include "device.h"
 #include "region.h"
 #include "stream.h"
@@ -127,6 +128,7 @@ Status cuMemHostRegister_v2(Address address, std::size_t size, unsigned flags) {
   return call([&] {
     Context& context = current_context();
     unsafe_during_capture();
+    need("registration");
     const bool writable = !(flags & kRegisterReadOnly);
     require(address && size && flags < 16 && !is_device_address(address));
     require(!overlaps_region(address, size), kAlreadyRegistered);

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "api.h"
+#include "capability.h"
 #include "region.h"
 #include "vmm.h"
 
@@ -19,6 +20,8 @@ std::size_t width_of(PointerAttribute attribute) {
     case kDeviceOrdinal:
     case kIsLegacyIpcCapable:
     case kMapped:
+    case kIsRdmaCapable:
+    case kAccessFlags:
       return 4;
     case kPointerContext:
     case kDevicePointer:
@@ -52,7 +55,11 @@ std::uint64_t value_of(PointerAttribute attribute, const Region& region, Address
     case kDeviceOrdinal:
       return region.device;
     case kIsLegacyIpcCapable:
-      return region.kind == Kind::kLegacy || region.kind == Kind::kOpened;
+      return claims("ipc") && (region.kind == Kind::kLegacy || region.kind == Kind::kOpened);
+    case kIsRdmaCapable:
+      return region.physical ? region.physical->rdma : region.kind == Kind::kLegacy && has("rdma");
+    case kAccessFlags:
+      return region.access_from(current_context());
     case kRangeStart:
       return range.start;
     case kRangeSize:

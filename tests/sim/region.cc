@@ -27,6 +27,15 @@ std::uint64_t last_buffer_id;
 
 }  // namespace
 
+Access Region::access_from(const Context& user) const {
+  if (!block) return access;
+  // An opened handle is mapped for the GPU that opened it, which may be a peer of the memory's.
+  if (kind == Kind::kOpened) return context->device == user.device ? access : kNoAccess;
+  if (device == user.device || user.peers.count(context)) return access;
+  const auto found = peer_access.find(user.device);
+  return found == peer_access.end() ? kNoAccess : found->second;
+}
+
 Address reserve_addresses(std::size_t size, std::size_t alignment) {
   require(size <= kArenaSize && alignment <= kArenaSize, kOutOfMemory);
   Arena& arena = the<Arena>();

@@ -25,7 +25,10 @@ struct Region {
   std::shared_ptr<Block> block = {};        // The bytes, unless they are at `start` itself.
   std::shared_ptr<Physical> physical = {};  // kVmm
   int opens = 0;                            // kOpened
+  std::map<int, Access> peer_access = {};   // kVmm, by device
 
+  // What a kernel of that context may do with it.
+  Access access_from(const Context& user) const;
   Address end() const { return start + size; }
   bool on_host() const { return kind == Kind::kPinned || kind == Kind::kRegistered; }
 };

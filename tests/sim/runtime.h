@@ -8,6 +8,9 @@ namespace sim {
 // Keeps a failure for cudaGetLastError.
 Status noted(Status status);
 
+// The runtime retains each primary context once, for good.
+Status primary_context(Context** context, int device);
+
 // Makes a context current, if none is: the primary one of device 0.
 Status bind_context();
 

@@ -13,16 +13,10 @@ namespace {
 
 thread_local Status last_error;
 
-// The runtime retains each primary context once, for good.
 Status use_primary_context(int device) {
-  static std::atomic<Context*> retained[kMaxGpus];
-  if (device < 0 || device >= kMaxGpus) return kInvalidDevice;
-  Context* context = retained[device];
-  if (!context) {
-    if (const Status status = cuDevicePrimaryCtxRetain(&context, device)) return status;
-    retained[device] = context;
-  }
-  return cuCtxSetCurrent(context);
+  Context* context;
+  const Status status = primary_context(&context, device);
+  return status ? status : cuCtxSetCurrent(context);
 }
 
 // The start of cudaDeviceProp, which CUDA 12 and 13 share.
@@ -85,6 +79,16 @@ Status noted(Status status) {
   return status;
 }
 
+Status primary_context(Context** context, int device) {
+  static std::atomic<Context*> retained[kMaxGpus];
+  if (device < 0 || device >= kMaxGpus) return kInvalidDevice;
+  *context = retained[device];
+  if (*context) return kSuccess;
+  if (const Status status = cuDevicePrimaryCtxRetain(context, device)) return status;
+  retained[device] = *context;
+  return kSuccess;
+}
+
 Status bind_context() {
   if (const Status status = cuInit(0)) return status;
   Context* context = nullptr;
@@ -133,12 +137,17 @@ Status cudaDeviceGetPCIBusId(char* id, int length, int device) {
   return after_init(cuDeviceGetPCIBusId, id, length, device);
 }
 
-Status cudaDeviceCanAccessPeer(int* can, int, int) {
-  *can = 0;
-  return kSuccess;
+Status cudaDeviceCanAccessPeer(int* can, int device, int peer) {
+  return after_init(cuDeviceCanAccessPeer, can, device, peer);
 }
 
-Status cudaDeviceEnablePeerAccess(int, unsigned) { return noted(kPeerAccessUnsupported); }
+Status cudaDeviceEnablePeerAccess(int peer, unsigned flags) {
+  return in_context([&] {
+    Context* context;
+    const Status status = primary_context(&context, peer);
+    return status ? status : cuCtxEnablePeerAccess(context, flags);
+  });
+}
 
 Status cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   if (least) *least = 0;

@@ -47,6 +47,8 @@ Status cudaMemPoolGetAttribute(void* pool, int attribute, void* value) {
 // A pool keeps nothing in reserve, so there is nothing to tune or trim.
 Status cudaMemPoolSetAttribute(void*, int, void*) { return kSuccess; }
 Status cudaMemPoolTrimTo(void*, std::size_t) { return kSuccess; }
+// Only copies cross from a pool to another GPU here, and those need no access.
+Status cudaMemPoolSetAccess(void*, const void*, std::size_t) { return kSuccess; }
 
 Status cudaHostAlloc(Address* address, std::size_t size, unsigned flags) {
   return in_context(cuMemHostAlloc, address, size, flags);
@@ -89,8 +91,14 @@ Status cudaMemcpyAsync(Address to, Address from, std::size_t size, int, void* st
   return in_context(cuMemcpyAsync, to, from, size, stream);
 }
 
-Status cudaMemcpyPeerAsync(Address to, int, Address from, int, std::size_t size, void* stream) {
-  return in_context(cuMemcpyAsync, to, from, size, stream);
+Status cudaMemcpyPeerAsync(Address to, int to_device, Address from, int from_device,
+                           std::size_t size, void* stream) {
+  return in_context([&] {
+    Context *to_context, *from_context;
+    if (const Status status = primary_context(&to_context, to_device)) return status;
+    if (const Status status = primary_context(&from_context, from_device)) return status;
+    return cuMemcpyPeerAsync(to, to_context, from, from_context, size, stream);
+  });
 }
 
 Status cudaMemsetAsync(Address to, int value, std::size_t size, void* stream) {

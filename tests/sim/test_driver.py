@@ -267,6 +267,60 @@ class TestHandles:
         assert owner("outcome(attribute, memory, 'memory_type')") == "INVALID_VALUE"
 
 
+class TestCapabilities:
+    def test_a_data_centre_gpu_has_all_that_we_ask_for(self, owner):
+        wanted = [99, 102, 103, 110, 122, 125]
+        assert owner("[get('cuDeviceGetAttribute', a, 0) for a in w]", w=wanted) == [1] * 6
+        assert owner("get('cuDeviceCanAccessPeer', 0, 0)") == 0
+
+    def test_vmm_calls_need_no_context_and_make_none(self, lab):
+        child = lab.spawn(cuda=False)
+        child(
+            """
+            call("cuInit", 0)
+            physical = vmm_create(2 * MIB)
+            memory, spare = vmm_map(physical, 2 * MIB), vmm_map(physical, 2 * MIB)
+            imported = vmm_map(vmm_import(vmm_export(physical)), 2 * MIB)
+            call("cuMemUnmap", spare, 2 * MIB)
+            call("cuMemAddressFree", spare, 2 * MIB)
+            """
+        )
+        assert child("contexts(), outcome(address_range, memory)") == ([], "INVALID_CONTEXT")
+        assert child("enter(); fill(memory, 5, MIB); read(imported), contexts()") == (b"\5", [0])
+
+    def test_vmm_memory_is_rdma_capable_by_a_flag_that_an_import_loses(self, owner):
+        owner("marked, plain = (vmm_create(2 * MIB, rdma=flag) for flag in (True, False))")
+        owner("handles = marked, plain, vmm_import(vmm_export(marked))")
+        assert owner("[attribute(vmm_map(h, 2 * MIB), 'rdma') for h in handles]") == [1, 0, 0]
+
+    def test_a_pointer_tells_the_current_contexts_access(self, owner):
+        owner("mapped = [vmm_map(vmm_create(2 * MIB), 2 * MIB, access=a) for a in (1, 3)]")
+        owner("shut = vmm_reserve(2 * MIB)")
+        owner("call('cuMemMap', shut, 2 * MIB, 0, vmm_create(2 * MIB), 0)")
+        assert owner("[access(a) for a in [shut, *mapped, allocate(MIB)]]") == [0, 1, 3, 3]
+
+    def test_a_host_function_runs_after_the_streams_earlier_work(self, owner):
+        owner(
+            """
+            word, ran = Word(), []
+            function = ctypes.CFUNCTYPE(None, c_void_p)(ran.append)
+            word.wait(stream, 1)
+            call("cuLaunchHostFunc", stream, function, 7)
+            """
+        )
+        assert stays_pending(owner) and owner("ran") == []
+        assert owner("word.release(); call('cuStreamSynchronize', stream); ran") == [7]
+
+    def test_rows_are_copied_to_pageable_memory_before_the_call_returns(self, owner):
+        code = """
+            rows, memory = ctypes.create_string_buffer(8), allocate(MIB, 5)
+            source, target = [0, 0, 4, 0, memory, 0, 64], [0, 0, 4, 0, ctypes.addressof(rows), 0, 2]
+            call("cuMemcpy2DAsync_v2", (c_uint64 * 16)(*source, *target, 2, 4), stream)
+            rows.raw
+        """
+        assert owner(code) == b"\5" * 8
+
+
 class TestLifetimes:
     def test_mapping_keeps_its_data_and_memory_after_the_owner_frees_it(self, owner, reader):
         reader("opened = open_memory(handle)", handle=legacy_handle(owner, 1, HUGE))

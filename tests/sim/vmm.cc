@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "capability.h"
 #include "device.h"
 #include "region.h"
 
@@ -36,6 +37,7 @@ constexpr int kPinnedAllocation = 1;
 constexpr int kDeviceLocation = 1;
 constexpr int kFdHandle = 1;
 constexpr int kFabricHandle = 8;
+constexpr int kRdmaFlag = 1;  // Its place among the flags.
 
 Handle retain(const std::shared_ptr<Physical>& physical) {
   const auto handle = reinterpret_cast<Handle>(physical.get());
@@ -51,6 +53,7 @@ std::shared_ptr<Physical> physical_of(Handle handle) {
 }
 
 int gpu_for(const AllocationProperties* properties) {
+  need("vmm");
   require(properties && properties->type == kPinnedAllocation &&
           properties->location.type == kDeviceLocation);
   return gpu_of(properties->location.id);
@@ -86,8 +89,11 @@ Status cuMemCreate(Handle* handle, std::size_t size, const AllocationProperties*
             kNotPermitted);
     require(size > 0 && size % kGranularity == 0 && flags == 0 &&
             !(properties->handle_types & ~(kFdHandle | kFabricHandle)));
-    *handle = retain(std::make_shared<Physical>(
-        Physical{Block::create(gpu, size, size), device_of(gpu), properties->handle_types, false}));
+    if (properties->handle_types & kFdHandle) need("descriptors");
+    const bool rdma = properties->flags[kRdmaFlag];
+    if (rdma) need("rdma");
+    *handle = retain(std::make_shared<Physical>(Physical{
+        Block::create(gpu, size, size), device_of(gpu), properties->handle_types, false, rdma}));
   });
 }
 
@@ -99,6 +105,7 @@ Status cuMemRelease(Handle handle) {
 
 Status cuMemRetainAllocationHandle(Handle* handle, Address address) {
   return call([&] {
+    need("vmm");
     const Region* region = region_at(address);
     require(region && region->physical);
     *handle = retain(region->physical);
@@ -112,7 +119,7 @@ Status cuMemGetAllocationPropertiesFromHandle(AllocationProperties* properties, 
                    physical->handle_types,
                    {kDeviceLocation, physical->device},
                    nullptr,
-                   {}};
+                   {0, physical->rdma}};
   });
 }
 
@@ -127,6 +134,8 @@ Status cuMemExportToShareableHandle(int* fd, Handle handle, int type, std::uint6
 
 Status cuMemImportFromShareableHandle(Handle* handle, std::intptr_t fd, int type) {
   return call([&] {
+    need("vmm");
+    need("descriptors");
     require(type == kFdHandle, kNotSupported);
     const auto block = Block::import_fd(static_cast<int>(fd));
     require(block != nullptr, kUnknown);
@@ -139,6 +148,7 @@ Status cuMemImportFromShareableHandle(Handle* handle, std::intptr_t fd, int type
 Status cuMemAddressReserve(Address* start, std::size_t size, std::size_t alignment, Address,
                            std::uint64_t flags) {
   return call([&] {
+    need("vmm");
     require(size > 0 && size % kGranularity == 0 && !(alignment & (alignment - 1)) && flags == 0);
     *start = reserve_addresses(size, std::max(alignment, kGranularity));
   });
@@ -183,8 +193,9 @@ Status cuMemSetAccess(Address start, std::size_t size, const AccessDescription* 
         const auto [location, access] = descriptions[i];
         require(location.type == kDeviceLocation &&
                 (access == kNoAccess || access == kRead || access == kReadWrite));
-        require(location.id == region->device, kInvalidDevice);
-        region->access = static_cast<Access>(access);
+        const bool own = location.id == region->device;
+        require(own || are_peers(location.id, region->device), kInvalidDevice);
+        (own ? region->access : region->peer_access[location.id]) = static_cast<Access>(access);
       }
     }
   });

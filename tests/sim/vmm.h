@@ -12,6 +12,7 @@ struct Physical {
   int device;
   int handle_types;
   bool imported;
+  bool rdma = false;
   int references = 0;  // Those that cuMemRelease has yet to drop.
 };
 

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "api.h"
+#include "capability.h"
 #include "region.h"
 #include "stream.h"
 
@@ -23,10 +24,22 @@ struct Piece {
   std::shared_ptr<Block> block;
 };
 
+// Who touches memory. The driver can copy another GPU's allocation with no access to it, by way of
+// the host, but not a VMM mapping.
+struct User {
+  const Context* context;
+  bool is_copy = false;
+
+  Access access_to(const Region& region) const {
+    const bool staged = is_copy && region.kind != Region::Kind::kVmm;
+    return staged ? region.access : region.access_from(*context);
+  }
+};
+
 // As much of the range as lies in its first region.
-Piece reach(Address address, std::size_t size, Access needed) {
+Piece reach(User user, Address address, std::size_t size, Access needed) {
   const Region* region = region_at(address);
-  require(region && (region->access & needed) == needed, kIllegalAddress);
+  require(region && (user.access_to(*region) & needed) == needed, kIllegalAddress);
   char* data = region->block ? region->block->data() + (address - region->start)
                              : reinterpret_cast<char*>(address);
   return {data, std::min(size, region->end() - address), region->block};
@@ -46,16 +59,21 @@ bool is_pageable(Address address) { return !is_device_address(address) && !regio
 
 // One end of a copy.
 struct End {
-  End(Address address, std::size_t size) : address(address), pageable(is_pageable(address)) {
+  End(const Context& context, Address address, std::size_t size)
+      : user{&context, true}, address(address), pageable(is_pageable(address)) {
+    context.check();
     require(address != 0);
-    if (!pageable) check_range(address, size);
+    if (pageable) return;
+    check_range(address, size);
+    require(user.access_to(*region_at(address)) != kNoAccess);
   }
 
   Piece piece(std::size_t offset, std::size_t size, Access needed) const {
     if (pageable) return {reinterpret_cast<char*>(address + offset), size, nullptr};
-    return reach(address + offset, size, needed);
+    return reach(user, address + offset, size, needed);
   }
 
+  User user;
   Address address;
   bool pageable;
 };
@@ -75,12 +93,15 @@ enum class Timing { kSync, kAsync };
 
 // Follows the documented rules: a copy between devices never waits, a copy into pageable memory
 // always does, and an asynchronous copy out of pageable memory takes its bytes at once.
+// Each end is reached from the stream's context, unless a peer copy names another.
 Status copy(Address target, Address source, std::size_t size, void* handle, Route route,
-            Timing timing) {
+            Timing timing, const Context* to_context = nullptr,
+            const Context* from_context = nullptr) {
   return call([&] {
     const auto stream = stream_of(handle);
     if (size == 0) return;
-    End to(target, size), from(source, size);
+    End to(to_context ? *to_context : stream->context, target, size);
+    End from(from_context ? *from_context : stream->context, source, size);
     require(!(route & kToDevice && to.pageable) && !(route & kFromDevice && from.pageable));
     const bool on_device = is_device_address(target) && is_device_address(source);
     const bool waits = to.pageable || (timing == Timing::kSync && !on_device);
@@ -103,9 +124,9 @@ Status fill(Address start, Element value, std::size_t count, void* handle) {
     const std::size_t size = count * sizeof value;
     require(start % sizeof value == 0);
     check_range(start, size);
-    stream->launch([=] {
+    stream->launch([=, user = User{&stream->context}] {
       for (std::size_t done = 0; done < size;) {
-        const Piece piece = reach(start + done, size - done, kReadWrite);
+        const Piece piece = reach(user, start + done, size - done, kReadWrite);
         done += piece.size;
         Unlocked unlocked;
         if constexpr (sizeof value == 1) {
@@ -119,17 +140,20 @@ Status fill(Address start, Element value, std::size_t count, void* handle) {
 }
 
 template <class Word>
-std::atomic<Word>& word_at(Address address, Access needed) {
-  return *reinterpret_cast<std::atomic<Word>*>(reach(address, sizeof(Word), needed).data);
+std::atomic<Word>& word_at(const Context& context, Address address, Access needed) {
+  return *reinterpret_cast<std::atomic<Word>*>(
+      reach({&context}, address, sizeof(Word), needed).data);
 }
 
 template <class Word>
 Status write_value(void* handle, Address address, Word value, unsigned flags) {
   return call([&] {
     const auto stream = stream_of(handle);
+    if (sizeof value == 8) need("stream_ops");
     require(address % sizeof value == 0 && flags <= 1);
     check_range(address, sizeof value);
-    stream->enqueue([=] { word_at<Word>(address, kReadWrite) = value; });
+    stream->enqueue(
+        [=, &context = stream->context] { word_at<Word>(context, address, kReadWrite) = value; });
   });
 }
 
@@ -192,9 +216,10 @@ Status cuMemcpyDtoDAsync_v2(Address to, Address from, std::size_t size, void* st
   return copy(to, from, size, stream, kDeviceToDevice, Timing::kAsync);
 }
 
-Status cuMemcpyPeerAsync(Address to, Context*, Address from, Context*, std::size_t size,
-                         void* stream) {
-  return copy(to, from, size, stream, kDeviceToDevice, Timing::kAsync);
+Status cuMemcpyPeerAsync(Address to, Context* to_context, Address from, Context* from_context,
+                         std::size_t size, void* stream) {
+  if (!to_context || !from_context) return kInvalidContext;
+  return copy(to, from, size, stream, kDeviceToDevice, Timing::kAsync, to_context, from_context);
 }
 
 Status cuMemsetD8_v2(Address to, unsigned char value, std::size_t count) {
@@ -220,11 +245,13 @@ Status cuStreamWriteValue64_v2(void* stream, Address address, std::uint64_t valu
 Status cuStreamWaitValue64_v2(void* handle, Address address, std::uint64_t value, unsigned flags) {
   return call([&] {
     const auto stream = stream_of(handle);
+    need("stream_ops");
     require(address % sizeof value == 0 && flags <= kWaitNor);
     check_range(address, sizeof value);
     stream->enqueue([&context = stream->context, address, value, flags] {
-      poll_until(context,
-                 [&] { return satisfies(word_at<std::uint64_t>(address, kRead), flags, value); });
+      poll_until(context, [&] {
+        return satisfies(word_at<std::uint64_t>(context, address, kRead), flags, value);
+      });
     });
   });
 }
