@@ -49,10 +49,13 @@ class _Current:
         self.undo = contextlib.ExitStack()
 
     def switch(self, handle: int, ordinal: int) -> None:
+        if self.torch or self.cupy:
+            self.undo.enter_context(_core._OnGpu(ordinal))
         if torch := self.torch:
+            # Torch may have a GPU of its own in mind, to which a stream's `with` would go back.
+            self.undo.enter_context(torch.cuda.device(ordinal))
             self.undo.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(handle, ordinal)))
         if cupy := self.cupy:
-            self.undo.enter_context(cupy.cuda.Device(ordinal))
             # CuPy's own `with` does not go back to a stream that `use` made current.
             self.undo.callback(self.cupy_stream.use)
             self.undo.enter_context(_cupy_stream(cupy, handle, ordinal))

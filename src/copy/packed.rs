@@ -204,7 +204,7 @@ impl PackedValue {
 
     /// Waits for the work so far on the streams of its GPUs.
     pub fn finish(&self, streams: PickStream) -> Result<()> {
-        finish_copies(&self.keep_alive, &self.streams(&[], streams)?, || Ok(()))
+        finish_copies(&self.keep_alive, &self.streams(&[], streams)?.1, || Ok(()))
     }
 
     /// A finished copy in memory of ours, with a place for each piece.
@@ -225,17 +225,23 @@ impl PackedValue {
         Ok(Opened { tree: self.tree, views })
     }
 
-    /// One for each GPU that a piece lies on or goes to. None of them is capturing a graph.
-    fn streams(&self, to: &[Address], pick: PickStream) -> Result<Few<Stream>> {
-        let mut streams = Few::<Stream>::new();
+    /// Each GPU that a piece lies on or goes to, and its stream, which may be a peer's. None of them
+    /// is capturing a graph.
+    fn streams(
+        &self,
+        to: &[Address],
+        pick: PickStream,
+    ) -> Result<(Few<&'static Gpu>, Few<Stream>)> {
+        let (mut gpus, mut streams) = (Few::new(), Few::new());
         let places = self.pieces.iter().map(|piece| piece.place).chain(to.iter().map(|to| to.0));
         for gpu in places.filter_map(Place::gpu) {
-            if streams.iter().all(|stream| stream.gpu != gpu) {
+            if !gpus.contains(&gpu) {
                 let stream = pick(gpu)?;
                 streams.push(stream.refuse_capture().map(|()| stream)?);
+                gpus.push(gpu);
             }
         }
-        Ok(streams)
+        Ok((gpus, streams))
     }
 
     /// Copies each piece to its address, after the work so far on the streams, and waits.
@@ -248,8 +254,8 @@ impl PackedValue {
         keep_alive: SharedKeepAlive,
         pick: PickStream,
     ) -> Result<()> {
-        let streams = self.streams(to, pick)?;
-        let on = |gpu| *streams.iter().find(|stream| stream.gpu == gpu).expect("it is listed");
+        let (gpus, streams) = self.streams(to, pick)?;
+        let on = |gpu| streams[gpus.iter().position(|&it| it == gpu).expect("it is listed")];
         let wanted = self.pieces.iter().zip(to).filter(|(piece, _)| !piece.range.is_empty());
         let staged = wanted.clone().filter(|(piece, to)| piece.is_staged(to.0));
         let size: usize = staged.map(|(piece, _)| piece.size()).sum();

@@ -73,6 +73,19 @@ impl OtherContext {
     }
 }
 
+impl Gpu {
+    /// Makes it the thread's GPU for another library, until the result is dropped. That library's
+    /// own way back would start a context on the GPU that was current.
+    pub fn make_current(&self) -> crate::Result<Option<Pushed>> {
+        if Self::of_thread()? == Some(self) {
+            return Ok(None);
+        }
+        // SAFETY: the context is retained, and the push is undone.
+        unsafe { call!(self.driver, cuCtxPushCurrent_v2(self.primary_context()?)) }?;
+        Ok(Some(Pushed(self.driver, PhantomData)))
+    }
+}
+
 pub struct Pushed(&'static Driver, PhantomData<*const ()>);
 
 impl Drop for Pushed {

@@ -5,40 +5,62 @@ use std::ffi::CStr;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicU8;
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUstreamCaptureMode};
 
+use super::Capability;
 use super::driver::{Driver, call};
 use crate::os::PerProcess;
 use crate::{Kind, Result};
 
 pub type Uuid = [u8; 16];
 
+static ALL: PerProcess<Vec<Gpu>> = PerProcess::new();
+
 /// A GPU that this process can see.
 pub struct Gpu {
     pub ordinal: i32,
     pub uuid: Uuid,
+    /// Whether it is an instance of a card, whose other instances are other GPUs.
+    is_mig: bool,
+    /// The bits of the capabilities that its driver lacks.
+    pub(super) lacks: AtomicU8,
     pub(super) device: CUdevice,
     pub(super) driver: &'static Driver,
     /// The primary context, retained on first use and never released.
     context: PerProcess<usize>,
 }
 
+/// The bits of the capabilities that the driver does not claim for the device.
+fn denied(driver: &'static Driver, device: CUdevice) -> u8 {
+    let is_set = |&attribute| {
+        let mut value = 0;
+        // SAFETY: it writes one integer.
+        let asked = unsafe { call!(driver, cuDeviceGetAttribute(&mut value, attribute, device)) };
+        asked.is_ok() && value != 0
+    };
+    let lacking = Capability::ALL.into_iter().filter(|one| !one.attributes().iter().all(is_set));
+    lacking.fold(driver.lacks, |bits, one| bits | one.bit())
+}
+
 impl Gpu {
     pub fn all() -> Result<&'static [Self]> {
-        static ALL: PerProcess<Vec<Gpu>> = PerProcess::new();
         let list = || -> Result<Vec<Self>> {
             let (driver, mut count) = (Driver::get()?, 0);
             // SAFETY: it writes one integer.
             unsafe { call!(driver, cuDeviceGetCount(&mut count)) }?;
             let describe = |ordinal| {
-                let (mut device, mut uuid) = (0, Uuid::default());
+                let (mut device, [mut uuid, mut card]) = (0, [Uuid::default(); 2]);
                 // SAFETY: each writes the one value that it is given.
                 unsafe {
                     call!(driver, cuDeviceGet(&mut device, ordinal))?;
                     call!(driver, cuDeviceGetUuid_v2(&mut uuid, device))?;
+                    call!(driver, cuDeviceGetUuid(&mut card, device))?;
                 }
-                Ok(Self { ordinal, uuid, device, driver, context: PerProcess::new() })
+                let (is_mig, lacks) = (uuid != card, AtomicU8::new(denied(driver, device)));
+                let context = PerProcess::new();
+                Ok(Self { ordinal, uuid, is_mig, lacks, device, driver, context })
             };
             (0..count).map(describe).collect()
         };
@@ -64,16 +86,53 @@ impl Gpu {
             Err(cause) if cause.kind == Kind::Resource => return Err(cause),
             Err(cause) => format!("It sees none: {cause}"),
         };
-        bail!(Cuda, "the tensor is on {}, which this process cannot see. {seen}", spell_uuid(uuid))
+        let (name, digits) = (spell_uuid(uuid), digits(uuid));
+        bail!(
+            Cuda,
+            "the tensor is on {name} (or, if that is a MIG instance, MIG-{digits}), which this \
+             process cannot see. {seen}"
+        )
     }
 
     /// The GPU of the calling thread's context, or else the first.
     pub fn current() -> Result<&'static Self> {
-        let (driver, mut device) = (Driver::get()?, 0);
+        Self::of_thread()?.map_or_else(|| Self::by_ordinal(0), Ok)
+    }
+
+    /// Like `current`, but a thread with no context gets a GPU that the process uses, if it can.
+    pub fn at_hand() -> Result<&'static Self> {
+        let all = Self::all()?;
+        let found = Self::of_thread()?.or_else(|| all.iter().find(|gpu| gpu.has_context()));
+        found.map_or_else(|| Self::by_ordinal(0), Ok)
+    }
+
+    pub(super) fn of_thread() -> Result<Option<&'static Self>> {
+        let (driver, mut device) = (Driver::get()?, -1);
         // SAFETY: it writes one integer, or fails where the thread has no context.
         let _ = unsafe { call!(driver, cuCtxGetDevice(&mut device)) };
-        let current = Self::all()?.iter().find(|gpu| gpu.device == device);
-        current.map_or_else(|| Self::by_ordinal(0), Ok)
+        Ok(Self::all()?.iter().find(|gpu| gpu.device == device))
+    }
+
+    /// Whether anyone in this process has started its primary context.
+    pub fn has_context(&self) -> bool {
+        let mut active = 0;
+        // SAFETY: it writes two integers.
+        let mut ask = || unsafe {
+            call!(self.driver, cuDevicePrimaryCtxGetState(self.device, &mut 0, &mut active))
+        };
+        self.is_used() || ask().is_ok() && active != 0
+    }
+
+    /// Runs `work` in the primary context. If that had to be started, it ends again, unless `work`
+    /// has entered it for good.
+    pub fn try_out<T>(&'static self, work: impl FnOnce(&Scope) -> Result<T>) -> Result<T> {
+        let mut context = null_mut();
+        // SAFETY: it writes one pointer.
+        unsafe { call!(self.driver, cuDevicePrimaryCtxRetain(&mut context, self.device)) }?;
+        let result = self.enter_retained(context).and_then(|scope| work(&scope));
+        // SAFETY: this undoes the retention, and the context is no longer current.
+        let _ = unsafe { call!(self.driver, cuDevicePrimaryCtxRelease_v2(self.device)) };
+        result
     }
 
     pub fn name(&self) -> String {
@@ -108,7 +167,12 @@ impl Gpu {
 
     /// Makes the primary context current until the scope is dropped.
     pub fn enter(&'static self) -> Result<Scope> {
-        let (driver, primary, mut current) = (self.driver, self.primary_context()?, null_mut());
+        self.enter_retained(self.primary_context()?)
+    }
+
+    #[inline]
+    fn enter_retained(&'static self, primary: CUcontext) -> Result<Scope> {
+        let (driver, mut current) = (self.driver, null_mut());
         // SAFETY: it writes one pointer.
         unsafe { call!(driver, cuCtxGetCurrent(&mut current)) }?;
         let pushed = current != primary;
@@ -130,10 +194,16 @@ impl Gpu {
     }
 }
 
-/// As `nvidia-smi -L` and `CUDA_VISIBLE_DEVICES` spell it.
+/// As `nvidia-smi -L` and `CUDA_VISIBLE_DEVICES` spell it. It starts no driver, so it knows a MIG
+/// instance only if this process has seen that one.
 pub fn spell_uuid(uuid: &Uuid) -> String {
+    let is_mig = ALL.get().is_some_and(|all| all.iter().any(|gpu| gpu.uuid == *uuid && gpu.is_mig));
+    format!("{}-{}", if is_mig { "MIG" } else { "GPU" }, digits(uuid))
+}
+
+fn digits(uuid: &Uuid) -> String {
     let hex = format!("{:032x}", u128::from_be_bytes(*uuid));
-    format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
+    format!("{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
 }
 
 fn list(gpus: &[Gpu]) -> String {

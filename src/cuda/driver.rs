@@ -6,34 +6,49 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use cudarc::driver::sys::*;
 use libloading::Library;
 
-use super::descriptors;
+use super::{Capability, descriptors};
 use crate::os::{PerProcess, exit};
 use crate::{Error, Kind, Result};
 
 const LIBRARY: &str = "libcuda.so.1";
 
+/// One that is marked with a capability may be missing. It then says that it is not supported.
 macro_rules! functions {
-    ($($name:ident($($argument:ty),*);)*) => {
+    ($($([$needed_for:ident])? $name:ident($($argument:ty),*);)*) => {
         /// Results are plain integers: a later driver may return codes that no enum here has.
         pub struct Driver {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> c_uint,)*
+            /// The bits of the capabilities of which a function is missing.
+            pub lacks: u8,
         }
 
         impl Driver {
             fn find(library: &'static Library) -> Result<Self> {
-                Ok(Self {$(
+                let mut lacks = 0;
+                $(
                     // SAFETY: the signature is the one in `cuda.h`.
-                    $name: *unsafe { library.get(stringify!($name)) }.map_err(|_| {
-                        error!(
-                            Cuda,
-                            "the NVIDIA driver lacks {}. Install one for CUDA 12 or later.",
-                            stringify!($name)
-                        )
-                    })?,
-                )*})
+                    let $name = match unsafe { library.get(stringify!($name)) } {
+                        Ok(function) => *function,
+                        Err(_) => {
+                            unsafe extern "C" fn missing($(_: $argument),*) -> c_uint {
+                                CUresult::CUDA_ERROR_NOT_SUPPORTED as c_uint
+                            }
+                            lacks |= excuse(stringify!($name), &[$(Capability::$needed_for)?])?;
+                            missing as unsafe extern "C" fn($($argument),*) -> c_uint
+                        }
+                    };
+                )*
+                Ok(Self { $($name,)* lacks })
             }
         }
     };
+}
+
+/// The bit of the capability that a missing function is needed for, unless every call needs it.
+fn excuse(name: &str, needed_for: &[Capability]) -> Result<u8> {
+    needed_for.first().map(|capability| capability.bit()).ok_or_else(|| {
+        error!(Cuda, "the NVIDIA driver lacks {name}. Install one for CUDA 12 or later.")
+    })
 }
 
 functions! {
@@ -42,9 +57,14 @@ functions! {
     cuGetErrorName(c_uint, *mut *const c_char);
     cuDeviceGetCount(*mut c_int);
     cuDeviceGet(*mut CUdevice, c_int);
+    cuDeviceGetUuid(*mut [u8; 16], CUdevice);
     cuDeviceGetUuid_v2(*mut [u8; 16], CUdevice);
     cuDeviceGetName(*mut [u8; 128], c_int, CUdevice);
+    cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
+    cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice);
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+    cuDevicePrimaryCtxRelease_v2(CUdevice);
+    cuDevicePrimaryCtxGetState(CUdevice, *mut c_uint, *mut c_int);
     cuCtxGetCurrent(*mut CUcontext);
     cuCtxGetDevice(*mut CUdevice);
     cuCtxGetId(CUcontext, *mut u64);
@@ -59,8 +79,9 @@ functions! {
     cuStreamIsCapturing(CUstream, *mut c_uint);
     cuStreamQuery(CUstream);
     cuStreamGetFlags(CUstream, *mut c_uint);
-    cuStreamWriteValue64_v2(CUstream, CUdeviceptr, u64, c_uint);
-    cuStreamWaitValue64_v2(CUstream, CUdeviceptr, u64, c_uint);
+    [StreamOps] cuStreamWriteValue64_v2(CUstream, CUdeviceptr, u64, c_uint);
+    [StreamOps] cuStreamWaitValue64_v2(CUstream, CUdeviceptr, u64, c_uint);
+    cuLaunchHostFunc(CUstream, unsafe extern "C" fn(*mut c_void), *mut c_void);
     cuEventCreate(*mut CUevent, c_uint);
     cuEventRecord(CUevent, CUstream);
     cuEventQuery(CUevent);
@@ -73,32 +94,33 @@ functions! {
     cuMemcpyDtoHAsync_v2(*mut u8, CUdeviceptr, usize, CUstream);
     cuMemcpyPeerAsync(CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, usize, CUstream);
     cuMemAlloc_v2(*mut CUdeviceptr, usize);
-    cuIpcGetMemHandle(*mut CUipcMemHandle, CUdeviceptr);
-    cuIpcOpenMemHandle_v2(*mut CUdeviceptr, CUipcMemHandle, c_uint);
-    cuIpcCloseMemHandle(CUdeviceptr);
-    cuIpcOpenEventHandle(*mut CUevent, CUipcEventHandle);
+    cuMemFree_v2(CUdeviceptr);
+    [LegacyIpc] cuIpcGetMemHandle(*mut CUipcMemHandle, CUdeviceptr);
+    [LegacyIpc] cuIpcOpenMemHandle_v2(*mut CUdeviceptr, CUipcMemHandle, c_uint);
+    [LegacyIpc] cuIpcCloseMemHandle(CUdeviceptr);
+    [LegacyIpc] cuIpcOpenEventHandle(*mut CUevent, CUipcEventHandle);
     cuMemcpy2DAsync_v2(*const CUDA_MEMCPY2D, CUstream);
-    cuMemGetAllocationGranularity(
+    [Vmm] cuMemGetAllocationGranularity(
         *mut usize, *const CUmemAllocationProp, CUmemAllocationGranularity_flags
     );
-    cuMemCreate(*mut CUmemGenericAllocationHandle, usize, *const CUmemAllocationProp, u64);
-    cuMemRelease(CUmemGenericAllocationHandle);
-    cuMemRetainAllocationHandle(*mut CUmemGenericAllocationHandle, *mut c_void);
-    cuMemGetAllocationPropertiesFromHandle(*mut [u64; 4], CUmemGenericAllocationHandle);
-    cuMemExportToShareableHandle(
+    [Vmm] cuMemCreate(*mut CUmemGenericAllocationHandle, usize, *const CUmemAllocationProp, u64);
+    [Vmm] cuMemRelease(CUmemGenericAllocationHandle);
+    [Vmm] cuMemRetainAllocationHandle(*mut CUmemGenericAllocationHandle, *mut c_void);
+    [Vmm] cuMemGetAllocationPropertiesFromHandle(*mut [u64; 4], CUmemGenericAllocationHandle);
+    [Vmm] cuMemExportToShareableHandle(
         *mut c_void, CUmemGenericAllocationHandle, CUmemAllocationHandleType, u64
     );
-    cuMemImportFromShareableHandle(
+    [Vmm] cuMemImportFromShareableHandle(
         *mut CUmemGenericAllocationHandle, *mut c_void, CUmemAllocationHandleType
     );
-    cuMemAddressReserve(*mut CUdeviceptr, usize, usize, CUdeviceptr, u64);
-    cuMemAddressFree(CUdeviceptr, usize);
-    cuMemMap(CUdeviceptr, usize, usize, CUmemGenericAllocationHandle, u64);
-    cuMemUnmap(CUdeviceptr, usize);
-    cuMemSetAccess(CUdeviceptr, usize, *const CUmemAccessDesc, usize);
-    cuMemHostRegister_v2(*mut c_void, usize, c_uint);
-    cuMemHostUnregister(*mut c_void);
-    cuMemHostGetDevicePointer_v2(*mut CUdeviceptr, *mut c_void, c_uint);
+    [Vmm] cuMemAddressReserve(*mut CUdeviceptr, usize, usize, CUdeviceptr, u64);
+    [Vmm] cuMemAddressFree(CUdeviceptr, usize);
+    [Vmm] cuMemMap(CUdeviceptr, usize, usize, CUmemGenericAllocationHandle, u64);
+    [Vmm] cuMemUnmap(CUdeviceptr, usize);
+    [Vmm] cuMemSetAccess(CUdeviceptr, usize, *const CUmemAccessDesc, usize);
+    [Registration] cuMemHostRegister_v2(*mut c_void, usize, c_uint);
+    [Registration] cuMemHostUnregister(*mut c_void);
+    [Registration] cuMemHostGetDevicePointer_v2(*mut CUdeviceptr, *mut c_void, c_uint);
 }
 
 /// `call!(driver, cuInit(0))` gives a `Result<(), Failure>`. It belongs in an `unsafe` block.

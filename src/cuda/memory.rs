@@ -11,7 +11,7 @@ use cudarc::driver::sys::{
 };
 
 use super::driver::{Driver, call};
-use super::{DeviceWord, Failure, Gpu, Scope};
+use super::{Capability, DeviceWord, Failure, Gpu, Scope};
 use crate::Result;
 use crate::os::Mmap;
 
@@ -56,7 +56,8 @@ impl Allocation {
         // SAFETY: no attribute is wider than 8 bytes; narrower ones fill the low bytes.
         unsafe { call!(driver, cuPointerGetAttributes(7, names, slots, address as u64)) }?;
         let [kind, buffer_id, ordinal, managed, pool, legacy, context] = values;
-        let allocator = match (managed, pool, legacy) {
+        // A driver with no legacy IPC calls no memory capable of it. Mapped memory has no context.
+        let allocator = match (managed, pool, legacy | context) {
             (1.., _, _) => Allocator::Managed,
             (_, 1.., _) => Allocator::StreamOrdered,
             (_, _, 1..) => Allocator::Legacy,
@@ -110,21 +111,39 @@ pub fn extent(scope: &Scope, address: usize) -> Result<Range<usize>, Failure> {
     Ok(base as usize..base as usize + size)
 }
 
-/// Makes an ordinary allocation that lasts as long as the process.
-pub fn allocate_for_good(scope: &Scope, size: usize) -> Result<usize> {
-    let mut address = 0;
-    // SAFETY: it writes one integer.
-    unsafe { call!(scope.driver, cuMemAlloc_v2(&mut address, size)) }?;
-    Ok(address as usize)
+/// An ordinary allocation. Dropping it waits for all of the process's GPU work.
+pub struct PlainMemory {
+    gpu: &'static Gpu,
+    pub range: Range<usize>,
+}
+
+impl PlainMemory {
+    pub fn new(scope: &Scope, size: usize) -> Result<Self> {
+        let mut base = 0;
+        // SAFETY: it writes one integer.
+        unsafe { call!(scope.driver, cuMemAlloc_v2(&mut base, size)) }?;
+        Ok(Self { gpu: scope.gpu, range: base as usize..base as usize + size })
+    }
+}
+
+impl Drop for PlainMemory {
+    fn drop(&mut self) {
+        if let Ok(scope) = self.gpu.enter() {
+            // SAFETY: this undoes `new`, once.
+            let _ = unsafe { call!(scope.driver, cuMemFree_v2(self.range.start as u64)) };
+        }
+    }
 }
 
 pub type IpcHandle = [u8; 64];
 
-pub fn ipc_handle(scope: &Scope, base: usize) -> Result<IpcHandle, Failure> {
+/// `None` where the driver has no legacy IPC.
+pub fn ipc_handle(scope: &Scope, base: usize) -> Result<Option<IpcHandle>, Failure> {
     let mut handle = CUipcMemHandle { reserved: [0; 64] };
     // SAFETY: it writes one handle.
-    unsafe { call!(scope.driver, cuIpcGetMemHandle(&mut handle, base as u64)) }?;
-    Ok(handle.reserved.map(|byte| byte as _))
+    let get = || unsafe { call!(scope.driver, cuIpcGetMemHandle(&mut handle, base as u64)) };
+    let got = scope.gpu.attempt(Capability::LegacyIpc, get)?;
+    Ok(got.map(|()| handle.reserved.map(|byte| byte as _)))
 }
 
 /// Another process's legacy allocation. Dropping it stalls this process until its GPU is idle.
@@ -133,14 +152,37 @@ pub struct IpcMapping {
     pub range: Range<usize>,
 }
 
+fn open_handle(scope: &Scope, handle: &IpcHandle) -> Result<usize, Failure> {
+    let handle = CUipcMemHandle { reserved: handle.map(|byte| byte as _) };
+    let (mut base, flags) = (0, CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32);
+    // SAFETY: it writes one integer, and checks the handle itself.
+    unsafe { call!(scope.driver, cuIpcOpenMemHandle_v2(&mut base, handle, flags)) }?;
+    Ok(base as usize)
+}
+
 impl IpcMapping {
+    /// Maps it for the scope's GPU, which may be a peer of the memory's.
     pub fn open(scope: &Scope, handle: &IpcHandle) -> Result<Self, Failure> {
-        let handle = CUipcMemHandle { reserved: handle.map(|byte| byte as _) };
-        let (mut base, flags) = (0, CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32);
-        // SAFETY: it writes one integer, and checks the handle itself.
-        unsafe { call!(scope.driver, cuIpcOpenMemHandle_v2(&mut base, handle, flags)) }?;
-        let mut mapping = Self { gpu: scope.gpu, range: base as usize..base as usize };
-        mapping.range.end = extent(scope, base as usize)?.end;
+        Self::adopt(scope, open_handle(scope, handle)?)
+    }
+
+    /// Like `open`, but if the memory is another visible GPU's, it leaves no mapping and gives that.
+    pub fn open_if_local(
+        scope: &Scope,
+        handle: &IpcHandle,
+    ) -> Result<Result<Self, &'static Gpu>, Failure> {
+        let base = open_handle(scope, handle)?;
+        let home = Allocation::at(base).ok().flatten().map(|at| Gpu::by_ordinal(at.ordinal));
+        let Some(other) = home.and_then(Result::ok).filter(|&home| home != scope.gpu) else {
+            return Self::adopt(scope, base).map(Ok);
+        };
+        // SAFETY: this undoes the open. A drop would keep the scope's context for good.
+        unsafe { call!(scope.driver, cuIpcCloseMemHandle(base as u64)) }.map(|()| Err(other))
+    }
+
+    fn adopt(scope: &Scope, base: usize) -> Result<Self, Failure> {
+        let mut mapping = Self { gpu: scope.gpu, range: base..base };
+        mapping.range.end = extent(scope, base)?.end;
         Ok(mapping)
     }
 }
@@ -163,12 +205,15 @@ pub struct Registration {
 }
 
 impl Registration {
-    pub fn new(scope: &Scope, pages: Arc<Mmap>) -> Result<Self> {
+    /// `None` where the driver cannot register memory.
+    pub fn new(scope: &Scope, pages: Arc<Mmap>) -> Result<Option<Self>> {
         let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
         let (address, size) = (pages.address() as *mut c_void, pages.size());
         // SAFETY: the pages stay mapped until they are unregistered.
-        unsafe { call!(scope.driver, cuMemHostRegister_v2(address, size, flags)) }?;
-        Ok(Self { gpu: scope.gpu, pages, bases: Vec::new() })
+        let register =
+            || unsafe { call!(scope.driver, cuMemHostRegister_v2(address, size, flags)) };
+        let registered = scope.gpu.attempt(Capability::Registration, register)?;
+        Ok(registered.map(|()| Self { gpu: scope.gpu, pages, bases: Vec::new() }))
     }
 
     /// Word number `index`, as that GPU addresses it.

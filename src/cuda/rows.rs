@@ -1,4 +1,4 @@
-//! Copies rows with gaps between them, between a GPU and pinned memory. It needs no kernel.
+//! Copies rows with gaps between them, between a GPU and CPU memory. It needs no kernel.
 #![allow(unsafe_code)]
 
 use cudarc::driver::sys::{CUDA_MEMCPY2D, CUmemorytype};
@@ -17,7 +17,8 @@ impl Stream {
     /// Enqueues a copy of `height` rows of `width` bytes. Neither pitch is less than `width`.
     ///
     /// # Safety
-    /// Each end is GPU or registered memory that stays allocated until the copy has run.
+    /// Each end stays allocated until the copy has run. Unless CPU memory is registered, the call
+    /// may wait for that.
     pub unsafe fn copy_rows(
         self,
         scope: &Scope,
@@ -44,6 +45,7 @@ impl Stream {
             Height: height,
         };
         // SAFETY: the caller's promise.
-        self.enqueue(scope, |raw| unsafe { call!(scope.driver, cuMemcpy2DAsync_v2(&copy, raw)) })
+        let rows = |raw| unsafe { call!(scope.driver, cuMemcpy2DAsync_v2(&copy, raw)) };
+        Ok(self.enqueue(scope, rows)?)
     }
 }

@@ -6,6 +6,7 @@
 //! default stream" stands for both: see [`Stream::twin`].
 #![allow(unsafe_code)]
 
+use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::{CUresult, CUstream, CUstream_flags, CUstreamWaitValue_flags};
@@ -13,7 +14,7 @@ use cudarc::driver::sys::{CUresult, CUstream, CUstream_flags, CUstreamWaitValue_
 use super::context::{OtherContext, Pushed};
 use super::driver::call;
 use super::event::{self, ready};
-use super::{Event, Failure, Gpu, Place, Scope};
+use super::{Capability, Event, Failure, Gpu, Place, Scope};
 use crate::os::Deadline;
 use crate::{Error, Result};
 
@@ -151,9 +152,13 @@ impl Stream {
 
     /// Enqueues a wait, on the twin too.
     #[inline]
-    fn wait(self, scope: &Scope, wait: impl Fn(CUstream) -> Result<(), Failure>) -> Result<()> {
+    fn wait(
+        self,
+        scope: &Scope,
+        wait: impl Fn(CUstream) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
         let on = |stream: Self| stream.visit().and_then(|_here| wait(stream.raw()));
-        Ok(on(self).and_then(|()| self.twin(scope).map_or(Ok(()), on))?)
+        on(self).and_then(|()| self.twin(scope).map_or(Ok(()), on))
     }
 
     /// Enqueues work, between the twin's earlier and later work.
@@ -162,11 +167,11 @@ impl Stream {
         self,
         scope: &Scope,
         work: impl FnOnce(CUstream) -> Result<(), Failure>,
-    ) -> Result<()> {
+    ) -> Result<(), Failure> {
         let twin = self.twin(scope);
         twin.map_or(Ok(()), |twin| self.follow_across(twin))?;
         self.visit().and_then(|_here| work(self.raw()))?;
-        Ok(twin.map_or(Ok(()), |twin| twin.follow_across(self))?)
+        twin.map_or(Ok(()), |twin| twin.follow_across(self))
     }
 
     /// Whether work on this stream would join a graph capture, or break one.
@@ -242,9 +247,8 @@ impl Stream {
 
     pub fn wait_event(self, scope: &Scope, event: &Event) -> Result<()> {
         // SAFETY: the event and the stream are live.
-        self.wait(scope, |raw| unsafe {
-            call!(scope.driver, cuStreamWaitEvent(raw, event.raw(), 0))
-        })
+        let wait = |raw| unsafe { call!(scope.driver, cuStreamWaitEvent(raw, event.raw(), 0)) };
+        Ok(self.wait(scope, wait)?)
     }
 
     /// Puts this stream's later work behind another's work so far.
@@ -257,20 +261,36 @@ impl Stream {
     }
 
     /// Enqueues a store to a registered word, after a barrier for the stream's earlier writes.
-    pub fn write_word(self, scope: &Scope, word: DeviceWord, value: u64) -> Result<()> {
+    /// False where the driver cannot.
+    pub fn write_word(self, scope: &Scope, word: DeviceWord, value: u64) -> Result<bool> {
         // SAFETY: the stream is live, and unregistering the word waits for the GPU's work.
-        self.enqueue(scope, |raw| unsafe {
-            call!(scope.driver, cuStreamWriteValue64_v2(raw, word.0, value, 0))
-        })
+        let write =
+            |raw| unsafe { call!(scope.driver, cuStreamWriteValue64_v2(raw, word.0, value, 0)) };
+        Ok(self.gpu.attempt(Capability::StreamOps, || self.enqueue(scope, write))?.is_some())
     }
 
-    /// Enqueues a wait until `word - value`, taken as signed, is not negative.
-    pub fn wait_word(self, scope: &Scope, word: DeviceWord, value: u64) -> Result<()> {
+    /// Has a thread of the driver's run `work` after the stream's work so far, unless that faults.
+    /// It must neither call the driver nor block, since all streams may share that thread.
+    pub fn call_back<F: FnOnce() + Send + 'static>(self, scope: &Scope, work: F) -> Result<()> {
+        unsafe extern "C" fn run<F: FnOnce()>(work: *mut c_void) {
+            // SAFETY: it is the box below, and the driver calls this at most once.
+            (unsafe { Box::from_raw(work.cast::<F>()) })();
+        }
+        // A failure leaks it, since the function may have been enqueued by then.
+        let work = Box::into_raw(Box::new(work)).cast();
+        // SAFETY: the stream is live, and `run` lives for ever: the library is `nodelete`.
+        let launch = |raw| unsafe { call!(scope.driver, cuLaunchHostFunc(raw, run::<F>, work)) };
+        Ok(self.enqueue(scope, launch)?)
+    }
+
+    /// Enqueues a wait until `word - value`, taken as signed, is not negative. False where the
+    /// driver cannot.
+    pub fn wait_word(self, scope: &Scope, word: DeviceWord, value: u64) -> Result<bool> {
         let flags = CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
         // SAFETY: as in `write_word`.
-        self.wait(scope, |raw| unsafe {
-            call!(scope.driver, cuStreamWaitValue64_v2(raw, word.0, value, flags))
-        })
+        let wait =
+            |raw| unsafe { call!(scope.driver, cuStreamWaitValue64_v2(raw, word.0, value, flags)) };
+        Ok(self.gpu.attempt(Capability::StreamOps, || self.wait(scope, wait))?.is_some())
     }
 
     /// Enqueues a copy with at least one end on a GPU.
@@ -285,16 +305,18 @@ impl Stream {
         (from_place, from): Address,
         size: usize,
     ) -> Result<()> {
-        // Mapped memory has no context from which a plain copy could tell its GPU.
+        // Mapped memory has no context from which a plain copy could tell its GPU. So unless this
+        // GPU reaches both ends, the driver needs a context on each.
+        let reaches = |gpu, address| gpu == scope.gpu || scope.reaches(gpu, address);
         let peers = match (to_place, from_place) {
-            (Place::Gpu(a), Place::Gpu(b)) if a != b => {
+            (Place::Gpu(a), Place::Gpu(b)) if a != b && !(reaches(a, to) && reaches(b, from)) => {
                 Some((a.primary_context()?, b.primary_context()?))
             }
             _ => None,
         };
         let driver = scope.driver;
         // SAFETY: the caller's promise.
-        self.enqueue(scope, |raw| unsafe {
+        let copy = |raw| unsafe {
             match (to_place, from_place, peers) {
                 (_, Place::Host, _) => {
                     call!(driver, cuMemcpyHtoDAsync_v2(to as _, from as _, size, raw))
@@ -307,7 +329,8 @@ impl Stream {
                 }
                 _ => call!(driver, cuMemcpyDtoDAsync_v2(to as _, from as _, size, raw)),
             }
-        })
+        };
+        Ok(self.enqueue(scope, copy)?)
     }
 }
 

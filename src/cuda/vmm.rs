@@ -1,19 +1,22 @@
 //! The driver's virtual memory calls: GPU memory that travels as a file descriptor.
+//!
+//! None of them needs a context, and none makes one.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
+use std::marker::PhantomData;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use cudarc::driver::sys::{
     CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
     CUmemAllocationHandleType, CUmemAllocationProp, CUmemAllocationType, CUmemLocation,
-    CUmemLocationType,
+    CUmemLocationType, CUresult,
 };
 use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::driver::call;
-use super::{Failure, Gpu, Scope};
+use super::{Capability, Failure, Gpu, Scope};
 use crate::os::Fd;
 
 const AS_FD: CUmemAllocationHandleType =
@@ -33,12 +36,26 @@ fn properties(gpu: &Gpu) -> CUmemAllocationProp {
     }
 }
 
+/// The GPU's [`Scope`] if it has a context, so that our calls break no capture, and else nothing.
+pub struct VmmScope {
+    gpu: &'static Gpu,
+    _scope: Option<Scope>,
+}
+
+impl VmmScope {
+    pub fn new(gpu: &'static Gpu) -> crate::Result<Self> {
+        Ok(Self { gpu, _scope: gpu.has_context().then(|| gpu.enter()).transpose()? })
+    }
+}
+
 /// Sizes must be multiples of this.
-pub fn granularity(scope: &Scope) -> Result<usize, Failure> {
+fn granularity(scope: &VmmScope) -> Result<usize, Failure> {
     let minimum = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
     let (mut size, properties) = (0, properties(scope.gpu));
     // SAFETY: it reads the properties and writes one integer.
-    unsafe { call!(scope.driver, cuMemGetAllocationGranularity(&mut size, &properties, minimum)) }?;
+    unsafe {
+        call!(scope.gpu.driver, cuMemGetAllocationGranularity(&mut size, &properties, minimum))
+    }?;
     Ok(size)
 }
 
@@ -51,16 +68,31 @@ pub enum HandleTypes {
 
 /// A reference to physical memory. A mapping or an exported descriptor keeps a reference of its own.
 pub struct Chunk<'a> {
-    scope: &'a Scope,
+    gpu: &'static Gpu,
     handle: u64,
+    scope: PhantomData<&'a Scope>,
 }
 
 impl<'a> Chunk<'a> {
-    pub fn create(scope: &'a Scope, size: usize) -> Result<Self, Failure> {
-        let mut handle = 0;
-        // SAFETY: it reads the properties and writes one integer.
-        unsafe { call!(scope.driver, cuMemCreate(&mut handle, size, &properties(scope.gpu), 0)) }?;
-        Ok(Self { scope, handle })
+    /// One of at least that size, with its size. `None` where the driver has no VMM.
+    pub fn create(scope: &'a VmmScope, size: usize) -> Result<Option<(Self, usize)>, Failure> {
+        let gpu = scope.gpu;
+        let create = |rdma: bool| -> Result<_, Failure> {
+            let (mut handle, mut properties) = (0, properties(gpu));
+            properties.allocFlags.gpuDirectRDMACapable = rdma.into();
+            let size = size.next_multiple_of(granularity(scope)?);
+            // SAFETY: it reads the properties and writes one integer.
+            unsafe { call!(gpu.driver, cuMemCreate(&mut handle, size, &properties, 0)) }?;
+            Ok((Self { gpu, handle, scope: PhantomData }, size))
+        };
+        let (rdma, full) = (gpu.has(Capability::Rdma), CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+        gpu.attempt(Capability::Vmm, || match create(rdma) {
+            // A driver that wrongly claims RDMA may refuse the mark with any code.
+            Err(failure) if rdma && !failure.is(full) && !failure.lacks_descriptors() => {
+                create(false).inspect(|_| gpu.lose(Capability::Rdma))
+            }
+            other => other,
+        })
     }
 
     /// The chunk that someone else in this process has mapped at an address.
@@ -68,25 +100,35 @@ impl<'a> Chunk<'a> {
         let (mut handle, address) = (0, address as *mut c_void);
         // SAFETY: it writes one integer, and checks the address itself.
         unsafe { call!(scope.driver, cuMemRetainAllocationHandle(&mut handle, address)) }?;
-        Ok(Self { scope, handle })
+        Ok(Self { gpu: scope.gpu, handle, scope: PhantomData })
     }
 
-    pub fn import(scope: &'a Scope, file: &Fd) -> Result<Self, Failure> {
+    pub fn import(&VmmScope { gpu, .. }: &'a VmmScope, file: &Fd) -> Result<Self, Failure> {
         let (mut handle, fd) = (0, file.as_fd().as_raw_fd() as usize as *mut c_void);
         // SAFETY: it writes one integer, and checks the descriptor itself.
-        unsafe { call!(scope.driver, cuMemImportFromShareableHandle(&mut handle, fd, AS_FD)) }?;
-        Ok(Self { scope, handle })
+        unsafe { call!(gpu.driver, cuMemImportFromShareableHandle(&mut handle, fd, AS_FD)) }?;
+        Ok(Self { gpu, handle, scope: PhantomData })
     }
 
-    pub fn handle_types(&self) -> Result<HandleTypes, Failure> {
-        const FABRIC: u64 = 8;
-        // A `CUmemAllocationProp`, whose second field is a set of bits that no enum can hold.
-        let (mut properties, driver) = ([0; 4], self.scope.driver);
+    /// A `CUmemAllocationProp`, whose second field is a set of bits that no enum can hold.
+    fn properties(&self) -> Result<[u64; 4], Failure> {
+        let (mut properties, driver) = ([0; 4], self.gpu.driver);
         // SAFETY: it writes those 32 bytes.
         unsafe {
             call!(driver, cuMemGetAllocationPropertiesFromHandle(&mut properties, self.handle))
         }?;
-        Ok(match properties[0] >> 32 {
+        Ok(properties)
+    }
+
+    /// The GPU that it lies on, if this process sees that one.
+    pub fn home(&self) -> crate::Result<Option<&'static Gpu>> {
+        let device = (self.properties()?[1] >> 32) as i32;
+        Ok(Gpu::all()?.iter().find(|gpu| gpu.device == device))
+    }
+
+    pub fn handle_types(&self) -> Result<HandleTypes, Failure> {
+        const FABRIC: u64 = 8;
+        Ok(match self.properties()?[0] >> 32 {
             types if types & u64::from(AS_FD.0) != 0 => HandleTypes::Descriptor,
             types if types & FABRIC != 0 => HandleTypes::Fabric,
             _ => HandleTypes::None,
@@ -98,7 +140,7 @@ impl<'a> Chunk<'a> {
         let out = (&raw mut fd).cast();
         // SAFETY: it writes a new descriptor, which we then own.
         let file = unsafe {
-            call!(self.scope.driver, cuMemExportToShareableHandle(out, self.handle, AS_FD, 0))?;
+            call!(self.gpu.driver, cuMemExportToShareableHandle(out, self.handle, AS_FD, 0))?;
             OwnedFd::from_raw_fd(fd)
         };
         // It cannot fail on an open descriptor.
@@ -110,28 +152,33 @@ impl<'a> Chunk<'a> {
 impl Drop for Chunk<'_> {
     fn drop(&mut self) {
         // SAFETY: we own this reference.
-        let _ = unsafe { call!(self.scope.driver, cuMemRelease(self.handle)) };
+        let _ = unsafe { call!(self.gpu.driver, cuMemRelease(self.handle)) };
     }
 }
 
 /// Chunks mapped side by side. Unmapping does not wait for the GPU, so finish with it first.
 pub struct VmmMapping {
-    gpu: &'static Gpu,
+    pub gpu: &'static Gpu,
     pub range: Range<usize>,
     mapped: Vec<Range<usize>>,
 }
 
 impl VmmMapping {
     /// Maps chunks with their sizes, whose sum must not overflow. The driver checks each size.
-    pub fn new(scope: &Scope, chunks: &[(Chunk, usize)], writable: bool) -> Result<Self, Failure> {
+    /// The GPU's peers get the same access as it does.
+    pub fn new(
+        &VmmScope { gpu, .. }: &VmmScope,
+        chunks: &[(Chunk, usize)],
+        writable: bool,
+    ) -> Result<Self, Failure> {
         let (mut base, size) = (0, chunks.iter().map(|(_, size)| size).sum());
         // SAFETY: it writes one integer.
-        unsafe { call!(scope.driver, cuMemAddressReserve(&mut base, size, 0, 0, 0)) }?;
+        unsafe { call!(gpu.driver, cuMemAddressReserve(&mut base, size, 0, 0, 0)) }?;
         let mut next = base as usize;
-        let mut mapping = Self { gpu: scope.gpu, range: next..next + size, mapped: Vec::new() };
+        let mut mapping = Self { gpu, range: next..next + size, mapped: Vec::new() };
         for (chunk, size) in chunks {
             // SAFETY: the range is an unused part of our reservation.
-            unsafe { call!(scope.driver, cuMemMap(next as u64, *size, 0, chunk.handle, 0)) }?;
+            unsafe { call!(gpu.driver, cuMemMap(next as u64, *size, 0, chunk.handle, 0)) }?;
             mapping.mapped.push(next..next + size);
             next += size;
         }
@@ -139,23 +186,27 @@ impl VmmMapping {
             true => CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
             false => CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READ,
         };
-        let access = CUmemAccessDesc { location: location(scope.gpu), flags };
-        // SAFETY: the whole range is mapped, and it reads one description.
-        unsafe { call!(scope.driver, cuMemSetAccess(base, size, &access, 1)) }?;
+        let grant = |to: &Gpu| {
+            let access = CUmemAccessDesc { location: location(to), flags };
+            // SAFETY: the whole range is mapped, and it reads one description.
+            unsafe { call!(gpu.driver, cuMemSetAccess(base, size, &access, 1)) }
+        };
+        grant(gpu)?;
+        // A peer that is full, or has run out of connections, must not cost this GPU its memory.
+        gpu.peers().into_iter().for_each(|peer| _ = grant(peer));
         Ok(mapping)
     }
 }
 
 impl Drop for VmmMapping {
     fn drop(&mut self) {
-        let Ok(scope) = self.gpu.enter() else { return };
+        let (driver, _scope) = (self.gpu.driver, VmmScope::new(self.gpu));
         // SAFETY: this undoes `new`, as far as it got.
         unsafe {
             for chunk in &self.mapped {
-                let _ = call!(scope.driver, cuMemUnmap(chunk.start as u64, chunk.len()));
+                let _ = call!(driver, cuMemUnmap(chunk.start as u64, chunk.len()));
             }
-            let _ =
-                call!(scope.driver, cuMemAddressFree(self.range.start as u64, self.range.len()));
+            let _ = call!(driver, cuMemAddressFree(self.range.start as u64, self.range.len()));
         }
     }
 }

@@ -7,8 +7,8 @@ use crate::cuda::{Gpu, Place, Stream, Uuid};
 use crate::os::room;
 use crate::peer::Directory;
 use crate::share::OpenOptions;
-use crate::tensor::{LocalValue, Opened, Receiver, Storage, Untyped};
-use crate::wire::{Layout, TENSOR_ROOM, TokenOrName};
+use crate::tensor::{LocalValue, Opened, Receiver, Storage};
+use crate::wire::{Layout, TENSOR_ROOM, TokenOrName, Tree};
 use crate::{Kind, Result, share};
 
 /// Equal for the processes of one machine that can share memory of a GPU, or of the CPU.
@@ -86,9 +86,8 @@ impl<F: Format> IncomingCopy<F> {
 
     /// Opens the token, or says that it cannot. After `false` the token is not spent.
     pub fn open(&mut self, source: &TokenOrName) -> Result<bool> {
-        // It is opened only to be copied, so the framework has no say yet.
         let options = OpenOptions { timeout: None, copy: Some(false), ..OpenOptions::DEFAULT };
-        match share::open(source, options, &Untyped(&|gpu| self.target.stream(gpu))) {
+        match share::open(source, options, &*self) {
             Ok(opened) => self.packed = Some(PackedValue::opened(opened)?),
             Err(error) if error.kind == Kind::Interrupted => return Err(error),
             Err(_) => return Ok(false),
@@ -117,5 +116,27 @@ impl<F: Format> IncomingCopy<F> {
             packed.pieces.iter().map(|p| place(p).unwrap_or(Place::Host)).collect();
         self.target.accept(&packed.tree, &|x| places[x.storage as usize] != Place::Host)?;
         Ok((packed, places))
+    }
+}
+
+/// A token is opened only to be copied from.
+impl<F: Format> Receiver for IncomingCopy<F> {
+    /// The framework has no say yet.
+    fn accept(&self, _: &Tree, _: &dyn Fn(&Layout) -> bool) -> Result<()> {
+        Ok(())
+    }
+
+    fn stream(&self, gpu: &'static Gpu) -> Result<Stream> {
+        self.target.stream(self.user(gpu)?)
+    }
+
+    /// Each rank would otherwise make a context on every sender's GPU. After a refusal, the bytes
+    /// are sent.
+    fn user(&self, gpu: &'static Gpu) -> Result<&'static Gpu> {
+        if gpu.has_context() {
+            return Ok(gpu);
+        }
+        let own = self.gpu_place()?.gpu().filter(|&own| own == gpu || own.can_reach(gpu));
+        own.ok_or_else(|| error!(Unsupported, "this process does not use {gpu:?}"))
     }
 }

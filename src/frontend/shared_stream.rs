@@ -16,10 +16,10 @@ impl SharedStream {
         Member::join(name).map(Local::new).map(Self)
     }
 
-    /// The GPU for a block where no one has said: the thread's, unless this process has none.
+    /// The GPU for a block where no one has said: the thread's, else one that is in use.
     pub fn default_gpu() -> Result<Option<&'static Gpu>> {
         static NO_GPU: PerProcess<bool> = PerProcess::new();
-        (!NO_GPU.get_or(cuda::is_absent)).then(Gpu::current).transpose()
+        (!NO_GPU.get_or(cuda::is_absent)).then(Gpu::at_hand).transpose()
     }
 
     /// The block lies between the earlier and later work of the `outer` streams, or of the legacy one.

@@ -6,19 +6,20 @@ use super::OwnerConnection;
 use crate::Result;
 use crate::cuda::{DeviceWord, Stream};
 use crate::os::Deadline;
-use crate::protocol::{FencePage, Progress};
+use crate::protocol::{FencePage, Progress, incomplete};
 use crate::wire::{Fence, PeerId};
 
 /// A stream's wait for a fence, past all that could refuse it.
 pub struct StreamWait {
     stream: Stream,
-    word: DeviceWord,
-    value: u64,
+    page: Arc<FencePage>,
+    located: (Fence, Option<DeviceWord>),
 }
 
 impl StreamWait {
-    pub fn enqueue(self) -> Result<()> {
-        self.stream.wait_word(&self.stream.gpu.enter()?, self.word, self.value)
+    /// The deadline counts only where the stream cannot wait, and so this thread does.
+    pub fn enqueue(self, deadline: Deadline) -> Result<()> {
+        self.page.precede(self.stream, self.located, deadline)
     }
 }
 
@@ -54,7 +55,8 @@ impl PeerFence {
 
     /// What puts the stream's later work behind the fence, unless the work has finished.
     pub fn wait_on(&self, stream: Stream) -> Result<Option<StreamWait>> {
-        let wait = |word| StreamWait { stream, word, value: self.fence.value };
+        let wait =
+            |word| StreamWait { stream, page: Arc::clone(&self.page), located: (self.fence, word) };
         (!self.is_finished()?)
             .then(|| self.page.locate(stream.gpu, self.fence).map(wait))
             .transpose()
@@ -62,7 +64,7 @@ impl PeerFence {
 
     /// Enqueues that wait. The stream is not capturing a graph.
     pub fn precede(&self, stream: Stream) -> Result<()> {
-        self.wait_on(stream)?.map_or(Ok(()), StreamWait::enqueue)
+        self.wait_on(stream)?.map_or(Ok(()), |wait| wait.enqueue(Deadline::FOREVER))
     }
 
     /// Whether the work has finished. `PeerDied` if it never will.
@@ -71,11 +73,7 @@ impl PeerFence {
         match self.page.progress(self.fence) {
             Progress::Finished => Ok(true),
             Progress::Pending if !dead => Ok(false),
-            _ => bail!(
-                PeerDied,
-                "the process that shared this value died, or its GPU work faulted, before the \
-                 value was finished. Its contents are incomplete: discard it."
-            ),
+            _ => Err(incomplete()),
         }
     }
 }

@@ -24,23 +24,35 @@ impl Cached {
     }
 }
 
-static CACHE: Global<BTreeMap<(SegmentId, bool), Cached>> = Global::new();
+/// The id, whether it is read-only, and the ordinal of the one GPU that it is mapped for, if that is
+/// a peer of its own.
+type CacheKey = (SegmentId, bool, Option<i32>);
+
+static CACHE: Global<BTreeMap<CacheKey, Cached>> = Global::new();
 
 /// Finds a segment, which counts as a use.
 pub fn get(id: SegmentId, readonly: bool) -> Option<Arc<Segment>> {
+    find((id, readonly, None))
+}
+
+#[inline]
+pub(super) fn find(key: CacheKey) -> Option<Arc<Segment>> {
     let mut cache = CACHE.lock();
-    let cached = cache.get_mut(&(id, readonly))?;
+    let cached = cache.get_mut(&key)?;
     cached.idle_since = None;
     Some(Arc::clone(&cached.segment))
 }
 
 pub(super) fn has(id: SegmentId) -> bool {
-    CACHE.lock().contains_key(&(id, false))
+    CACHE.lock().contains_key(&(id, false, None))
 }
 
 /// Returns the segment to use, which is another thread's if that came first.
 pub(super) fn insert(segment: Segment) -> Arc<Segment> {
-    let key = (segment.id, segment.readonly);
+    insert_at((segment.id, segment.readonly, None), segment)
+}
+
+pub(super) fn insert_at(key: CacheKey, segment: Segment) -> Arc<Segment> {
     // Relaxed: it only says when to count.
     ADDED.fetch_add(segment.parts.len(), Ordering::Relaxed);
     let segment = Arc::new(segment);

@@ -9,12 +9,13 @@ use cudarc::driver::sys::CUresult;
 use super::parts::{self, Allowance, ExportError, PartSource, unshareable};
 use super::segment::Mapping;
 use super::{Part, Role, Segment, cache};
-use crate::Result;
 use crate::cuda::{
-    Allocation, Allocator, Gpu, Place, Scope, buffer_id, extent, ipc_handle, reservation,
+    Allocation, Allocator, Capability, Gpu, Place, Scope, buffer_id, extent, ipc_handle,
+    reservation,
 };
 use crate::os::Global;
 use crate::wire::{Cause, Route, SegmentId};
+use crate::{Error, Kind, Result};
 
 /// Chunks of expandable segments by buffer id. Exporting one takes most of a millisecond.
 #[derive(Default)]
@@ -76,12 +77,19 @@ fn export_anew(gpu: &'static Gpu, range: &Range<usize>) -> Exported {
     let allocation = allocation_at(range.start, gpu)?;
     match allocation.allocator {
         Allocator::Legacy => export_legacy(gpu, range.start, legacy_id(allocation.buffer_id)),
+        Allocator::Mapped if !gpu.has(Capability::Vmm) => Err(lacking(gpu, Capability::Vmm)),
         Allocator::Mapped => export_chunks(&gpu.enter()?, range),
         Allocator::Managed => Err(unshareable(Cause::Managed, "managed memory")),
         Allocator::StreamOrdered => {
             Err(unshareable(Cause::StreamOrdered, "memory from cudaMallocAsync"))
         }
     }
+}
+
+fn lacking(gpu: &Gpu, capability: Capability) -> ExportError {
+    let remedy = "Leave `copy` out, or allocate it with cudashare.empty(...).";
+    let error = gpu.lacking(capability, "share this tensor in place").and(remedy);
+    ExportError { cause: Some(Cause::Driver), error: Error { kind: Kind::NotShareable, ..error } }
 }
 
 fn export_legacy(gpu: &'static Gpu, address: usize, id: SegmentId) -> Exported {
@@ -95,6 +103,7 @@ fn export_legacy(gpu: &'static Gpu, address: usize, id: SegmentId) -> Exported {
             false => failure.into(),
         }
     })?;
+    let handle = handle.ok_or_else(|| lacking(gpu, Capability::LegacyIpc))?;
     Ok(cache::insert(foreign(gpu, id, Route::Ipc { handle, pid: std::process::id() }, range)))
 }
 

@@ -5,38 +5,86 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::CUresult;
 
+use super::legacy::{self, explain};
 use super::parts::{Allowance, PartSource};
 use super::segment::Mapping;
 use super::{Part, Remainder, Role, Segment, cache};
-use crate::cuda::{Chunk, Failure, Gpu, IpcMapping, Place, VmmMapping};
+use crate::cuda::{Capability, Chunk, Failure, Gpu, IpcHandle, Place, VmmMapping, VmmScope};
 use crate::os::{Deadline, Mmap};
-use crate::wire::{Route, SegmentRef};
+use crate::wire::{Route, SegmentId, SegmentRef};
 use crate::{Error, Result};
 
 /// Finds the segment in the cache, or maps it with the descriptors that `fetch` gets. Where those
-/// are only the first, it leaves a [`Remainder`].
+/// are only the first, it leaves a [`Remainder`]. `user` is the GPU that will work on it.
+///
+/// `NotShareable` and `Unsupported` mean that this process cannot map it, though its owner is sound.
 pub fn import(
     wanted: &SegmentRef,
-    place: Place,
+    (place, user): (Place, Place),
     fetch: impl FnOnce() -> Result<Vec<Part>>,
 ) -> Result<Arc<Segment>> {
-    cache::get(wanted.id, wanted.readonly).map_or_else(|| import_anew(wanted, place, fetch), Ok)
+    cache::get(wanted.id, wanted.readonly)
+        .map_or_else(|| import_anew(wanted, (place, user), fetch), Ok)
+}
+
+/// The allocation that another program's handle names, on its own GPU, which may not be the `guess`.
+pub fn import_handle(
+    id: SegmentId,
+    &handle: &IpcHandle,
+    guess: &'static Gpu,
+) -> Result<Arc<Segment>> {
+    if let Some(segment) = cache::get(id, false) {
+        return Ok(segment);
+    }
+    let (gpu, map) = legacy::open_anywhere(guess, &handle)?;
+    let wanted =
+        SegmentRef { id, route: Route::Ipc { handle, pid: std::process::id() }, readonly: false };
+    let mapped = (map.range.clone(), Mapping::gpu(map));
+    Ok(cache::insert(imported(&wanted, Place::Gpu(gpu), mapped, Vec::new())))
+}
+
+fn imported(
+    wanted: &SegmentRef,
+    place: Place,
+    (range, mapping): Mapped,
+    parts: Vec<Part>,
+) -> Segment {
+    let (SegmentRef { id, route, readonly }, role) = (wanted.clone(), Role::Imported);
+    let parts = parts.into_iter().map(Arc::new).collect();
+    Segment { id, route, role, place, readonly, range, parts, mapping }
 }
 
 #[cold]
 fn import_anew(
     wanted: &SegmentRef,
-    place: Place,
+    (place, user): (Place, Place),
     fetch: impl FnOnce() -> Result<Vec<Part>>,
 ) -> Result<Arc<Segment>> {
-    let &SegmentRef { id, ref route, readonly } = wanted;
-    let fetch = || if matches!(route, Route::Ipc { .. }) { Ok(Vec::new()) } else { fetch() };
-    let (parts, remainder) = Remainder::left_by(fetch);
-    let mut parts = parts?;
-    let (range, mapping) = map(wanted, place, &mut parts, remainder)?;
-    let (route, parts) = (route.clone(), parts.into_iter().map(Arc::new).collect());
-    let role = Role::Imported;
-    Ok(cache::insert(Segment { id, route, role, place, readonly, range, parts, mapping }))
+    let (&SegmentRef { id, ref route, readonly }, mut parts) = (wanted, Vec::new());
+    let (mapped, through) = match (route, place) {
+        (Route::Host | Route::Vmm, _) => {
+            let (fetched, remainder) = Remainder::left_by(fetch);
+            parts = fetched?;
+            (map(wanted, place, &mut parts, remainder)?, None)
+        }
+        (Route::Ipc { handle, pid }, Place::Gpu(gpu)) if !readonly => {
+            // Unlike VMM memory it is mapped in a context, so that of a peer saves making one.
+            let peer = user.gpu().filter(|user| !gpu.has_context() && user.can_reach(gpu));
+            let through = peer.map(|peer| peer.ordinal);
+            if let Some(segment) = cache::find((id, false, through)) {
+                return Ok(segment);
+            }
+            let map = legacy::open(peer.unwrap_or(gpu), handle, *pid)?;
+            ((map.range.clone(), Mapping::gpu(map)), through)
+        }
+        (Route::Private, Place::Gpu(_)) => bail!(
+            Unsupported,
+            "this tensor cannot be mapped, since its owner's driver lacks VMM, and {}.",
+            if readonly { "nothing else is read-only" } else { "legacy IPC too" }
+        ),
+        _ => return Err(impossible()),
+    };
+    Ok(cache::insert_at((id, readonly, through), imported(wanted, place, mapped, parts)))
 }
 
 type Mapped = (Range<usize>, Mapping);
@@ -62,11 +110,6 @@ fn map(
             Mmap::new(&part.file, 0, part.size, !wanted.readonly).map(Mapping::host)
         }
         (Route::Vmm, Place::Gpu(gpu), [_, ..]) => map_chunks(wanted, gpu, parts, remainder),
-        (Route::Ipc { handle, pid }, Place::Gpu(gpu), _) if !wanted.readonly => {
-            let map = IpcMapping::open(&gpu.enter()?, handle);
-            let map = map.map_err(|failure| explain_legacy(failure, *pid))?;
-            Ok((map.range.clone(), Mapping::gpu(map)))
-        }
         _ => Err(impossible()),
     }
 }
@@ -77,18 +120,26 @@ fn map_chunks(
     kept: &mut Vec<Part>,
     remainder: Option<Remainder>,
 ) -> Result<Mapped> {
+    let lacking = || gpu.lacking(Capability::Vmm, "map this memory");
+    if !gpu.has(Capability::Vmm) {
+        return Err(lacking());
+    }
+    let refused = |failure: Failure| match failure.is(CUresult::CUDA_ERROR_NOT_SUPPORTED) {
+        true => lacking(),
+        false => explain(failure),
+    };
     // A segment of a peer's pool has one part, which is always kept.
     let is_run = |rest: &Remainder| rest.total > 1 || id.serial & Segment::CHUNK_SERIALS != 0;
     let remainder = remainder.filter(is_run);
     let allowance = remainder.and_then(|rest| Allowance::take(rest.total));
     let source = remainder.filter(|_| allowance.is_none()).map(|rest| PartSource::Owner(rest.ask));
-    let (scope, mut chunks, mut batch) = (gpu.enter()?, Vec::new(), std::mem::take(kept));
+    let (scope, mut chunks, mut batch) = (VmmScope::new(gpu)?, Vec::new(), std::mem::take(kept));
     // The timeout is for an owner that does not answer, and not for a segment of many batches.
     let patience = remainder.map(|rest| rest.deadline.left()).unwrap_or_default();
     loop {
         for part in batch {
             is_plausible(&part).then_some(()).ok_or_else(impossible)?;
-            chunks.push((Chunk::import(&scope, &part.file).map_err(explain)?, part.size));
+            chunks.push((Chunk::import(&scope, &part.file).map_err(refused)?, part.size));
             kept.extend(source.is_none().then_some(part));
         }
         let Some(rest) = remainder.filter(|rest| chunks.len() < rest.total) else { break };
@@ -96,38 +147,4 @@ fn map_chunks(
     }
     let map = VmmMapping::new(&scope, &chunks, !readonly).map_err(explain)?;
     Ok((map.range.clone(), Mapping::chunks((map, allowance), source)))
-}
-
-/// Blames the peer for the errors that a wrong descriptor, handle or size gives.
-fn explain(failure: Failure) -> Error {
-    use CUresult::{CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_NOT_SUPPORTED, CUDA_ERROR_UNKNOWN};
-    let wrong = [CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_NOT_SUPPORTED, CUDA_ERROR_UNKNOWN];
-    if !wrong.into_iter().any(|code| failure.is(code)) {
-        return failure.into();
-    }
-    error!(
-        Protocol,
-        "the driver does not take what the owner sent for GPU memory of that size: {failure}. The \
-         owner is faulty, or this driver cannot share memory."
-    )
-}
-
-fn explain_legacy(failure: Failure, pid: u32) -> Error {
-    if failure.is(CUresult::CUDA_ERROR_INVALID_CONTEXT) && pid == std::process::id() {
-        error!(
-            NotShareable,
-            "this tensor is in PyTorch's default allocator, and CUDA cannot open such memory from \
-             a process with the same pid as its owner (both are pid {pid}, in separate \
-             containers). In the producer, use cudashare.share_memory_(x), share(x, copy=True), \
-             cudashare.empty(...) or a Writer; or start both containers with --pid=host."
-        )
-    } else if failure.is(CUresult::CUDA_ERROR_INVALID_HANDLE) {
-        error!(
-            NotFound,
-            "the process that allocated this tensor has exited, and memory of PyTorch's default \
-             allocator cannot be opened after that. Keep it running until wait_opened() returns."
-        )
-    } else {
-        explain(failure)
-    }
 }

@@ -1,16 +1,18 @@
-//! Our own memory: `vmm` segments on a GPU, `host` segments otherwise.
+//! Our own memory: `vmm` segments on a GPU, `host` segments otherwise. A driver without VMM gives
+//! `ipc` segments, and one without legacy IPC either gives segments that no reader can map.
 //!
 //! Small blocks share a segment, since each costs a descriptor and at least 2 MiB.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::segment::Mapping;
 use super::{Part, Role, Segment, cache};
 use crate::Result;
-use crate::cuda::{Chunk, Place, VmmMapping, vmm};
-use crate::os::{Global, Mmap, pages};
+use crate::cuda::{Capability, Chunk, Gpu, Place, PlainMemory, VmmMapping, VmmScope, ipc_handle};
+use crate::os::{Fd, Global, Mmap, pages};
 use crate::wire::{Route, SegmentId};
 
 const SMALLEST_BLOCK: usize = 512;
@@ -93,21 +95,44 @@ impl Drop for PoolBlock {
     }
 }
 
+/// Whether a reader can map our memory on that GPU. The first call tries what the driver claims.
+pub fn is_mappable(gpu: &'static Gpu) -> bool {
+    // One bit for each ordinal. Relaxed: two threads may both try.
+    static TRIED: AtomicU64 = AtomicU64::new(0);
+    let bit = 1 << (gpu.ordinal % 64);
+    if TRIED.load(Ordering::Relaxed) & bit == 0 {
+        if VmmScope::new(gpu).is_ok_and(|scope| matches!(Chunk::create(&scope, 1), Ok(None))) {
+            // Freeing it here would wait for the GPU, so the pool keeps it.
+            let _ = PoolBlock::create(Place::Gpu(gpu), 1, 1);
+        }
+        TRIED.fetch_or(bit, Ordering::Relaxed);
+    }
+    gpu.has(Capability::Vmm) || gpu.has(Capability::LegacyIpc)
+}
+
+type Made = (Route, Option<Fd>, (Range<usize>, Mapping));
+
+fn create_on_gpu(gpu: &'static Gpu, size: usize) -> Result<Made> {
+    let scope = VmmScope::new(gpu)?;
+    if let Some(chunk) = Chunk::create(&scope, size)? {
+        let (file, map) = (chunk.0.export()?, VmmMapping::new(&scope, &[chunk], true)?);
+        return Ok((Route::Vmm, Some(file), (map.range.clone(), Mapping::gpu(map))));
+    }
+    let scope = gpu.enter()?;
+    let (memory, pid) = (PlainMemory::new(&scope, size)?, std::process::id());
+    let handle = ipc_handle(&scope, memory.range.start)?;
+    let route = handle.map_or(Route::Private, |handle| Route::Ipc { handle, pid });
+    Ok((route, None, (memory.range.clone(), Mapping::gpu(memory))))
+}
+
 fn create_segment(place: Place, size: usize) -> Result<Segment> {
     let (route, file, (range, mapping)) = match place {
         Place::Host => {
             let file = pages::create("cudashare-segment", size)?;
             let map = Mmap::new(&file, 0, size, true)?;
-            (Route::Host, file, Mapping::host(map))
+            (Route::Host, Some(file), Mapping::host(map))
         }
-        Place::Gpu(gpu) => {
-            let scope = gpu.enter()?;
-            let size = size.next_multiple_of(vmm::granularity(&scope)?);
-            let chunk = Chunk::create(&scope, size)?;
-            let file = chunk.export()?;
-            let map = VmmMapping::new(&scope, &[(chunk, size)], true)?;
-            (Route::Vmm, file, (map.range.clone(), Mapping::gpu(map)))
-        }
+        Place::Gpu(gpu) => create_on_gpu(gpu, size)?,
     };
     Ok(Segment {
         id: Segment::next_id(),
@@ -115,7 +140,7 @@ fn create_segment(place: Place, size: usize) -> Result<Segment> {
         role: Role::Pooled,
         place,
         readonly: false,
-        parts: vec![Arc::new(Part { file, size: range.len() })],
+        parts: file.into_iter().map(|file| Arc::new(Part { file, size: range.len() })).collect(),
         range,
         mapping,
     })

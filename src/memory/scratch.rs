@@ -28,14 +28,14 @@ static SPARE: Global<Vec<(Pages, u64)>> = Global::new();
 pub struct Scratch(Option<Pages>);
 
 impl Scratch {
-    /// At least `size` bytes with any contents. They are pinned if a GPU is to reach them.
+    /// At least `size` bytes with any contents. They are pinned for a GPU, if it can pin.
     pub fn take(size: usize, gpu: Option<&'static Gpu>) -> Result<Self> {
         let size = possible(size)?.max(SMALLEST);
         // Four sizes to each doubling.
         let size = size.next_multiple_of(size.next_power_of_two() / 8);
         let mut pages = Self::reuse(size).map_or_else(|| Self::create(size), Ok)?;
         if let (Some(gpu), None) = (gpu, &pages.registration) {
-            pages.registration = Some(Registration::new(&gpu.enter()?, Arc::clone(&pages.map))?);
+            pages.registration = Registration::new(&gpu.enter()?, Arc::clone(&pages.map))?;
         }
         Ok(Self(Some(pages)))
     }

@@ -80,12 +80,14 @@ impl Segment {
         if let Mapping::Gpu { source, .. } = &self.mapping { source.as_ref() } else { None }
     }
 
-    /// Registers CPU memory with the driver, once, so that copies need not wait for the GPU.
+    /// Registers CPU memory with the driver, once, so that copies need not wait for the GPU. Where
+    /// the driver cannot, or the mapping is read-only, they are from pageable memory, and do wait.
     pub fn pin(&self, scope: &Scope) -> Result<()> {
         if let Mapping::Host(map, registration) = &self.mapping
+            && !self.readonly
             && let slot @ None = &mut *registration.lock()
         {
-            *slot = Some(Registration::new(scope, Arc::clone(map))?);
+            *slot = Registration::new(scope, Arc::clone(map))?;
         }
         Ok(())
     }

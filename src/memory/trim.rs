@@ -2,9 +2,9 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::{Segment, cache, foreign, pool};
+use super::{Role, Segment, cache, foreign, pool};
 use crate::os::{Global, shortage};
-use crate::wire::PeerId;
+use crate::wire::{PeerId, Route};
 
 /// Each is a mapping too, of which a process may have 65,530 by default.
 const MAX_IDLE_DESCRIPTORS: usize = 4096;
@@ -33,6 +33,12 @@ pub fn trim(idle: u64) -> bool {
 pub fn trim_of(owner: PeerId) {
     let _trimming = TRIMMING.lock();
     drop_idle(0, |segment| segment.id.owner == owner);
+}
+
+/// Closes the idle mappings of legacy handles, and waits for those that another thread is closing.
+pub(super) fn trim_legacy() {
+    let _trimming = TRIMMING.lock();
+    drop_idle(0, |it| it.role == Role::Imported && matches!(it.route, Route::Ipc { .. }));
 }
 
 /// Lets go of the idle segments that have descriptors. Unlike `ipc` mappings, these are closed with

@@ -7,10 +7,10 @@ use std::sync::{Arc, Weak};
 
 use super::causes::announce;
 use super::explain;
-use super::in_place::in_place;
+use super::in_place::{in_place, route_of, unmappable};
 use crate::Result;
 use crate::copy::{BlockPlan, Fit, Mover, plan_blocks};
-use crate::cuda::{Place, Stream};
+use crate::cuda::{Gpu, Place, Stream};
 use crate::lease::{Lease, PeerFence, TidyGuard, reaper};
 use crate::memory::{ExportError, PoolBlock, Segment};
 use crate::os::{Deadline, debug, room, step};
@@ -18,8 +18,8 @@ use crate::owner::{Export, Owner};
 use crate::protocol::MAX_BODY;
 use crate::tensor::{BlockRequest, Claim, LocalValue, Numbering, PickStream, Storage, View};
 use crate::wire::{
-    Body, Cause, EntryId, Few, GpuRef, Label, MAX_MANIFEST, Manifest, Notes, PeerId, SegmentId,
-    SegmentRef, StorageRef, TENSOR_ROOM, Token, encode,
+    Body, Cause, EntryId, Few, GpuRef, Label, MAX_MANIFEST, Manifest, Notes, PeerId, Route,
+    SegmentId, SegmentRef, StorageRef, TENSOR_ROOM, Token, encode,
 };
 
 /// Where a value's storages go.
@@ -51,6 +51,8 @@ pub struct ManifestBuilder {
     notes: Notes,
     /// That of the first storage that is copied.
     cause: Option<Cause>,
+    /// The GPU that a frame's readers copy it back to.
+    detour: Option<&'static Gpu>,
     export: Export,
     /// One for each of the manifest's devices, unless everything goes to the CPU.
     streams: Few<Stream>,
@@ -91,6 +93,7 @@ impl ManifestBuilder {
             manifest: Manifest { tree, ..Manifest::default() },
             notes: Notes::default(),
             cause: None,
+            detour: None,
             export,
             streams: Few::new(),
             segments: Numbering::default(),
@@ -113,6 +116,10 @@ impl ManifestBuilder {
         for (index, storage) in storages.into_iter().enumerate() {
             to_copy.extend(this.place(index, storage)?.map(|(it, cause)| (index, it, cause)));
         }
+        let is_private = |it: &&SegmentRef| placement.forbids_copies && it.route == Route::Private;
+        if let Some(segment) = this.manifest.segments.iter().find(is_private) {
+            return Err(unmappable(segment.readonly));
+        }
         if !to_copy.is_empty() {
             if !this.export.is_frame {
                 this.note(&to_copy)?;
@@ -125,6 +132,12 @@ impl ManifestBuilder {
     /// The unfinished fences of earlier owners, whose values this one is made of.
     pub fn inherited(&self) -> &[PeerFence] {
         &self.export.kept.fences
+    }
+
+    /// Has the readers of a frame in host memory copy the `chosen` tensors to that GPU.
+    pub fn send_back(&mut self, gpu: &'static Gpu, chosen: &[bool]) {
+        self.notes.set_causes(chosen.iter().map(|chosen| chosen.then_some(Cause::Driver)));
+        self.detour = Some(gpu);
     }
 
     /// The blocks that `fill` needs, in order.
@@ -158,6 +171,7 @@ impl ManifestBuilder {
         for StorageRef { device, size, .. } in &self.manifest.storages {
             self.export.memory.add(device.map(|at| self.manifest.devices[at as usize].uuid), *size);
         }
+        self.manifest.devices.extend(self.detour.map(|gpu| GpuRef { uuid: gpu.uuid, fence: None }));
         step("the core");
         let manifest = &self.manifest;
         self.body = encode(&label.map_or(Body::Inline(manifest), |l| Body::Frame(manifest, l)))?;
@@ -306,7 +320,7 @@ impl ManifestBuilder {
         let readonly = self.placement.readonly || segment.readonly;
         let (offset, size) = ((range.start - segment.range.start) as u64, range.len() as u64);
         let number = self.segments.number((segment.id, readonly), || {
-            let (id, route) = (segment.id, segment.route.clone());
+            let (id, route) = (segment.id, route_of(&segment, readonly));
             self.manifest.segments.push(SegmentRef { id, route, readonly });
             self.export.kept.segments.push(segment);
         });

@@ -127,7 +127,7 @@ impl Copier {
         match page.progress(fence) {
             Progress::Finished => Ok(()),
             Progress::Pending => {
-                stream.wait_word(&stream.gpu.enter()?, page.locate(stream.gpu, fence)?, fence.value)
+                page.precede(stream, (fence, page.locate(stream.gpu, fence)?), Deadline::FOREVER)
             }
             Progress::Failed => bail!(Cuda, "its GPU work on this value has faulted."),
         }

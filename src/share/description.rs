@@ -26,7 +26,7 @@ impl Description {
         if let Body::Spilled { segment: id, offset, size, checksum } = body {
             let wanted = SegmentRef { id, route: Route::Host, readonly: false };
             let range = slice(
-                segment.insert(map(&wanted, Place::Host, fetch)?),
+                segment.insert(map(&wanted, (Place::Host, Place::Host), fetch)?),
                 Place::Host,
                 offset,
                 size,

@@ -10,6 +10,7 @@ pub fn describe(route: &Route) -> &'static str {
             "route ipc, since it is ordinary CUDA memory, which cannot be opened between equal pids"
         }
         Route::Vmm => "route vmm, since it is cudashare's GPU memory or an expandable segment",
+        Route::Private => "no route, since the driver lacks VMM, so that each reader gets a copy",
         Route::Host => "route host, since it is CPU memory",
     }
 }

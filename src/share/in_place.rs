@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::cuda::{Gpu, Place};
+use crate::cuda::{Capability, Gpu, Place};
 use crate::memory::{ExportError, Segment, export_foreign};
 use crate::os::shortage;
 use crate::tensor::{Claim, Storage};
@@ -31,7 +31,8 @@ pub fn in_place(
              cudashare.empty(...), or leave `copy` out to copy it once.",
         ))?,
     };
-    if (readonly || segment.readonly) && matches!(segment.route, Route::Ipc { .. }) {
+    let readonly = readonly || segment.readonly;
+    if readonly && matches!(segment.route, Route::Ipc { .. }) && has_vmm(&segment) {
         return Err(refusal(
             Cause::ReadOnly,
             "readonly=True cannot be enforced for this tensor: CUDA maps memory of PyTorch's \
@@ -40,6 +41,33 @@ pub fn in_place(
         ));
     }
     Ok((segment, claim))
+}
+
+/// Without VMM a copy could not be made read-only either, so each reader gets one of its own.
+fn has_vmm(segment: &Segment) -> bool {
+    segment.place.gpu().is_some_and(|gpu| gpu.has(Capability::Vmm))
+}
+
+/// The route that readers are given for it.
+#[inline]
+pub fn route_of(segment: &Segment, readonly: bool) -> Route {
+    match segment.route {
+        Route::Ipc { .. } if readonly => Route::Private,
+        ref route => route.clone(),
+    }
+}
+
+/// For a value that allows no copy, and has a segment that no reader can map.
+pub fn unmappable(readonly: bool) -> Error {
+    let lack = match readonly {
+        true => "lacks VMM, which read-only memory needs",
+        false => "has neither VMM nor legacy IPC",
+    };
+    error!(
+        NotShareable,
+        "this tensor cannot be shared in place, since this driver {lack}. Leave `copy` out, and \
+         each reader gets a copy."
+    )
 }
 
 fn export(gpu: &'static Gpu, range: &Range<usize>) -> Result<Arc<Segment>, ExportError> {

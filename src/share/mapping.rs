@@ -13,11 +13,12 @@ use crate::wire::{SegmentId, SegmentRef};
 /// Gets the descriptors of a segment that is not mapped yet.
 pub type Fetch<'a> = &'a dyn Fn(SegmentId) -> Result<Vec<Part>>;
 
-pub fn map(wanted: &SegmentRef, place: Place, fetch: Fetch) -> Result<Arc<Segment>> {
+/// `places` are where it lies, and what will work on it.
+pub fn map(wanted: &SegmentRef, places: (Place, Place), fetch: Fetch) -> Result<Arc<Segment>> {
     if log::is_on() && cache::get(wanted.id, wanted.readonly).is_none() {
         debug!("maps a segment of process {} by {}", wanted.id.owner, describe(&wanted.route));
     }
-    import(wanted, place, || fetch(wanted.id))
+    import(wanted, places, || fetch(wanted.id))
 }
 
 /// Checks what the owner claims against the segment as it really is.

@@ -93,7 +93,7 @@ impl Call<'_> {
             _ => error,
         })?;
         let may_ask = owner.makes_copies() && !notes.forbids_copies && copy != Some(false);
-        let reached = reach(&manifest, &landing, (owner.id, may_ask), &fetch)?;
+        let reached = reach(&manifest, (&landing, receiver), (owner.id, may_ask), &fetch)?;
         let causes = notes.causes(manifest.tree.tensors.len());
         let inherit = |(earlier, fence): (PeerId, Fence)| match earlier == owner.id {
             true => Ok(PeerFence::new(owner, fence)),

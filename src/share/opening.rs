@@ -1,5 +1,6 @@
 //! Turns a manifest that is held into views: maps it, orders streams behind it, and moves it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::mapping::{Fetch, map, slice};
@@ -10,7 +11,7 @@ use crate::lease::{Hold, Kept, Lease, PeerFence, StreamWait, Tally};
 use crate::memory::Segment;
 use crate::os::Deadline;
 use crate::tensor::{Claim, Copied, Located, Opened, Receiver, View};
-use crate::wire::{Cause, Fence, Few, Layout, Manifest, PeerId, StorageRef, Tree};
+use crate::wire::{Cause, Fence, Few, Layout, Manifest, Notes, PeerId, StorageRef, Tree};
 
 /// How peers are asked for what this process lacks.
 pub struct Inquiry<'a> {
@@ -43,15 +44,21 @@ pub struct Delivery {
 
 impl<'a> Opening<'a> {
     /// A refusal here would be the same every time. Tensors are copied to `destination` if they
-    /// lie elsewhere.
+    /// lie elsewhere. With none, those that came through host memory go back to their GPU.
     pub fn check(
-        manifest: Manifest,
+        (manifest, notes): (Manifest, &Notes),
         destination: Option<Place>,
         receiver: &'a dyn Receiver,
     ) -> Result<Self> {
+        let causes = manifest.tree.tensors.iter().zip(notes.causes(manifest.tree.tensors.len()));
+        let lowered: BTreeSet<_> =
+            causes.filter_map(|(it, cause)| cause.and(Some(it.storage))).collect();
         let on_gpu = |tensor: &Layout| match destination {
             Some(place) => place != Place::Host,
-            None => manifest.storages[tensor.storage as usize].device.is_some(),
+            None => {
+                manifest.storages[tensor.storage as usize].device.is_some()
+                    || lowered.contains(&tensor.storage)
+            }
         };
         receiver.accept(&manifest.tree, &on_gpu)?;
         let gpus = manifest.devices.iter().map(|device| Gpu::by_uuid(&device.uuid));
@@ -60,6 +67,9 @@ impl<'a> Opening<'a> {
         if let Some(to) = destination {
             let goal = |storage| Some(to).filter(|&to| to != this.place(storage));
             this.goals = this.manifest.storages.iter().map(goal).collect();
+        } else if let Some(&gpu) = this.gpus.first().filter(|_| !lowered.is_empty()) {
+            let goal = |storage| lowered.contains(&storage).then_some(Place::Gpu(gpu));
+            this.goals = (0..this.manifest.storages.len() as u32).map(goal).collect();
         }
         Ok(this)
     }
@@ -122,11 +132,11 @@ impl<'a> Opening<'a> {
             }
             kept.fences.extend(own);
         }
-        let located = self.locate(hold, fetch, deadline, &mut kept)?;
+        let located = self.locate(hold, (fetch, deadline), &streams, &mut kept)?;
 
         let (lease, tree) = (Lease::new(kept), self.manifest.tree);
         streams.iter().for_each(|&stream| lease.use_on(stream));
-        waits.into_iter().try_for_each(StreamWait::enqueue)?;
+        waits.into_iter().try_for_each(|wait: StreamWait| wait.enqueue(deadline))?;
         let mut delivery = Delivery { tree, located, lease, copied: Few::new() };
         if !(self.causes.is_empty() && self.goals.iter().all(Option::is_none)) {
             delivery.copy(&self.goals, &self.causes, &streams)?;
@@ -138,8 +148,8 @@ impl<'a> Opening<'a> {
     fn locate(
         &self,
         hold: &Arc<Hold>,
-        fetch: Fetch,
-        deadline: Deadline,
+        (fetch, deadline): (Fetch, Deadline),
+        streams: &[Stream],
         kept: &mut Kept,
     ) -> Result<Few<Located>> {
         let (manifest, mut origins) = (&self.manifest, Vec::new());
@@ -159,7 +169,11 @@ impl<'a> Opening<'a> {
             };
             let segment = match &mut segments[number] {
                 Some(segment) => segment,
-                none => none.insert(map(&manifest.segments[number], place, fetch)?),
+                none => {
+                    let user =
+                        storage.device.map_or(place, |at| Place::Gpu(streams[at as usize].gpu));
+                    none.insert(map(&manifest.segments[number], (place, user), fetch)?)
+                }
             };
             let range = slice(segment, place, offset, size)?;
             let claim = match origin {

@@ -82,7 +82,7 @@ pub type Reached = Option<Result<Arc<Segment>, Arc<Hindrance>>>;
 #[inline]
 pub fn reach(
     manifest: &Manifest,
-    landing: &Landing,
+    (landing, receiver): (&Landing, &dyn Receiver),
     (owner, may_ask): (PeerId, bool),
     fetch: Fetch,
 ) -> Result<Few<Reached>> {
@@ -98,7 +98,10 @@ pub fn reach(
             Ok(gpu) if may_ask && landing.goal(device) == Place::Host && !gpu.is_used() => {
                 Err(Hindrance { cause: Cause::Asked, error: error!(Protocol, "it is unmapped") })
             }
-            Ok(gpu) => try_map(wanted, Place::Gpu(gpu), owner, fetch)?,
+            Ok(gpu) => {
+                let user = receiver.user(landing.goal(device).gpu().unwrap_or(gpu))?;
+                try_map(wanted, (Place::Gpu(gpu), Place::Gpu(user)), owner, fetch)?
+            }
         };
         *slot = Some(outcome.map_err(Arc::new));
     }
@@ -108,11 +111,11 @@ pub fn reach(
 /// The inner error is one that a copy by the owner gets around.
 pub fn try_map(
     wanted: &SegmentRef,
-    place: Place,
+    places: (Place, Place),
     owner: PeerId,
     fetch: Fetch,
 ) -> Result<Result<Arc<Segment>, Hindrance>> {
-    let error = match map(wanted, place, fetch) {
+    let error = match map(wanted, places, fetch) {
         Ok(segment) => return Ok(Ok(segment)),
         Err(error) => error,
     };

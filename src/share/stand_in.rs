@@ -154,7 +154,8 @@ impl Asking<'_> {
             let gpu =
                 Gpu::by_uuid(&manifest.devices[at as usize].uuid).map_err(|_| bad_answer())?;
             let wanted = &manifest.segments[number as usize];
-            match try_map(wanted, Place::Gpu(gpu), owner.id, self.fetch)? {
+            let places = (Place::Gpu(gpu), self.landing.goal(Some(request.device)));
+            match try_map(wanted, places, owner.id, self.fetch)? {
                 Ok(segment) => mapped.push(segment),
                 Err(_) if request.gpus.is_empty() => return Err(bad_answer()),
                 Err(_) => {

@@ -12,7 +12,7 @@ pub fn stats() -> [(&'static str, usize); 9] {
         let (count, bytes) = match (segment.role, &segment.route) {
             (Role::Foreign, _) => return,
             (Role::Pooled, _) => (&mut segments, &mut pooled),
-            (Role::Imported, Route::Ipc { .. }) => (&mut ipc, &mut mapped),
+            (Role::Imported, Route::Ipc { .. } | Route::Private) => (&mut ipc, &mut mapped),
             (Role::Imported, Route::Vmm) => (&mut vmm, &mut mapped),
             (Role::Imported, Route::Host) => (&mut host, &mut mapped),
         };

@@ -366,7 +366,7 @@ impl Member {
     }
 
     /// Begins a block, and returns its stream. Its work follows every earlier block, and what the
-    /// `outer` streams have so far. With no GPU, this waits until the earlier blocks are finished.
+    /// `outer` streams have so far. Where no stream can wait for the earlier blocks, this does.
     pub fn enter(
         &self,
         gpu: Option<&'static Gpu>,
@@ -387,7 +387,7 @@ impl Member {
         self.report()?;
         follow_outer(stream)?;
         match stream {
-            Some(stream) if earlier.len() < MAX_UNFINISHED => {
+            Some(stream) if earlier.len() < MAX_UNFINISHED && stream.gpu.reaches_fences() => {
                 stream.refuse_capture()?;
                 // One that has failed since is reported by the next call.
                 let order = |(_, awaited): &(u64, PeerFence)| match awaited.precede(stream) {

@@ -20,7 +20,7 @@ mod wait;
 pub use allocate::{BlockRequest, allocate, allocate_among, empty};
 pub use numbering::Numbering;
 pub use reclaim::{SPARE_BLOCKS, TORCH_CACHE, empty_cache, free_mappings};
-pub use value::{LocalValue, Opened, PickStream, Receiver, Storage, Untyped, refusal};
+pub use value::{LocalValue, Opened, PickStream, Receiver, Storage, refusal};
 pub use view::{Claim, Copied, Located, View, ViewHandle};
 pub use wait::{wait, wait_finished};
 pub use wrap::{from_pointer, locate, map_ipc_handle, open_ipc_handle};

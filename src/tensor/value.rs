@@ -25,22 +25,14 @@ pub trait Receiver: Sync {
         Gpu::current()
     }
 
+    /// The GPU whose stream it picks for memory on that one. It may refuse the memory.
+    fn user(&self, gpu: &'static Gpu) -> Result<&'static Gpu> {
+        Ok(gpu)
+    }
+
     /// The streams of the shared streams' blocks that this thread is in.
     fn blocks(&self) -> Vec<Stream> {
         Vec::new()
-    }
-}
-
-/// Takes any value, as bytes, on those streams.
-pub struct Untyped<'a>(pub PickStream<'a>);
-
-impl Receiver for Untyped<'_> {
-    fn accept(&self, _: &Tree, _: &dyn Fn(&Layout) -> bool) -> Result<()> {
-        Ok(())
-    }
-
-    fn stream(&self, gpu: &'static Gpu) -> Result<Stream> {
-        self.0(gpu)
     }
 }
 

@@ -9,8 +9,8 @@ use sha2::{Digest, Sha256};
 use super::{Claim, Opened, Receiver, View};
 use crate::cuda::{Allocation, Allocator, Gpu, IpcHandle, Place, Scope, extent};
 use crate::lease::{KeepAlive, Kept, Lease, reaper};
-use crate::memory::{Segment, import};
-use crate::wire::{Layout, PeerId, Route, SegmentId, SegmentRef, Tree};
+use crate::memory::{Segment, import_handle};
+use crate::wire::{Layout, PeerId, SegmentId, Tree};
 use crate::{Error, Kind, Result};
 
 /// Fits the layout's storage around the elements, the first of which is at `address`.
@@ -107,7 +107,8 @@ pub unsafe fn from_pointer(
     Ok(Opened { tree, views: [view].into() })
 }
 
-/// A tensor over the allocation that a `cudaIpcMemHandle_t` names, from `offset` bytes on.
+/// A tensor over the allocation that a `cudaIpcMemHandle_t` names, from `offset` bytes on. It
+/// is on the memory's own GPU, and `ordinal` only says which to try first.
 pub fn open_ipc_handle(
     handle: &[u8],
     offset: i64,
@@ -125,9 +126,9 @@ pub fn open_ipc_handle(
     let Ok(offset) = usize::try_from(offset) else {
         bail!(InvalidArgument, "offset must be 0 or more bytes, not {offset}");
     };
-    let gpu = Gpu::by_ordinal(ordinal)?;
-    let (_tidy, stream) = (reaper::tidy_guard()?, receiver.stream(gpu)?);
-    let segment = map_ipc_handle(&handle, gpu)?;
+    let (guess, _tidy) = (Gpu::by_ordinal(ordinal)?, reaper::tidy_guard()?);
+    let (gpu, segment) = map_ipc_handle(&handle, guess)?;
+    let stream = receiver.stream(gpu)?;
     let range = span(&mut layout, segment.range.start.saturating_add(offset))?;
     if range.start < segment.range.start || range.end > segment.range.end {
         return Err(outside(&layout, segment.range.len()));
@@ -140,15 +141,16 @@ pub fn open_ipc_handle(
     Ok(Opened { tree, views: [View::create(located, Arc::new(lease))].into() })
 }
 
-/// The allocation that another program's handle names.
-pub fn map_ipc_handle(&handle: &IpcHandle, gpu: &'static Gpu) -> Result<Arc<Segment>> {
+/// The allocation that another program's handle names, and its GPU, which may not be the `guess`.
+pub fn map_ipc_handle(
+    handle: &IpcHandle,
+    guess: &'static Gpu,
+) -> Result<(&'static Gpu, Arc<Segment>)> {
     // The driver never gives two allocations one handle, so its hash names the segment.
     let hash = Sha256::digest(handle);
     let owner = PeerId(std::array::from_fn(|i| hash[i]));
-    let id = SegmentId { owner, serial: gpu.ordinal as u64 };
-    let route = Route::Ipc { handle, pid: std::process::id() };
-    import(&SegmentRef { id, route, readonly: false }, Place::Gpu(gpu), || Ok(Vec::new()))
-        .map_err(explain)
+    let segment = import_handle(SegmentId { owner, serial: 0 }, handle, guess).map_err(explain)?;
+    Ok((segment.place.gpu().unwrap_or(guess), segment))
 }
 
 /// The exporter is some other program, so the remedies for a token do not apply.

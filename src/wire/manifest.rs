@@ -58,6 +58,8 @@ pub enum Route {
         handle: [u8; 64],
         pid: u32,
     },
+    /// GPU memory that no reader can map, for lack of a driver's capability. It gets a copy.
+    Private,
 }
 
 /// A route without its handle.
@@ -66,6 +68,7 @@ pub enum RouteKind {
     Ipc,
     Vmm,
     Host,
+    Private,
 }
 
 impl Route {
@@ -74,13 +77,14 @@ impl Route {
             Self::Host => RouteKind::Host,
             Self::Vmm => RouteKind::Vmm,
             Self::Ipc { .. } => RouteKind::Ipc,
+            Self::Private => RouteKind::Private,
         }
     }
 }
 
 impl RouteKind {
     pub fn name(self) -> &'static str {
-        ["ipc", "vmm", "host"][self as usize]
+        ["ipc", "vmm", "host", "private"][self as usize]
     }
 }
 

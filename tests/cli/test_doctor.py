@@ -72,18 +72,53 @@ def test_two_containers_test_their_pair(doctor):
         ok, checks = _report(process)
         assert ok and _statuses(checks, "host", "vmm", "ipc") == ["ok", "ok", "warning"]
         assert "--pid=host" in checks["ipc"][1] and "pid 1 in" in checks["namespaces"][1]
+        assert "one copy, with a CopyWarning. cudashare.share_memory_" in checks["ipc"][1]
 
 
-@pytest.mark.parametrize(("visible", "phrase"), [("1", "cannot see"), ("", "only one")])
+@pytest.mark.parametrize(("visible", "phrase"), [("1", "cannot see"), ("", "--gpus")])
 @on_sim
-def test_a_pair_with_no_gpu_in_common_fails(doctor, visible, phrase):
+def test_a_pair_with_no_gpu_in_common_is_told_of_the_copy(doctor, visible, phrase):
     pair = [
         doctor("--json", "--peer", "x", version=None, CUDA_VISIBLE_DEVICES=v)
         for v in ("0", visible)
     ]
     for process in pair:
         ok, checks = _report(process)
-        assert not ok and checks["host"][0] == "ok" and phrase in checks["vmm"][1]
+        assert ok and _statuses(checks, "host", "vmm", "ipc") == ["ok", "warning", "warning"]
+        assert phrase in checks["vmm"][1] and "CopyWarning" in checks["vmm"][1]
+
+
+CAPABILITIES = {
+    "vmm": ("vmm-api", "vmm"),
+    "ipc": ("ipc-api", "legacy_ipc"),
+    "registration": ("pinning", "host_registration"),
+    "stream_ops": ("stream-ops", "stream_operations"),
+    "rdma": ("rdma", "gpudirect_rdma"),
+}
+
+
+@on_sim
+@pytest.mark.parametrize("claims", ["0", "1"])
+@pytest.mark.parametrize("lacks", ["peers", *CAPABILITIES, "vmm,ipc"])
+def test_what_a_driver_lacks_is_reported_and_no_check_fails(doctor, lacks, claims):
+    process = doctor("--json", version=None, CUDASIM_LACKS=lacks, CUDASIM_CLAIMS_ALL=claims)
+    report = json.loads(process.communicate(timeout=120)[0])
+    checks = {check["name"]: (check["status"], check["detail"]) for check in report["checks"]}
+    gpu, lacking = report["gpus"][0], lacks.split(",")
+    assert report["ok"] and gpu["peers"] == ([] if lacks == "peers" else [1])
+    for switch, (name, field) in CAPABILITIES.items():
+        is_lacking = switch in lacking
+        assert (gpu[field], "cuda:0" in checks[name][1]) == (not is_lacking, is_lacking)
+    copies = ["CopyWarning" in checks[route][1] for route in ("host", "vmm", "ipc")]
+    assert copies == [False, lacks == "vmm,ipc", "ipc" in lacking]
+
+
+@on_sim
+def test_the_text_names_what_is_lacking_and_spells_a_mig_instance(doctor):
+    process = doctor(version=None, CUDASIM_LACKS="stream_ops", CUDASIM_MIG="1")
+    output = process.communicate(timeout=120)[0]
+    assert "warning stream-ops no 64-bit stream operations on cuda:0, cuda:1." in output
+    assert "cuda:1 (MIG-b1b2b3b4-" in output and process.returncode == 0
 
 
 @on_host
@@ -107,7 +142,8 @@ def test_a_directory_that_cannot_be_used_fails_and_stays_text(doctor):
 @on_host
 def test_an_allocator_that_cannot_be_shared_in_place_gets_its_remedy(doctor):
     _, checks = _report(doctor("--json", PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync"))
-    assert checks["allocator"][0] == "warning" and "copy=True" in checks["allocator"][1]
+    assert checks["allocator"][0] == "warning"
+    assert all(word in checks["allocator"][1] for word in ["CopyWarning", "share_memory_"])
 
 
 @on_host

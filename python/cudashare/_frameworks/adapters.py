@@ -10,7 +10,7 @@ import warnings
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from .._core import Array
+from .._core import Array, _OnGpu
 from ..errors import BadTokenError, InvalidArgumentError, NotShareableError
 from .memory import Memory
 
@@ -137,7 +137,7 @@ def convert(array: Array, framework: str) -> Any:
     module = sys.modules[framework]
     if framework == "cupy":
         # CuPy gives DLPack the current stream of its current GPU.
-        with module.cuda.Device(array.__dlpack_device__()[1]):
+        with _OnGpu(array.__dlpack_device__()[1]):
             return module.from_dlpack(array)
     if framework == "jax":
         return _to_jax(module, array)

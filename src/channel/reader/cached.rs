@@ -67,6 +67,7 @@ impl CachedFrame {
         receiver.accept(&self.tree, &|_| self.place != Place::Host).ok()?;
         let segment = cache::get(self.segment, false).filter(|found| found.place == self.place)?;
         let range = segment.slice(self.bytes.start, self.bytes.end - self.bytes.start)?;
+        let finished = finished || self.place.gpu().is_some_and(|gpu| !gpu.reaches_fences());
         if finished && fence.is_some_and(|f| hold.owner.fences.progress(f) != Progress::Finished) {
             return None;
         }

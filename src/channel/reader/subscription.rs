@@ -9,7 +9,7 @@ use super::connection::{ReaderSetup, WriterConnection, duplicate};
 use super::errands::Errands;
 use super::{Completion, Frame, ReaderOptions};
 use crate::channel::names::WriterId;
-use crate::cuda::Stream;
+use crate::cuda::{Gpu, Place, Stream};
 use crate::lease::{Hold, OwnerConnection, PeerFence, Tally, reaper};
 use crate::memory::Part;
 use crate::os::{Deadline, prefetch, shortage, step};
@@ -17,7 +17,7 @@ use crate::peer::{RequestSocket, bad_answer};
 use crate::protocol::{MAX_BODY, Progress};
 use crate::share::{Description, Inquiry, Opening};
 use crate::tensor::Receiver;
-use crate::wire::{EntryId, Fence, Few, Label, Manifest, Mode, Name, PeerId, SegmentId};
+use crate::wire::{EntryId, Fence, Few, Label, Manifest, Mode, Name, Notes, PeerId, SegmentId};
 use crate::{Error, Kind, Result};
 
 /// Enough for the slots of a usual depth. A search through more would cost what it saves.
@@ -53,6 +53,7 @@ struct Candidate {
     hold: Arc<Hold>,
     manifest: Manifest,
     label: Label,
+    notes: Notes,
     /// It is like a plain frame that was taken before.
     is_cached: bool,
 }
@@ -60,6 +61,13 @@ struct Candidate {
 impl Candidate {
     fn progress(&self) -> Progress {
         self.hold.owner.fences.progress_of_all(self.manifest.devices.iter().filter_map(|d| d.fence))
+    }
+
+    /// Whether the streams that it would be opened on cannot wait for its fences.
+    fn needs_host_wait(&self, device: Option<Place>) -> bool {
+        let user = |uuid| device.map_or_else(|| Gpu::by_uuid(uuid).ok(), Place::gpu);
+        let fenced = self.manifest.devices.iter().filter(|listed| listed.fence.is_some());
+        fenced.filter_map(|listed| user(&listed.uuid)).any(|gpu| !gpu.reaches_fences())
     }
 }
 
@@ -235,6 +243,7 @@ impl Subscription {
         for _ in 0..depth {
             self.choose()?;
             let Some(candidate) = &self.candidate else { break };
+            self.options.host_wait |= candidate.needs_host_wait(self.options.device);
             match candidate.progress() {
                 Progress::Pending if self.options.finishes() => break,
                 Progress::Failed => self.lose(candidate.seq),
@@ -338,11 +347,11 @@ impl Subscription {
             let mut buffer = [0; MAX_BODY];
             let Some(body) = hold.copy_frame(&mut buffer)? else { return Ok(None) };
             let is_cached = self.cached.iter().any(|cached| cached.read(body).is_some());
-            let Description { manifest, label, segment, .. } =
+            let Description { manifest, label, notes, segment } =
                 Description::read(body, &|id| self.fetch(id))?;
             segment.inspect(|segment| self.connection.keep_mapped(segment));
             let label = label.ok_or_else(bad_answer)?;
-            Ok(Some(Candidate { seq, hold: Arc::new(hold), manifest, label, is_cached }))
+            Ok(Some(Candidate { seq, hold: Arc::new(hold), manifest, label, notes, is_cached }))
         };
         attempt().transpose()
     }
@@ -377,13 +386,13 @@ impl Subscription {
             }
             return Ok(Some(frame.again()));
         }
-        let Candidate { seq, hold, mut manifest, label, is_cached } =
+        let Candidate { seq, hold, mut manifest, label, notes, is_cached } =
             self.candidate.take().expect("it is ready");
         let stays = |cached: &CachedFrame| self.options.device.is_none_or(|to| to == cached.place);
         let cached =
             (!is_cached).then(|| CachedFrame::new(&manifest, &hold)).flatten().filter(stays);
         manifest.inherited.retain(|&mut (owner, fence)| !self.connection.has_passed(owner, fence));
-        let opening = Opening::check(manifest, self.options.device, receiver);
+        let opening = Opening::check((manifest, &notes), self.options.device, receiver);
         let opening = opening.map_err(|error| match error.kind {
             Kind::Resource => error,
             _ => self.skip(seq, error),
@@ -448,6 +457,11 @@ impl Subscription {
             // The death may be that of an earlier writer, whose frame this one passed on.
             Kind::PeerDied => self.pass(seq + 1),
             Kind::Protocol => return Err(self.skip(seq, error)),
+            Kind::NotShareable => {
+                return Err(
+                    error.and("Or give the Writer device=\"cpu\", and this Reader a device.")
+                );
+            }
             _ => return Err(error),
         }
         Ok(())

@@ -14,6 +14,7 @@
 
 mod pace;
 mod slots;
+mod detour;
 mod template;
 mod in_flight;
 mod subscriber;

@@ -193,8 +193,11 @@ impl WriterState {
             None => self.page.ring().close(state.sent),
         }
         state.subscribers.iter().for_each(|reader| reader.bell.ring());
-        let lacks =
-            |reader: &&Subscriber| reader.mode == Mode::All && !reader.has_slots(&state.slots);
+        // A slot with no descriptor can be mapped only while this process lives.
+        let outlast = state.slots.segments().values().all(|segment| !segment.parts.is_empty());
+        let lacks = |reader: &&Subscriber| {
+            reader.mode == Mode::All && !(outlast && reader.has_slots(&state.slots))
+        };
         state.dependants =
             state.subscribers.iter().filter(lacks).map(|reader| reader.seat).collect();
         (state.slots, state.staging) = Default::default();

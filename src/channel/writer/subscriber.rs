@@ -99,11 +99,13 @@ impl Subscriber {
             let retired: Vec<_> = retired.take(MAX_FILES).collect();
             let mut new = live.iter().filter(|(serial, _)| !told.segments.contains(serial));
             let allowed = if last || told.unheard <= page.depth() { allowed } else { 0 };
-            let (added, files): (Vec<_>, Vec<_>) = (&mut new)
-                .take(allowed.min(MAX_FILES))
-                .map(|(&serial, segment)| (serial, &segment.parts[0]))
-                .map(|(serial, part)| ((serial, part.size as u64), part.file.as_fd()))
-                .unzip();
+            let mut batch: Vec<_> = (&mut new).take(allowed.min(MAX_FILES)).collect();
+            // Without VMM a GPU's segment has no descriptor. A reader still keeps it mapped.
+            batch.sort_by_key(|(_, segment)| segment.parts.is_empty());
+            let added: Vec<_> =
+                batch.iter().map(|(id, it)| (**id, it.range.len() as u64)).collect();
+            let parts = batch.iter().flat_map(|(_, segment)| &segment.parts);
+            let files: Vec<_> = parts.map(|part| part.file.as_fd()).collect();
             if retired.is_empty() && added.is_empty() {
                 self.told.version = new.next().map_or(slots.version, |_| told.version);
                 return;

@@ -10,7 +10,9 @@ use crate::os::step;
 use crate::owner::{Export, Owner};
 use crate::protocol::MAX_BODY;
 use crate::tensor::{Claim, View};
-use crate::wire::{EntryId, GpuRef, Label, Layout, Manifest, Name, SegmentRef, StorageRef, Tree};
+use crate::wire::{
+    EntryId, GpuRef, Label, Layout, Manifest, Name, Route, SegmentRef, StorageRef, Tree,
+};
 
 /// The writer's entry for a lent slot, all but its fence and its label.
 pub struct FrameTemplate {
@@ -23,7 +25,7 @@ impl FrameTemplate {
     pub fn new(channel: &Arc<Name>, layout: &Layout, view: &View) -> Option<Self> {
         let Some((segment, Claim::Block(block))) = &view.backing else { return None };
         let (offset, size) = (block.offset as u64, view.range.len() as u64);
-        layout.check(size).ok().filter(|()| size > 0)?;
+        layout.check(size).ok().filter(|()| size > 0 && segment.route != Route::Private)?;
         let (id, route, gpu) = (segment.id, segment.route.clone(), view.place.gpu());
         let device = gpu.map(|_| 0);
         let manifest = Manifest {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use super::detour::HostFrame;
 use super::state::{Obstacle, WriterState};
 use super::template::FrameTemplate;
 use crate::Result;
@@ -52,12 +53,14 @@ impl Drop for Room {
 impl Room {
     fn fill(self, value: LocalValue, label: Label, streams: PickStream) -> Result<u64> {
         let writer = self.writer.as_ref().expect("nothing is published yet");
-        let (destination, lent) = (writer.device, self.is_loan);
+        let (detour, lent) = (HostFrame::of(&value, writer.device)?, self.is_loan);
+        let destination = detour.as_ref().map_or(writer.device, |_| Some(Place::Host));
         let arrived = |storage: &Storage| destination.is_none_or(|to| to == storage.place);
         let copy = Some(!(lent && value.storages.iter().all(arrived)));
         let placement = Placement { copy, destination, lent, ..Placement::default() };
         let export = Export::of_frame(&writer.name);
         let mut builder = ManifestBuilder::new(value, placement, export, streams)?;
+        detour.inspect(|detour| builder.send_back(detour.gpu, &detour.tensors));
         builder.inherited().iter().for_each(|fence| writer.inherit(fence));
         let find = |request| writer.block(request);
         let blocks = builder.requests().map(find).collect::<Result<_>>()?;

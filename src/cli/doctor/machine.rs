@@ -4,14 +4,15 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
+use super::capabilities::{GpuFacts, list, words};
 use super::report::{Check, Diagnosis};
-use crate::cuda::{self, Gpu, Stream};
+use crate::cuda::{self, Capability, Gpu, Stream};
 use crate::os::Deadline;
 use crate::owner::Owner;
 use crate::peer::Directory;
 use crate::protocol::Progress;
 use crate::torch::Libtorch;
-use crate::{Result, ops};
+use crate::{Kind, Result, ops};
 
 /// Returns the GPU to test on, if there is one.
 pub fn examine(report: &mut Diagnosis) -> Option<&'static Gpu> {
@@ -53,6 +54,28 @@ fn gpus(report: &mut Diagnosis) -> Option<&'static Gpu> {
     None
 }
 
+pub fn capabilities(report: &mut Diagnosis) {
+    let Ok(gpus) = Gpu::all() else { return };
+    for capability in Capability::ALL {
+        let lacking: Vec<_> = gpus.iter().filter(|gpu| !gpu.has(capability)).collect();
+        let (name, consequence) = words(capability);
+        let lack = format!("no {capability} on {}. {consequence}", list(&lacking));
+        report.add(match capability {
+            _ if lacking.is_empty() => Check::ok(name, format_args!("every GPU has {capability}")),
+            Capability::Rdma => Check::ok(name, lack),
+            _ => Check::warning(name, lack),
+        });
+    }
+    let open_to = |gpu: &Gpu| {
+        let peers = Some(gpu.peers()).filter(|peers| !peers.is_empty())?;
+        Some(format!("cuda:{} is open to {}", gpu.ordinal, list(&peers)))
+    };
+    let peers: Vec<_> = gpus.iter().filter_map(open_to).collect();
+    let found = if peers.is_empty() { "no GPU can reach another".into() } else { peers.join("; ") };
+    report.add(Check::ok("peers", found));
+    report.gpus = gpus.iter().map(GpuFacts::of).collect();
+}
+
 pub fn shim(required: bool) -> Check {
     match ops::shim() {
         Ok(shim) => Check::ok("shim", format_args!("{:?}", shim.path)),
@@ -66,8 +89,10 @@ fn allocator(torch: &Libtorch) -> Check {
     let settings = variables.iter().find_map(|name| std::env::var(name).ok()).unwrap_or_default();
     let has = |setting| settings.replace(' ', "").contains(setting);
     let unshareable = |what| {
-        let remedy = "Use copy=True or cudashare.empty(...), or change PYTORCH_CUDA_ALLOC_CONF.";
-        Check::warning("allocator", format_args!("{what} cannot be shared in place. {remedy}"))
+        let remedy = "cudashare.share_memory_, empty and pool() avoid that, and with copy=True it \
+                      is quiet.";
+        let cost = "so each share costs one copy, with a CopyWarning";
+        Check::warning("allocator", format_args!("{what} cannot be exported, {cost}. {remedy}"))
     };
     match (has("backend:cudaMallocAsync"), has("expandable_segments:True")) {
         (true, _) => unshareable("memory from cudaMallocAsync"),
@@ -101,16 +126,23 @@ fn namespaces() -> Check {
     Check::ok("namespaces", format_args!("pid {} in {}", std::process::id(), ids.join(" ")))
 }
 
-/// Has the GPU write a fence word, and wait on it.
+/// Has a stream write a fence word, and wait on it, by whichever means the driver has.
 fn fence(gpu: &'static Gpu) -> Result<Check> {
     let (fences, stream) = (&Owner::get()?.fences, Stream::legacy(gpu));
     let scope = stream.enter()?;
     let (fence, deadline) =
         (fences.signal(&scope, stream)?, Deadline::after(Duration::from_secs(10)));
-    stream.wait_word(&scope, fences.page.locate(scope.gpu, fence)?, fence.value)?;
-    if stream.finish(&scope, deadline)? && fences.page.progress(fence) == Progress::Finished {
-        let found = format!("cuda:{} writes and awaits a host word", gpu.ordinal);
-        return Ok(Check::ok("fence", found));
+    let has_passed =
+        match fences.page.precede(stream, (fence, fences.page.locate(gpu, fence)?), deadline) {
+            Err(error) if error.kind == Kind::Timeout => false,
+            other => other.and_then(|()| stream.finish(&scope, deadline))?,
+        };
+    if has_passed && fences.page.progress(fence) == Progress::Finished {
+        let how = match gpu.reaches_fences() {
+            true => "writes and awaits a host word",
+            false => "has a host function write a word, which the CPU awaits",
+        };
+        return Ok(Check::ok("fence", format_args!("cuda:{} {how}", gpu.ordinal)));
     }
     fences.page.fail_all();
     bail!(Cuda, "a stream's write to host memory did not arrive in 10 s. Update the NVIDIA driver.")

@@ -4,6 +4,7 @@
 //! memory.
 
 mod pattern;
+mod capabilities;
 mod report;
 mod machine;
 mod round_trip;
@@ -55,6 +56,8 @@ pub fn run(options: &DoctorOptions, relaunch: &[OsString]) -> i32 {
             report.add(Check::failed("peer", error));
         }
     }
+    // Last, since a driver may claim what the round trips find it to lack.
+    machine::capabilities(&mut report);
     report.finish()
 }
 

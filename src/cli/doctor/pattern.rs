@@ -1,7 +1,7 @@
 //! Memory on each route, with known bytes in it.
 #![allow(unsafe_code)]
 
-use crate::cuda::{Place, allocate_for_good};
+use crate::cuda::{Place, PlainMemory};
 use crate::{Device, Layout, Result, Stream, Tensor};
 
 const SIZE: usize = 1 << 16;
@@ -41,9 +41,10 @@ pub fn question(place: Place, legacy: bool) -> Result<Tensor> {
     let layout = Layout::of::<u8>(&[SIZE as i64]);
     let memory = match place.gpu().filter(|_| legacy) {
         Some(gpu) => {
-            let address = allocate_for_good(&gpu.enter()?, SIZE)?;
-            // SAFETY: the allocation is never freed.
-            unsafe { Tensor::from_device_pointer(address as _, layout, (), &Stream::default()) }
+            let memory = PlainMemory::new(&gpu.enter()?, SIZE)?;
+            let address = memory.range.start as _;
+            // SAFETY: the tensor keeps the allocation.
+            unsafe { Tensor::from_device_pointer(address, layout, memory, &Stream::default()) }
         }
         None => Tensor::empty(layout, Device::of(place)),
     }?;

@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use serde::Serialize;
 
+use super::capabilities::GpuFacts;
 use crate::Result;
 use crate::cli::output::{fail, json, say};
 
@@ -42,6 +43,7 @@ impl Check {
 pub struct Diagnosis {
     ok: bool,
     checks: Vec<Check>,
+    pub gpus: Vec<GpuFacts>,
     #[serde(skip)]
     json: bool,
     /// The checks go on after a line is lost, since another doctor may be waiting for this one.
@@ -51,7 +53,7 @@ pub struct Diagnosis {
 
 impl Diagnosis {
     pub fn new(json: bool) -> Self {
-        Self { ok: true, checks: Vec::new(), json, printed: Ok(true) }
+        Self { ok: true, checks: Vec::new(), gpus: Vec::new(), json, printed: Ok(true) }
     }
 
     pub fn add(&mut self, check: Check) {

@@ -60,8 +60,8 @@ fn serve(options: &ServeOptions) -> Result<()> {
 
     let start = Instant::now();
     let (value, _memory, bytes) = load::load(&tensors, options.dtype, place)?;
-    let sharing =
-        ShareOptions { copy: Some(false), readonly: options.readonly, ..ShareOptions::DEFAULT };
+    // It stays in place. A worker that cannot map it may ask for a copy.
+    let sharing = ShareOptions { readonly: options.readonly, ..ShareOptions::DEFAULT };
     share::publish(&name, value, sharing, &|gpu| Ok(Stream::legacy(gpu)))?;
     let said = say(format_args!(
         "Serving {name} on {place}: {} tensors, {}, loaded in {:.3} s. Ctrl-C ends it.",

@@ -11,6 +11,7 @@
 //! A class's own lock is taken only under the GIL, and never across a call.
 
 mod errors;
+mod current_gpu;
 mod pool;
 mod torch;
 mod objects;
@@ -84,6 +85,8 @@ mod _core {
     use super::_trace;
     #[pymodule_export]
     use super::create::{_empty, _layout_of, share_memory_};
+    #[pymodule_export]
+    use super::current_gpu::_OnGpu;
     #[pymodule_export]
     use super::sharing::{
         _info, _is_readonly, _open_to_copy, _share_in_place, empty_cache, open, publish,

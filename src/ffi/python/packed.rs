@@ -79,7 +79,7 @@ impl Incoming {
     fn unload<'py>(&mut self, py: Python<'py>) -> PyResult<Object<'py>> {
         daemon::protect();
         let (packed, places) = py.detach(|| self.0.take())?;
-        let (framework, streams) = (self.0.target.format, &|gpu| self.0.target.stream(gpu));
+        let (framework, streams) = (self.0.target.format, &|gpu| self.0.stream(gpu));
         if !matches!(framework, Framework::Torch(_)) {
             return unpack(py, py.detach(|| packed.unload(&places, streams))?, framework);
         }

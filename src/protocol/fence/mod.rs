@@ -4,6 +4,9 @@
 //! service thread does that, with plain stores. The reaper does the same for a context of ours that
 //! has faulted.
 //!
+//! Where a driver lacks host registration or 64-bit stream operations, a host function writes the
+//! word and the CPU waits for it. A host function never waits: it could hold up the one that writes.
+//!
 //! The rentals, the list of files and a page's registration are never locked together. Only the
 //! last is held across a driver call, and the service thread never takes it.
 
@@ -13,6 +16,6 @@ mod signals;
 
 use std::sync::atomic;
 
-pub use page::{FencePage, file_of};
+pub use page::{FencePage, file_of, incomplete};
 pub use signals::OwnFences;
 pub use word::Progress;

@@ -5,10 +5,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 
 use super::{Progress, word};
-use crate::Result;
-use crate::cuda::{DeviceWord, Gpu, Registration};
-use crate::os::{Fd, Global, Mmap, Mutex, pages};
+use crate::cuda::{DeviceWord, Gpu, Registration, Scope, Stream};
+use crate::os::{Deadline, Fd, Global, Mmap, Mutex, pages};
 use crate::wire::{FENCE_WORDS, Fence, PeerId};
+use crate::{Error, Result};
 
 const BYTES: usize = FENCE_WORDS * 8;
 
@@ -69,13 +69,65 @@ impl FencePage {
         self.progress(Fence { word: FENCE_WORDS as u32 - 1, value: u64::MAX }) == Progress::Failed
     }
 
-    /// The fence's word as that GPU addresses it. Only the first call for a GPU calls the driver.
-    pub fn locate(&self, gpu: &'static Gpu, fence: Fence) -> Result<DeviceWord> {
+    /// The fence's word as that GPU addresses it, if its streams can use one. Only the first call
+    /// for a GPU calls the driver.
+    pub fn locate(&self, gpu: &'static Gpu, fence: Fence) -> Result<Option<DeviceWord>> {
+        if !gpu.reaches_fences() {
+            return Ok(None);
+        }
         let mut slot = self.registration.lock();
-        let registration = match &mut *slot {
-            Some(registration) => registration,
-            none => none.insert(Registration::new(&gpu.enter()?, Arc::clone(&self.map))?),
-        };
-        registration.word(gpu, fence.word as usize)
+        if slot.is_none() {
+            *slot = Registration::new(&gpu.enter()?, Arc::clone(&self.map))?;
+        }
+        slot.as_mut().map(|registration| registration.word(gpu, fence.word as usize)).transpose()
     }
+
+    /// Has the fence pass when the stream's work so far has finished.
+    pub(super) fn write(&self, scope: &Scope, stream: Stream, fence: Fence) -> Result<()> {
+        if let Some(word) = self.locate(scope.gpu, fence)?
+            && stream.write_word(scope, word, fence.value)?
+        {
+            return Ok(());
+        }
+        let map = Arc::clone(&self.map);
+        stream.call_back(scope, move || word::land(&map.cells()[fence.word as usize], fence.value))
+    }
+
+    /// Puts the stream's later work behind the fence, whose `word` has been located. Where the
+    /// stream cannot wait, this thread does.
+    pub fn precede(
+        &self,
+        stream: Stream,
+        (fence, word): (Fence, Option<DeviceWord>),
+        deadline: Deadline,
+    ) -> Result<()> {
+        match word {
+            Some(word) if stream.wait_word(&stream.gpu.enter()?, word, fence.value)? => Ok(()),
+            _ => self.wait(fence, deadline),
+        }
+    }
+
+    #[cold]
+    fn wait(&self, fence: Fence, deadline: Deadline) -> Result<()> {
+        let is_over = || Ok(Some(self.progress(fence)).filter(|&now| now != Progress::Pending));
+        match deadline.until(is_over)? {
+            Some(Progress::Finished) => Ok(()),
+            Some(_) => Err(incomplete()),
+            None => bail!(
+                Timeout,
+                "the owner's GPU work on this value did not finish in time. This driver lacks host \
+                 registration or 64-bit stream operations, so the call waits in place of its \
+                 stream. It has not spent anything: try again, or give a longer timeout."
+            ),
+        }
+    }
+}
+
+/// What a fence that has failed means for its value.
+pub fn incomplete() -> Error {
+    error!(
+        PeerDied,
+        "the process that shared this value died, or its GPU work faulted, before the value was \
+         finished. Its contents are incomplete: discard it."
+    )
 }

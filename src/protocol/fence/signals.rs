@@ -53,12 +53,11 @@ impl OwnFences {
     }
 
     /// A fence that passes when the stream's work so far has finished. Its write is enqueued
-    /// before anyone learns of it, so a wait on it never depends on this process's CPU again.
+    /// before anyone learns of it, so a wait on it never depends on a call of this process again.
     pub fn signal(&self, scope: &Scope, stream: Stream) -> Result<Fence> {
         let rent = || Ok(self.rentals.lock().rent(&self.page));
         let fence = Deadline::FOREVER.until(rent)?.expect("it waits for ever");
-        let located = self.page.locate(scope.gpu, fence);
-        let written = located.and_then(|word| stream.write_word(scope, word, fence.value));
+        let written = self.page.write(scope, stream, fence);
         let mut rentals = self.rentals.lock();
         match written {
             Ok(()) => rentals.pending.push_back((fence, stream.gpu)),

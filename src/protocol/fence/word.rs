@@ -25,6 +25,12 @@ pub fn progress(word: &AtomicU64, value: u64) -> Progress {
     }
 }
 
+/// The write, where a host function makes it for a stream that cannot.
+pub fn land(word: &AtomicU64, value: u64) {
+    // Release pairs with `progress`.
+    word.store(value, Ordering::Release);
+}
+
 /// Releases every wait on the word, and keeps the record of what had finished.
 pub fn fail(word: &AtomicU64) {
     // Relaxed: it publishes no data, and an update continues the release sequence of a write.

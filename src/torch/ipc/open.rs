@@ -6,11 +6,11 @@ use std::sync::Arc;
 use cudarc::driver::sys::CUresult;
 
 use super::{Counter, CounterSlot, StorageHandle, expandable};
-use crate::cuda::{Event, Failure, Gpu, Place};
+use crate::cuda::{Capability, Event, Failure, Gpu, Place};
 use crate::lease::{Kept, Lease, reaper};
 use crate::tensor::{Opened, Receiver, View, map_ipc_handle};
 use crate::wire::{Layout, Tree};
-use crate::{Error, Kind, Result};
+use crate::{Error, Result};
 
 /// What `_share_cuda_()` returns.
 pub struct TorchExport<'a> {
@@ -40,9 +40,11 @@ pub fn open(export: &TorchExport, layout: Layout, receiver: &dyn Receiver) -> Re
     receiver.accept(&tree, &|_| true)?;
 
     let (_tidy, mut kept) = (reaper::tidy_guard()?, Kept::default());
+    // Under another `CUDA_VISIBLE_DEVICES` the ordinal means another GPU, or none.
+    let guess = Gpu::by_ordinal(export.ordinal).or_else(|_| Gpu::at_hand())?;
     let (gpu, memory) = match &handle {
-        Some(handle) => find(export.ordinal, |gpu| map(handle, slot.as_ref(), gpu, &mut kept))?,
-        None => find(export.ordinal, |_| Ok(0..0))?,
+        Some(handle) => map(handle, slot.as_ref(), guess, &mut kept)?,
+        None => (guess, 0..0),
     };
     if export.offset.saturating_add(size) > memory.len() as u64
         || !export.offset.is_multiple_of(element)
@@ -57,7 +59,8 @@ pub fn open(export: &TorchExport, layout: Layout, receiver: &dyn Receiver) -> Re
     }
     let stream = receiver.stream(gpu)?;
     let scope = stream.enter()?;
-    let event = event.map(|event| Event::open(&scope, &event)).transpose().map_err(explain)?;
+    let event = event.map(|event| Event::open(&scope, &event)).transpose();
+    let event = event.map_err(|failure| explain(failure, gpu))?;
     if let Some(event) = event.filter(|event| !matches!(event.has_passed(), Ok(true))) {
         stream.wait_event(&scope, &event)?;
         // It must last until the stream has passed it.
@@ -73,50 +76,28 @@ pub fn open(export: &TorchExport, layout: Layout, receiver: &dyn Receiver) -> Re
     Ok(Opened { tree, views: [view].into() })
 }
 
-/// Torch names the GPU by an ordinal, which means another one under another
-/// `CUDA_VISIBLE_DEVICES`. So that one is only the first to be tried.
-fn find(
-    ordinal: i32,
-    mut map: impl FnMut(&'static Gpu) -> Result<Range<usize>>,
-) -> Result<(&'static Gpu, Range<usize>)> {
-    let (mut gpus, mut causes): (Vec<_>, _) = (Gpu::all()?.iter().collect(), Vec::new());
-    gpus.sort_by_key(|gpu| gpu.ordinal != ordinal);
-    for gpu in gpus {
-        match map(gpu) {
-            Ok(range) => return Ok((gpu, range)),
-            Err(error) if error.kind == Kind::Cuda => causes.push(format!("{gpu:?}: {error}")),
-            Err(error) => return Err(error),
-        }
-    }
-    bail!(
-        Cuda,
-        "this tensor is on the producer's cuda:{ordinal}, and none of this process's GPUs can open \
-         it. Add that GPU to CUDA_VISIBLE_DEVICES, or to the container's --gpus. {}",
-        causes.join(" ")
-    )
-}
-
+/// Returns the memory with its own GPU, which may not be the `guess`.
 fn map(
     handle: &StorageHandle,
     slot: Option<&CounterSlot>,
-    gpu: &'static Gpu,
+    guess: &'static Gpu,
     kept: &mut Kept,
-) -> Result<Range<usize>> {
+) -> Result<(&'static Gpu, Range<usize>)> {
     match handle {
         StorageHandle::Allocation(raw) => {
-            let segment = map_ipc_handle(raw, gpu)?;
+            let (gpu, segment) = map_ipc_handle(raw, guess)?;
             kept.segments.push(Arc::clone(&segment));
-            Ok(segment.range.clone())
+            Ok((gpu, segment.range.clone()))
         }
         StorageHandle::Expandable(chunks) => {
-            let mapping = expandable::map(chunks, slot.map_or("".as_ref(), |slot| &slot.0), gpu)?;
+            let mapping = expandable::map(chunks, slot.map_or("".as_ref(), |slot| &slot.0), guess)?;
             kept.others.push(Box::new(Arc::clone(&mapping)));
-            Ok(mapping.range.clone())
+            Ok((mapping.gpu, mapping.range.clone()))
         }
     }
 }
 
-fn explain(failure: Failure) -> Error {
+fn explain(failure: Failure, gpu: &Gpu) -> Error {
     if failure.is(CUresult::CUDA_ERROR_MAP_FAILED) {
         error!(
             NotShareable,
@@ -133,6 +114,8 @@ fn explain(failure: Failure) -> Error {
         error!(NotFound, "this tensor's producer has exited, or has freed it")
     } else if failure.is(CUresult::CUDA_ERROR_INVALID_VALUE) {
         error!(BadToken, "the driver does not take this event_handle for an IPC event")
+    } else if failure.is(CUresult::CUDA_ERROR_NOT_SUPPORTED) {
+        gpu.lacking(Capability::LegacyIpc, "open this tensor's event. Use cudashare.share() there")
     } else {
         failure.into()
     }
