@@ -4,7 +4,7 @@ use loom::sync::atomic::AtomicU64;
 use loom::sync::atomic::Ordering::{Relaxed, Release};
 use loom::thread;
 
-use crate::word::{Progress, fail, progress, rent};
+use crate::word::{Progress, fail, land, progress, rent};
 
 /// A stream's wait, as the GPU decides it.
 fn wait_passes(word: &AtomicU64, value: u64) -> bool {
@@ -66,7 +66,7 @@ fn a_word_rented_again_still_shows_the_earlier_work_as_finished() {
         let owner = thread::spawn(move || {
             let (word, data) = &*theirs;
             data.store(1, Relaxed);
-            word.store(rent(word, 0), Release);
+            land(word, rent(word, 0));
             rent(word, 1)
         });
         let (word, data) = &*shared;

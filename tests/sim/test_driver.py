@@ -273,6 +273,24 @@ class TestCapabilities:
         assert owner("[get('cuDeviceGetAttribute', a, 0) for a in w]", w=wanted) == [1] * 6
         assert owner("get('cuDeviceCanAccessPeer', 0, 0)") == 0
 
+    def test_both_uuids_agree_on_a_whole_gpu(self, owner):
+        owner("card = ctypes.create_string_buffer(16); call('cuDeviceGetUuid', card, 0)")
+        assert owner("card.raw.hex()") == owner("uuids()[0][4:].replace('-', '')")
+
+    def test_a_context_that_only_tried_a_handle_ends_and_can_start_again(self, lab, owner):
+        code = """
+            enter()
+            opened = open_memory(handle)
+            device = attribute(opened, "device")
+            call("cuIpcCloseMemHandle", opened)
+            call("cuCtxSetCurrent", 0)
+            call("cuDevicePrimaryCtxRelease_v2", 0)
+            device, contexts()
+        """
+        child = lab.spawn(cuda=False)
+        assert child(code, handle=legacy_handle(owner, 4)) == (0, [])
+        assert child("enter(); read(open_memory(handle))") == b"\4"
+
     def test_vmm_calls_need_no_context_and_make_none(self, lab):
         child = lab.spawn(cuda=False)
         child(
