@@ -41,6 +41,8 @@ pub struct Lease {
     pub tally: Option<Tally>,
     /// The name that the value was opened by, and its version.
     pub published: Option<Box<(Name, u64)>>,
+    /// Its owner allows no reader a copy, which goes for the readers of an onward share too.
+    pub forbids_copies: bool,
     streams: Mutex<(StreamList, Owners)>,
     counted: Option<Arc<()>>,
 }
@@ -48,8 +50,8 @@ pub struct Lease {
 impl Lease {
     pub fn new(kept: Kept) -> Self {
         let counted = (!kept.holds.is_empty()).then(|| Arc::clone(lease_counter()));
-        let (copies, tally, published, streams) = Default::default();
-        Self { kept, copies, tally, published, streams, counted }
+        let (copies, tally, published, forbids_copies, streams) = Default::default();
+        Self { kept, copies, tally, published, forbids_copies, streams, counted }
     }
 
     /// Drops these once the streams have passed what is enqueued on them so far.

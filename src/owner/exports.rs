@@ -145,12 +145,15 @@ impl Exports {
         slot.export.as_mut().filter(|_| slot.generation == id.generation)
     }
 
-    /// Ends a copy's `copying`, and forgets the earlier ones that are gone.
+    /// Ends a copy's `copying`, and now and then forgets the earlier ones that are gone.
     pub(super) fn end_copy(&mut self, id: EntryId, copy: Option<(EntryId, bool)>) {
         let Some(export) = self.export_mut(id) else { return };
         export.copying -= 1;
         let mut copies = std::mem::take(&mut export.copies);
-        copies.retain(|&(copy, _)| self.export(copy).is_some());
+        if copies.len() == copies.capacity() {
+            copies.retain(|&(copy, _)| self.export(copy).is_some());
+            copies.reserve(copies.len());
+        }
         copies.extend(copy);
         self.export_mut(id).expect("it was there above").copies = copies;
     }

@@ -272,6 +272,8 @@ impl ManifestBuilder {
             }
             Err(ExportError { error, .. }) => return Err(error),
         };
+        let is_bound = storage.view.iter().any(|view| view.lease.forbids_copies);
+        self.notes.forbids_copies |= is_bound && !self.export.is_frame;
         match claim {
             Some(claim) => self.manifest.storages[index].origin = self.claim(claim),
             None => self.export.keep_alives.append(&mut storage.keep_alives),

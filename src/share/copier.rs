@@ -11,11 +11,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::mapping::slice;
+use super::streams::RentedStream;
 use super::{Description, ManifestBuilder, Placement};
 use crate::cuda::{Gpu, Place, Stream};
 use crate::lease::{OwnerConnection, PeerFence};
 use crate::memory::{PoolBlock, Segment};
-use crate::os::{Deadline, Global, PerProcess, Socket, debug, exit, thread};
+use crate::os::{Deadline, PerProcess, Socket, debug, exit, thread};
 use crate::owner::{Export, Owner};
 use crate::peer::{COPIERS, reply};
 use crate::protocol::{MAX_BODY, Progress};
@@ -25,12 +26,7 @@ use crate::{Error, Kind, Result};
 
 /// The thread then hangs up, and the reader connects again when it needs to.
 const IDLE: Duration = Duration::from_secs(2);
-/// With so many unfinished copies on a GPU, a further one queues behind the oldest.
-const MAX_STREAMS: usize = 64;
 const VISITS_FOR_MEMORY: usize = 256;
-
-/// The streams that copies run on, the least recently used first.
-static STREAMS: Global<Vec<Stream>> = Global::new();
 
 /// From now on, this process answers requests for copies.
 #[inline]
@@ -99,7 +95,8 @@ impl Copier {
         let value = gather(&manifest, request, &original.segments, from)?;
         debug!("copies {} storages from {from:?} to {to} for a reader", value.storages.len());
 
-        let (stream, mut export) = (idle_stream(from)?, Export::of_copy());
+        let (rented, mut export) = (RentedStream::take(from)?, Export::of_copy());
+        let stream = rented.0;
         device.fence.map_or(Ok(()), |fence| self.follow_own(fence, stream))?;
         for &(peer, fence) in request.after.iter().filter(|(_, fence)| fence.is_sound()) {
             let awaited = PeerFence::new(&OwnerConnection::to(peer, Deadline::NOW)?, fence);
@@ -175,17 +172,4 @@ fn gather(
         value.push_tensor(layout, unsafe { Storage::new(Place::Gpu(gpu), range, Box::new(())) });
     }
     Ok(value)
-}
-
-/// One with no unfinished copy, which may be waiting for another value or for a peer.
-fn idle_stream(gpu: &'static Gpu) -> Result<Stream> {
-    let known: Vec<_> = STREAMS.lock().iter().copied().filter(|it| it.gpu == gpu).collect();
-    let scope = gpu.enter()?;
-    let idle = known.iter().find(|stream| stream.is_idle(&scope).unwrap_or(false));
-    let found = idle.or(known.first().filter(|_| known.len() >= MAX_STREAMS));
-    let stream = found.map_or_else(|| Stream::create_apart(&scope), |&stream| Ok(stream))?;
-    let mut streams = STREAMS.lock();
-    streams.retain(|&other| other != stream);
-    streams.push(stream);
-    Ok(stream)
 }

@@ -19,6 +19,7 @@ mod in_place;
 mod builder;
 mod mapping;
 mod description;
+mod streams;
 mod copier;
 mod export;
 mod publish;

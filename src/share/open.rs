@@ -2,6 +2,7 @@
 //!
 //! Whatever can refuse comes before the open is spent.
 
+use std::iter::repeat;
 use std::sync::Arc;
 
 use super::causes::{announce, is_unexpected, remedy, why};
@@ -29,7 +30,8 @@ pub struct OpenOptions {
     pub copy: Option<bool>,
     /// `None` leaves each tensor on its device, if this process sees that.
     pub device: Option<Place>,
-    /// The caller is about to copy the value itself, so a copy is no news.
+    /// The caller only copies the value or passes it on. It gets no warning, and takes a copy that
+    /// was made at `share` for the value itself.
     pub is_quiet: bool,
 }
 
@@ -107,13 +109,14 @@ impl Call<'_> {
         let stays = |it: &StorageRef| landing.source(it.device) == device;
         let stays = copy != Some(true) && (device.is_none() || manifest.storages.iter().all(stays));
         self.allow_owners_copies(&causes)?;
-        let delivery = if is_mapped && stays {
+        let mut delivery = if is_mapped && stays {
             Opening { manifest, gpus, goals: Few::new(), causes, receiver }
                 .arrive(&hold, inquiry)?
         } else {
             self.allow_copy(&manifest, &landing, &reached, (notes.forbids_copies, may_ask))?;
             self.copy(&hold, (manifest, causes), (&landing, &reached), inquiry)?
         };
+        delivery.lease.forbids_copies = notes.forbids_copies;
         hold.take(seen).map(|()| delivery)
     }
 
@@ -129,7 +132,7 @@ impl Call<'_> {
             causes.iter().flatten().copied().filter(|&it| is_unexpected(it)).peekable();
         match causes.peek() {
             None => Ok(()),
-            Some(&cause) if self.options.copy == Some(false) => bail!(
+            Some(&cause) if self.options.copy == Some(false) && !self.options.is_quiet => bail!(
                 NotShareable,
                 "this value is a copy, since {}, and copy=False refuses one. To share it in place, \
                  {}. Or have the owner pass copy=True. The token is not spent.",
@@ -211,6 +214,11 @@ impl Call<'_> {
             goal == Place::Host && storage.size > 0 && (is_ours || storage.device.is_some())
         };
         let must_finish = opening.manifest.storages.iter().zip(&goals).any(from_gpu);
+        if opening.goals.iter().any(Option::is_some) {
+            for (gpu, &block) in opening.users().iter().flat_map(|&gpu| repeat(gpu).zip(&blocks)) {
+                receiver.stream(gpu)?.follow(block)?;
+            }
+        }
         let mut delivery = opening.arrive(hold, inquiry)?;
         let lease = &delivery.lease;
         // The later blocks must not overtake the copy.

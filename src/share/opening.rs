@@ -92,7 +92,7 @@ impl<'a> Opening<'a> {
 
     /// The GPU that works on each of the manifest's devices' memory, and then any that is only
     /// copied to.
-    fn users(&self) -> Few<&'static Gpu> {
+    pub(super) fn users(&self) -> Few<&'static Gpu> {
         let goals = self.goals.iter().zip(&self.manifest.storages);
         let goals =
             goals.filter_map(|(goal, storage)| Some((goal.as_ref()?.gpu()?, storage.device)));

@@ -2,7 +2,6 @@
 //! place of what it cannot map. The result opens like any other manifest.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::Description;
 use super::mapping::Fetch;
@@ -29,10 +28,8 @@ pub fn patience(deadline: Deadline, manifest: &Manifest) -> Deadline {
     let reaches = manifest.tree.reaches(manifest.storages.len());
     let sizes = reaches.iter().flatten().map(|reach| reach.bytes.len() as u64);
     let micros = sizes.fold(0, u64::saturating_add).min(1 << 42) / SLOWEST_BYTES_PER_MICROSECOND;
-    deadline.at_least(deadline.left().max(TIME_TO_ANSWER).min(FAR) + Duration::from_micros(micros))
+    Deadline { at: deadline.at_least(TIME_TO_ANSWER).at.saturating_add(micros * 1000) }
 }
-
-const FAR: Duration = Duration::from_secs(1 << 30);
 
 /// Waits for a copy, before the open is spent.
 pub fn await_copy(deadline: Deadline, is_done: impl Fn() -> Result<bool>) -> Result<()> {
@@ -100,10 +97,12 @@ impl Asking<'_> {
         for (device, cause) in (0..).zip(blocked).filter_map(|(at, it)| Some((at, it?))) {
             let mut request = self.request(device, mapped.clone())?;
             let copy = self.copy(&mut request)?;
-            if self.is_finished(&mended.manifest, &request)? {
+            let goal = self.landing.goal(Some(device));
+            // What lands on the CPU is awaited in any case, once the rest of the work is done.
+            if goal != Place::Host && self.is_finished(&mended.manifest, &request) {
                 self.await_own(&copy)?;
             }
-            mended.replace(&request, copy, (self.landing.goal(Some(device)), cause))?;
+            mended.replace(&request, copy, (goal, cause))?;
         }
         mended.drop_unused_devices(self);
         Ok(mended)
@@ -176,10 +175,10 @@ impl Asking<'_> {
     }
 
     /// Whether the copy has nothing to wait for.
-    fn is_finished(&self, original: &Manifest, request: &CopyRequest) -> Result<bool> {
+    fn is_finished(&self, original: &Manifest, request: &CopyRequest) -> bool {
         let fence = original.devices[request.device as usize].fence;
         let progress = self.original.owner.fences.progress_of_all(fence.into_iter());
-        Ok(request.after.is_empty() && progress == Progress::Finished)
+        request.after.is_empty() && progress == Progress::Finished
     }
 
     /// A value that was finished must not become incomplete by a death after `open`, nor take in

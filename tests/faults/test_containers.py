@@ -26,7 +26,7 @@ def contain(spawn):
 
 
 @on_cuda
-def test_between_equal_pids_all_but_the_default_allocator_works_and_that_says_why(contain, gate):
+def test_between_equal_pids_all_but_the_default_allocator_is_in_place(contain, gate):
     plain, expandable, reader = contain(), contain(env=EXPANDABLE), contain()
     plain("with cudashare.pool(): pooled = filled(1)")
     reader("filled(0)")
@@ -50,7 +50,7 @@ def test_between_equal_pids_all_but_the_default_allocator_works_and_that_says_wh
     plain("with cudashare.SharedStream('work'): hold(); fill(x, 6)")
     assert gate.blocks(reader, "with s: found = peek(y)\nfound") == {6}
 
-    token = plain("t = cudashare.share(filled(1)); t")
+    token = plain("t = cudashare.share(filled(1), copy=False); t")
     phrases = "default allocator", "both are pid 1", "copy=True", "Writer", "--pid=host"
     reader.refuses("cudashare.open(token)", "NotShareableError", *phrases, token=token)
     assert not plain("cudashare.wait_opened(t, timeout=0)")
@@ -186,5 +186,11 @@ def test_a_gpu_that_the_reader_cannot_see_is_named(owner, spawn, backend):
     blind = spawn(None, env={"CUDA_VISIBLE_DEVICES": ",".join(uuids[1:])})
     seen = uuids[1:] or ["It sees none"]
     blind.refuses(
-        "cudashare.open(t)", "CudaError", uuids[0], *seen, "CUDA_VISIBLE_DEVICES", t=token
+        "cudashare.open(t, copy=False)",
+        "CudaError",
+        uuids[0],
+        *seen,
+        "CUDA_VISIBLE_DEVICES",
+        t=token,
     )
+    assert blind("cudashare.info(cudashare.open(t)).reason") == "invisible GPU"

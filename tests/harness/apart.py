@@ -2,7 +2,7 @@
 
 import pytest
 
-SETUP = """
+HELPERS = """
 from harness.kit import *
 import warnings
 
@@ -26,9 +26,8 @@ def warned(call):
         warnings.simplefilter('always')
         result = call()
     return result, [str(w.message) for w in seen if w.category is cudashare.CopyWarning]
-
-warnings.simplefilter('ignore', cudashare.CopyWarning)
 """
+SETUP = HELPERS + "warnings.simplefilter('ignore', cudashare.CopyWarning)"
 
 # The owner's and the reader's options, and the copy's device, route and reason.
 WAYS = {
@@ -61,3 +60,16 @@ def start(spawn, way, version=None, env=None):
         spawn(version, setup=SETUP, **{**options, "env": {**options.get("env", {}), **(env or {})}})
         for options in WAYS[way][:2]
     ]
+
+
+def check_copied_at_share(owner, reader, reason, *phrases, options=""):
+    """The owner's `x` is shared as a copy unless either side refuses one. Returns its bytes."""
+    owner(HELPERS)
+    owner.refuses(f"cudashare.share(x, copy=False, {options})", "NotShareableError", *phrases)
+    token, said = owner(f"warned(lambda: cudashare.share(x, {options}))")
+    assert len(said) == 1 and "To share it in place" in said[0]
+    assert owner(f"warned(lambda: cudashare.revoke(cudashare.share(x, {options})))[1]") == []
+    reader.refuses("cudashare.open(t, copy=False)", "NotShareableError", "not spent", t=token)
+    found = reader("y = cudashare.open(t); cudashare.info(y)[:3], peek(y)")
+    assert found[0] == (True, reason, "vmm")
+    return found[1]

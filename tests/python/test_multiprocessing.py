@@ -74,9 +74,9 @@ def test_the_result_of_a_dead_worker_is_sent_on_as_a_copy_with_a_warning(parent,
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")
             y = through(x)
-        peek(y), [str(one.message)[:14] for one in said]
+        peek(y), [one.category.__name__ for one in said]
     """
-    assert gate.blocks(parent, code) == ({2}, ["sending a copy"])
+    assert gate.blocks(parent, code) == ({2}, ["CopyWarning"])
 
 
 @pytest.mark.parametrize("method", ["forkserver", "spawn"])

@@ -5,6 +5,7 @@ import errno
 
 import pytest
 
+from harness.apart import check_copied_at_share
 from harness.machine import on_cuda, on_sim
 from harness.process import RemoteError
 
@@ -48,35 +49,27 @@ def test_a_block_allocated_anew_at_an_old_address_is_not_mistaken_for_the_old_on
 
 
 @on_cuda
-def test_stream_ordered_memory_is_refused_and_can_be_copied(spawn, reader):
+def test_stream_ordered_memory_is_copied_at_share(spawn, reader, gate):
     owner = spawn(env=ASYNC)
-    owner.refuses(
-        "x = filled(4); cudashare.share(x)", "NotShareableError", "cudaMallocAsync", "copy=True"
-    )
-    assert reader("peek(cudashare.open(token))", token=owner("cudashare.share(x, copy=True)")) == {
-        4
-    }
+    owner("x = filled(4)")
+    assert check_copied_at_share(owner, reader, "cudaMallocAsync", "cudaMallocAsync") == {4}
+    token = owner("hold(); t = cudashare.share(fill(x, 5)); fill(x, 6); t")
+    assert gate.peek(reader, "cudashare.open(t)", t=token) == {5}
 
 
 @on_sim
-def test_expandable_segments_before_torch_2_5_are_refused_and_can_be_copied(spawn, reader):
+def test_expandable_segments_before_torch_2_5_are_copied_at_share(spawn, reader):
     owner = spawn("2.3", env=EXPANDABLE)
-    owner.refuses(
-        "x = filled(4); cudashare.share(x)", "NotShareableError", "before 2.5", "copy=True"
-    )
-    assert reader("peek(cudashare.open(token))", token=owner("cudashare.share(x, copy=True)")) == {
-        4
-    }
+    owner("x = filled(4)")
+    assert check_copied_at_share(owner, reader, "not exportable", "before 2.5") == {4}
 
 
 @on_cuda
-def test_managed_memory_is_refused_and_can_be_copied(owner, reader):
+def test_managed_memory_is_copied_at_share(spawn, reader):
+    owner = spawn(None)
     owner("driver.start(); p = driver.get('cuMemAllocManaged', 4096, 1)")
     owner("x = fill(cudashare.from_pointer(p, 4096, 'uint8'), 4)")
-    owner.refuses("cudashare.share(x)", "NotShareableError", "managed memory", "copy=True")
-    assert reader("peek(cudashare.open(token))", token=owner("cudashare.share(x, copy=True)")) == {
-        4
-    }
+    assert check_copied_at_share(owner, reader, "managed memory", "managed memory") == {4}
 
 
 DENY = """
@@ -152,9 +145,9 @@ def test_a_reader_cannot_write_a_readonly_value(owner, spawn, backend, readonly)
 
 
 @on_cuda
-def test_readonly_is_refused_where_cuda_cannot_enforce_it(owner, reader):
-    owner.refuses(
-        "x = filled(1); cudashare.share(x, readonly=True)", "NotShareableError", "copy=True"
-    )
-    token = owner("cudashare.share(x, readonly=True, copy=True)")
+def test_readonly_is_a_copy_where_cuda_cannot_enforce_it(spawn, reader):
+    owner = spawn()
+    owner("x = filled(1)")
+    assert check_copied_at_share(owner, reader, "readonly", options="readonly=True") == {1}
+    token = owner("cudashare.share(x, readonly=True)")
     assert reader("cudashare.open(token, framework='dlpack').readonly", token=token)

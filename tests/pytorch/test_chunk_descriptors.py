@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from harness.apart import check_copied_at_share
 from harness.machine import on_cuda, on_sim
 
 # Memory as torch's expandable segments have it, but in chunks of 2 MiB. It needs no torch.
@@ -77,18 +78,17 @@ def test_they_are_mapped_while_the_owner_holds_the_gil(three):
 
 
 @on_cuda
-def test_a_few_are_passed_on_after_their_owners_death_and_many_say_why_not(three):
+def test_a_few_are_passed_on_after_their_owners_death_and_many_are_copied(three):
     owner, middle, last = three
     tokens = owner("[cudashare.share(long_row(count)) for count in (3, 40)]")
     middle("few, many = map(cudashare.open, tokens)", tokens=tokens)
     tokens = middle("[cudashare.share(y) for y in (few, many)]")
     owner.kill()
     assert last("peek(cudashare.open(token))", token=tokens[0]) == {1, 2}
-    error = last.error("cudashare.open(token)", token=tokens[1])
-    assert "has exited" in error.message and "copy=True" in error.message
-    middle.refuses("cudashare.share(many)", "NotShareableError", "has exited", "copy=True")
-    token = middle("cudashare.share(many, copy=True)")
-    assert last("peek(cudashare.open(token))", token=token) == {1, 2}
+    assert "has exited" in last.error("cudashare.open(t, copy=False)", t=tokens[1]).message
+    assert last("y = cudashare.open(t); peek(y), cudashare.info(y).copied") == ({1, 2}, True)
+    middle("x = many")
+    assert check_copied_at_share(middle, last, "owner exited", "has exited") == {1, 2}
 
 
 @on_cuda
@@ -140,6 +140,5 @@ def test_so_does_an_export_or_an_import(three):
 def test_memory_for_fabric_handles_is_not_blamed_on_torchs_version(spawn, model):
     owner = spawn(None, env={"CUDASIM_FABRIC": "1"})
     owner(f"{CHUNKS}    x = fill(row(chunks(1, handle_types=8), 4096), 4)")
-    owner.refuses("cudashare.share(x)", "NotShareableError", "fabric handles", "copy=True")
-    assert "2.5" not in owner.error("cudashare.share(x)").message
-    assert model("peek(cudashare.open(t))", t=owner("cudashare.share(x, copy=True)")) == {4}
+    assert "2.5" not in owner.error("cudashare.share(x, copy=False)").message
+    assert check_copied_at_share(owner, model, "fabric memory", "fabric handles") == {4}

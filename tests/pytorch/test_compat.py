@@ -152,8 +152,9 @@ def test_parameters_empty_tensors_and_positional_arguments_arrive_as_in_torch(pa
 def test_a_rebuilt_tensor_is_shared_onward_only_as_a_copy(pair):
     producer, consumer = pair()
     consumer("y = ours(message)", message=producer("x = filled(4); export(x)"))
-    consumer.refuses("cudashare.share(y)", "NotShareableError", "copy=True")
-    assert producer("peek(cudashare.open(t))", t=consumer("cudashare.share(y, copy=True)")) == {4}
+    consumer.refuses("cudashare.share(y, copy=False)", "NotShareableError", "copy=True")
+    found = "y = cudashare.open(t); peek(y), cudashare.info(y).reason"
+    assert producer(found, t=consumer("cudashare.share(y)")) == ({4}, "imported memory")
 
 
 @on_cuda

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import command
+from harness import apart, command
 from harness.machine import on_cuda
 from harness.ranks import Job
 
@@ -99,6 +99,26 @@ def test_a_token_opens_the_same_memory_until_it_is_released(pair):
     assert not owner("cudashare.wait_released(token, timeout=0.1)")
     reader("del y")
     assert owner("cudashare.wait_released(token, timeout=10)")
+
+
+@on_cuda
+def test_what_cannot_be_mapped_is_refused_as_the_release_did_and_nothing_is_spent(spawn, giver):
+    def start(build, **options):
+        return spawn(None, setup=choose(build) + apart.HELPERS, **options)
+
+    owner, equal = start(giver, container=True), start(OTHER[giver], container=True)
+    blind = start(OTHER[giver], env={"CUDA_VISIBLE_DEVICES": ""})
+    token = owner("cudashare.share(legacy(1))")
+    equal.refuses("cudashare.open(t)", "NotShareableError", "same pid", t=token)
+    blind.refuses("cudashare.open(t)", "CudaError", "cannot see", t=token)
+    option = ", device='cpu'" if giver == "old" else ""
+    assert start(OTHER[giver])(f"values(cudashare.open(t{option}))", t=token) == {1}
+
+
+def test_a_token_with_notes_after_its_manifest_opens(pair):
+    owner, reader = pair
+    for value in "filled(1), copy=False", "filled(1), copy=True":
+        assert reader("peek(cudashare.open(t))", t=owner(f"cudashare.share({value})")) == {1}
 
 
 def test_a_token_may_be_a_snapshot_counted_read_only_or_revoked(pair):

@@ -1,8 +1,8 @@
 """Where a reader cannot map the memory, its owner copies it."""
 
-import contextlib
 import os
 import signal
+import subprocess
 import time
 
 import pytest
@@ -324,27 +324,79 @@ def test_attach_refuses_what_would_not_be_live(spawn):
 
 
 @on_cuda
-def test_a_pickle_loads_again_as_a_copy_with_the_right_offsets(spawn):
-    owner, reader = apart.start(spawn, "equal pids", "default")
+@pytest.mark.parametrize("way", ["equal pids", "no GPU"])
+def test_a_pickle_loads_again_as_a_copy_with_the_right_offsets(spawn, way):
+    owner, reader = apart.start(spawn, way, "default")
     pickled = owner("""
         from multiprocessing.reduction import ForkingPickler
         cudashare.multiprocessing.install()
         base = torch.arange(2 * MIB, dtype=torch.int32).cuda()
-        bytes(ForkingPickler.dumps([base[-2:], base[5:7]][::-1] + [base[MIB : MIB + 1]]))
+        bytes(ForkingPickler.dumps([base[-2:], base[MIB : MIB + 1]]))
     """)
     load = (
         "import pickle; y, said = warned(lambda: pickle.loads(p)); [read(x) for x in y], len(said)"
     )
-    expected = [[5, 6], [(2 << 20) - 2, (2 << 20) - 1], [1 << 20]]
+    expected = [[(2 << 20) - 2, (2 << 20) - 1], [1 << 20]]
     assert [reader(load, p=pickled) for _ in range(3)] == [(expected, n) for n in (1, 0, 0)]
 
 
+@ways("equal pids")
+def test_an_owner_that_exits_finishes_the_copies_first(pair, gate):
+    owner, reader = pair
+    token = owner("cudashare.share(legacy(1))")
+    reader("s = cudashare.SharedStream('exit'); hold()")
+    reader("with s: y = cudashare.open(t)", t=token)
+    owner.channel.close()
+    with pytest.raises(subprocess.TimeoutExpired):
+        owner.child.wait(1)
+    gate.open()
+    assert (owner.exit(), reader("cudashare.wait(y), values(y)")) == (0, (None, {1}))
+
+
 @ways("no GPU")
-def test_an_owner_that_exits_finishes_the_copies_first(spawn, way):
-    owner, reader = apart.start(spawn, way)
-    token = owner("x = legacy(1); busy(300); cudashare.share(fill(x, 2))")
-    reader.start("values(cudashare.open(t))", t=token)
-    assert owner("cudashare.wait_opened(timeout=30)")
-    with contextlib.suppress(EOFError):
-        assert owner.exit() == 0
-    assert reader.result() == {2}
+def test_one_readers_unfinished_value_delays_no_other_reader(spawn, way, gate):
+    (owner, first), (_, second) = apart.start(spawn, way), apart.start(spawn, way)
+    token = owner("x = legacy(1); cudashare.share(x, readers=2)")
+    for reader in first, second:
+        reader("cudashare.open(t)", t=token)
+    # Its copier takes long to get the memory, and has enqueued nothing meanwhile.
+    large = owner("cudashare.share(legacy(2, 64 * MIB))")
+    late = owner(
+        "side = driver.get('cuStreamCreate', 1); hold(side); cudashare.share(x, stream=side)"
+    )
+    first.start("(y := cudashare.open(t)).shape", t=large)
+    time.sleep(0.005)
+    second.start("values(cudashare.open(t, timeout=None))", t=late)
+    assert first.result() == (64 << 20,)
+    assert not second.channel.poll(0)
+    gate.open()
+    assert second.result() == {1}
+
+
+@ways("no GPU")
+def test_an_owners_copy_false_binds_the_readers_of_an_onward_share(pair, spawn):
+    (owner, last), middle = pair, spawn(None, setup=SETUP)
+    middle("y = cudashare.open(t)", t=owner("cudashare.share(legacy(1), copy=False)"))
+    last.refuses("cudashare.open(t)", "CudaError", "copy=False", t=middle("cudashare.share(y)"))
+    assert last("values(cudashare.open(t))", t=middle("cudashare.share(y, copy=True)")) == {1}
+
+
+@on_cuda
+def test_an_heir_with_no_gpu_leaves_an_item_for_a_reader_that_has_one(spawn):
+    found = spawn(None, setup=SETUP)("""
+        import multiprocessing
+        cudashare.multiprocessing.install()
+        context = multiprocessing.get_context('fork')
+        items, answers = context.Queue(), context.Queue()
+        def receive():
+            time.sleep(2)
+            y = items.get()
+            answers.put((y.device, values(y), cudashare.info(y).copied))
+        children = [context.Process(target=f) for f in (lambda: items.put(legacy(7)), receive)]
+        [child.start() for child in children]
+        os.environ['CUDA_VISIBLE_DEVICES'] = ''
+        found = answers.get(timeout=30)
+        [child.join() for child in children]
+        found
+    """)
+    assert found == ("cuda:0", {7}, False)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness.apart import check_copied_at_share
 from harness.machine import on_cuda
 
 both_kinds = pytest.mark.parametrize(
@@ -57,11 +58,10 @@ def test_torchs_memory_needs_a_copy_after_its_first_owner_dies(spawn, reader):
         "y = cudashare.open(token); cudashare.share(y)", token=first("cudashare.share(filled(5))")
     )
     first.kill()
-    reader.refuses("cudashare.open(token)", "NotFoundError", "has exited", token=early)
-    middle.refuses("time.sleep(0.1); cudashare.share(y)", "NotShareableError", "copy=True")
-    assert reader("peek(cudashare.open(token))", token=middle("cudashare.share(y, copy=True)")) == {
-        5
-    }
+    reader.refuses("cudashare.open(t, copy=False)", "NotFoundError", "has exited", t=early)
+    assert reader("y = cudashare.open(t); peek(y), cudashare.info(y).copied") == ({5}, True)
+    middle("time.sleep(0.1); x = y")
+    assert check_copied_at_share(middle, reader, "owner exited", "copy=True") == {5}
 
 
 @pytest.mark.parametrize(

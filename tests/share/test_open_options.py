@@ -100,3 +100,15 @@ def test_bad_arguments_spend_nothing(pair):
     for value in ["numpy.ones(2)", "{'a': 1}"]:
         reader.refuses(f"cudashare.info({value})", "InvalidArgumentError", "opened")
     assert reader("peek(cudashare.open(t))") == {1}
+
+
+@on_cuda
+def test_a_readers_own_copy_in_a_block_follows_the_earlier_blocks(pair, gate):
+    owner, reader = pair
+    token = owner("x = filled(1); t = cudashare.share(x, readers=None); peek(x); t")
+    reader("y = cudashare.open(t); side = driver.get('cuStreamCreate', 1)", t=token)
+    copy = "z = cudashare.open(t, device='cpu', stream=side)"
+    reader(f"s = cudashare.SharedStream('own'); {copy}; kept = [z]")
+    owner("with cudashare.SharedStream('own'): hold(); fill(x, 2)")
+    assert reader(f"{copy}; kept.append(z); values(z)") == {1}
+    assert gate.blocks(reader, f"with s: {copy}\nvalues(z)") == {2}

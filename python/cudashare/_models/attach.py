@@ -125,7 +125,9 @@ def attach(
             f"attach takes a torch module, not {type(module).__qualname__!r}. "
             "cudashare.open(name) gives the tensors alone."
         )
-    values = _core._open_to_copy(name, timeout) if copy else _open_live(name, timeout)
+    values = (
+        _core._open_quietly(name, timeout, "torch", None) if copy else _open_live(name, timeout)
+    )
     if not isinstance(values, dict):
         raise InvalidArgumentError(
             f"{name!r} is published as a {type(values).__name__}. Publish a module or a state dict."

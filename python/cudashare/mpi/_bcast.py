@@ -119,7 +119,7 @@ def _share(group: Any, x: object, options: dict[str, Any], attempt: _Attempt) ->
     if leads and not attempt.error:
         sharing = {"readers": None, "stream": options["stream"]}
         # CUDA cannot open torch's ordinary memory between equal pids.
-        token = offer(x, **sharing) if pids.count(pids[0]) == 1 else None
+        token = attempt(offer, x, **sharing) if pids.count(pids[0]) == 1 else None
         token = token or attempt(_core.share, x, ttl=None, copy=True, **sharing)
     token, reason = group.bcast((token, str(attempt.error)))
     if token is None:

@@ -26,7 +26,7 @@ from multiprocessing import connection, util
 from typing import Any
 
 from .. import _core
-from ..errors import Error, TimeoutError
+from ..errors import CopyWarning, Error, TimeoutError
 from . import _tokens
 
 # Seconds that an exiting child waits for its readers before it turns to its heir, which may need
@@ -137,7 +137,8 @@ def _inherit(tokens: dict[str | bytes, Any]) -> bool:
         try:
             # Its reader may have come first.
             with contextlib.suppress(LookupError):
-                value = _core.open(token, timeout=_WITHOUT_HEIR, framework=framework)
+                # A copy might land on another device than its reader expects.
+                value = _core._open_quietly(token, _WITHOUT_HEIR, framework, False)
         finally:
             opening.set_result(value)
             if value is None:
@@ -152,8 +153,11 @@ def _take(token: str | bytes) -> Any:
 
 def _pass_on(token: str | bytes) -> str | None:
     value = _take(token)
-    # Torch's ordinary memory cannot be passed on once its owner is gone.
-    return None if value is None else _core.share(value, copy=True)
+    try:
+        return None if value is None else _core.share(value)
+    except CopyWarning:
+        # A filter has made it an error, which would lose the item.
+        return _core.share(value, copy=True)
 
 
 def _ask(address: str | None, request: object, is_moot: Callable[[], bool] = bool) -> Any:

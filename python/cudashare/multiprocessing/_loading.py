@@ -55,7 +55,7 @@ class Views:
         if self.storage is None:
             return self.views[number]
         x = view(self.storage, *layout)
-        if is_first:
+        if is_first and x.is_cuda:
             # The storage may have been opened on another stream.
             _core.record_stream(x, torch.cuda.current_stream(x.get_device()))
         return x

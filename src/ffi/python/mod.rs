@@ -89,7 +89,7 @@ mod _core {
     use super::current_gpu::_OnGpu;
     #[pymodule_export]
     use super::sharing::{
-        _info, _is_readonly, _open_to_copy, _share_in_place, empty_cache, open, publish,
+        _info, _is_readonly, _open_quietly, _share_in_place, empty_cache, open, publish,
         record_stream, revoke, share, stats, unpublish, wait, wait_opened, wait_published,
         wait_released,
     };

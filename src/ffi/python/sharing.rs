@@ -81,12 +81,17 @@ pub fn open<'py>(
     unpack(py, py.detach(|| target.open(&source, options))?, target.format)
 }
 
-/// `open`, as torch's tensors, for a caller who copies them and so needs no warning.
+/// `open`, for a caller who only copies the value or passes it on, and so needs no warning.
 #[pyfunction]
-pub fn _open_to_copy<'py>(source: &Object<'py>, timeout: Option<f64>) -> PyResult<Object<'py>> {
+pub fn _open_quietly<'py>(
+    source: &Object<'py>,
+    timeout: Option<f64>,
+    framework: Option<&str>,
+    copy: Option<bool>,
+) -> PyResult<Object<'py>> {
     let py = source.py();
-    let (source, target) = (parse(source, TokenOrName::parse)?, target(py, Some("torch"), None)?);
-    let options = OpenOptions { timeout, is_quiet: true, ..OpenOptions::DEFAULT };
+    let (source, target) = (parse(source, TokenOrName::parse)?, target(py, framework, None)?);
+    let options = OpenOptions { timeout, copy, device: None, is_quiet: true };
     unpack(py, py.detach(|| target.open(&source, options))?, target.format)
 }
 
