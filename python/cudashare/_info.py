@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import _core
 from ._models.modules import slots
 from ._models.tensors import is_sharded
 
 
-class Info(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Info:
     """How a value came to this process.
 
     `copied` is whether any of its tensors is not in the memory that was shared, and `reason` is
@@ -38,8 +40,10 @@ def note_attach(module: object, source: Info | None) -> None:
     if source is None:
         _copied.pop(key, None)
     else:
-        reference = weakref.ref(module, lambda _, forget=_copied.pop: forget(key, None))  # type: ignore[misc]
-        _copied[key] = reference, source._replace(copied=True, reason=source.reason or "asked")
+        # The module's globals may be gone by the time that it is called.
+        forget = _copied.pop
+        noted = dataclasses.replace(source, copied=True, reason=source.reason or "asked")
+        _copied[key] = weakref.ref(module, lambda _: forget(key, None)), noted
 
 
 def info(x: object) -> Info:

@@ -70,6 +70,6 @@ def check_copied_at_share(owner, reader, reason, *phrases, options=""):
     assert len(said) == 1 and "To share it in place" in said[0]
     assert owner(f"warned(lambda: cudashare.revoke(cudashare.share(x, {options})))[1]") == []
     reader.refuses("cudashare.open(t, copy=False)", "NotShareableError", "not spent", t=token)
-    found = reader("y = cudashare.open(t); cudashare.info(y)[:3], peek(y)")
+    found = reader("y = cudashare.open(t); told(y)[:3], peek(y)")
     assert found[0] == (True, reason, "vmm")
     return found[1]

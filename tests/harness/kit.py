@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import gc  # noqa: F401
 import os
@@ -176,6 +177,11 @@ def pending(stream=None):
     stream = stream or _stream()
     time.sleep(_gate.GRACE)
     return driver.status("cuStreamQuery", stream) == "NOT_READY"
+
+
+def told(x):
+    """The fields of `info`, in their order."""
+    return dataclasses.astuple(cudashare.info(x))
 
 
 def timed(work):

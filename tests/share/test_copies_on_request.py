@@ -27,7 +27,7 @@ def test_a_token_opens_as_one_copy_that_says_so_once(pair, way):
     assert "neither direction" in said
     assert ("share_memory_" if way == "equal pids" else "CUDA_VISIBLE_DEVICES") in said
     device, route, reason = WAYS[way][2]
-    assert reader("y.device, *cudashare.info(y)") == (device, True, reason, route, None, None)
+    assert reader("y.device, *told(y)") == (device, True, reason, route, None, None)
     owner("peek(fill(x, 2))")
     assert reader("z, said = warned(lambda: cudashare.open(t)); said") == []
     assert reader("values(y), values(z)") == ({1}, {2})
@@ -242,9 +242,7 @@ def test_each_gpu_of_a_tree_takes_its_own_route(spawn):
     owner = spawn(None, setup=SETUP, env={"CUDASIM_GPUS": "3"})
     reader = spawn(None, setup=SETUP, env={"CUDASIM_GPUS": "3", "CUDA_VISIBLE_DEVICES": "2,1"})
     token = owner("cudashare.share([legacy(1), legacy(2, gpu=1), numpy.full(4, 3, 'uint8')])")
-    found = reader(
-        "[(x.device, values(x), *cudashare.info(x)[:3]) for x in cudashare.open(t)]", t=token
-    )
+    found = reader("[(x.device, values(x), *told(x)[:3]) for x in cudashare.open(t)]", t=token)
     assert found == [
         ("cuda:0", {1}, True, "invisible GPU", "vmm"),
         ("cuda:1", {2}, False, None, "ipc"),
@@ -283,9 +281,7 @@ def test_a_name_follows_the_rule_and_tells_its_version(pair):
     owner, reader = pair
     for value in [1, 2]:
         version = owner("cudashare.publish('far', legacy(v))", v=value)
-        found = reader(
-            "y = cudashare.open('far'); i = cudashare.info(y); values(y), *i[3:], i.copied"
-        )
+        found = reader("y = cudashare.open('far'); values(y), *told(y)[3:], told(y)[0]")
         assert found == ({value}, "far", version, True)
     owner("cudashare.unpublish('far')")
 
@@ -318,9 +314,9 @@ def test_attach_refuses_what_would_not_be_live(spawn):
     assert reader("read(m.weight) == before")
     assert reader("warned(lambda: cudashare.attach('live', m, copy=True))[1]") == []
     assert reader("read(m.weight)") == owner("read(m.weight)")
-    assert reader("tuple(cudashare.info(m))") == (True, "equal pids", "vmm", "live", 1)
+    assert reader("told(m)") == (True, "equal pids", "vmm", "live", 1)
     owner("cudashare.publish('live', m, copy=True)")
-    assert reader("cudashare.info(cudashare.attach('live', m))[1:]") == ("asked", "vmm", "live", 2)
+    assert reader("told(cudashare.attach('live', m))[1:]") == ("asked", "vmm", "live", 2)
 
 
 @on_cuda

@@ -18,7 +18,7 @@ def test_a_value_in_place_is_no_copy(pair, backend):
     owner("x = filled(1); cudashare.publish('near', x)")
     reader("y = cudashare.open('near', copy=False, device=DEVICE); peek(fill(y, 2))")
     route = "host" if backend == "host" else "vmm"
-    assert reader("tuple(cudashare.info(y))") == (False, None, route, "near", 1)
+    assert reader("told(y)") == (False, None, route, "near", 1)
     assert owner("cudashare.unpublish('near'); peek(x)") == {2}
 
 
@@ -26,7 +26,7 @@ def test_copy_true_gives_private_memory_and_lets_the_owner_go(pair):
     owner, reader = pair
     reader("y = cudashare.open(t, copy=True)", t=owner("t = cudashare.share(x := filled(1)); t"))
     assert owner("cudashare.wait_released(t, timeout=3), peek(fill(x, 2))") == (True, {2})
-    assert reader("peek(y), peek(fill(y, 3)), cudashare.info(y)[:2]") == ({1}, {3}, (True, "asked"))
+    assert reader("peek(y), peek(fill(y, 3)), told(y)[:2]") == ({1}, {3}, (True, "asked"))
     assert owner("peek(x)") == {2}
 
 
@@ -50,7 +50,7 @@ def test_device_cpu_gives_finished_bytes_and_no_warning(pair, gate, has_context)
         reader("filled(0)")
     token = owner("x = legacy(1); hold(); cudashare.share(fill(x, 2))")
     reader.refuses("cudashare.open(t, device='cpu', timeout=0)", "TimeoutError", "spent", t=token)
-    found = "y = cudashare.open(t, device='cpu', framework='numpy'); set(y), cudashare.info(y)[:3]"
+    found = "y = cudashare.open(t, device='cpu', framework='numpy'); set(y), told(y)[:3]"
     assert gate.blocks(reader, found) == ({2}, (True, "asked", "ipc" if has_context else "host"))
     assert reader("cudashare.stats()['ipc_mappings']") <= has_context
 
@@ -62,7 +62,7 @@ def test_device_cuda_uploads_cpu_memory(pair):
     reader.refuses("cudashare.open(t, device='cuda', copy=False)", "NotShareableError", t=token)
     reader("a, b, c = y = cudashare.open(t, device='cuda')")
     assert reader("{x.device for x in y}, peek(a), peek(b)") == ({"cuda:0"}, {3}, {4})
-    assert reader("[cudashare.info(x)[::2][:2] for x in (a, y)]") == [
+    assert reader("[told(x)[::2][:2] for x in (a, y)]") == [
         (True, "host"),
         (True, "vmm+host"),
     ]
@@ -87,7 +87,7 @@ def test_ordinary_cpu_memory_is_a_quiet_copy(pair):
     owner, reader = pair
     token, said = owner("warned(lambda: cudashare.share(numpy.ones(3)))")
     assert said == []
-    found = reader("cudashare.info(cudashare.open(t, copy=False))[:3]", t=token)
+    found = reader("told(cudashare.open(t, copy=False))[:3]", t=token)
     assert found == (True, "CPU memory", "host")
 
 
@@ -106,7 +106,7 @@ def test_bad_arguments_spend_nothing(pair):
 def test_a_readers_own_copy_in_a_block_follows_the_earlier_blocks(pair, gate):
     owner, reader = pair
     token = owner("x = filled(1); t = cudashare.share(x, readers=None); peek(x); t")
-    reader("y = cudashare.open(t); side = driver.get('cuStreamCreate', 1)", t=token)
+    reader("peek(y := cudashare.open(t)); side = driver.get('cuStreamCreate', 1)", t=token)
     copy = "z = cudashare.open(t, device='cpu', stream=side)"
     reader(f"s = cudashare.SharedStream('own'); {copy}; kept = [z]")
     owner("with cudashare.SharedStream('own'): hold(); fill(x, 2)")

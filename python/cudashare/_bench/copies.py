@@ -40,6 +40,7 @@ from .tokens import COPY
 
 COPIED, MOVED = "cudashare, equal pids", "the same after share_memory_"
 TO_CPU, FIRST, PINNED = "cudashare", "cudashare, the first time", "a pinned copy"
+OPEN = "cudashare, its open alone"
 # What `info` must say of each value: whether it was copied, and its route.
 ROUTES = {COPIED: (True, "vmm"), MOVED: (False, "vmm"), TO_CPU: (True, "host")}
 METHODS = {**tokens.METHODS, **dict.fromkeys(ROUTES, tokens.METHODS[tokens.OURS])}
@@ -79,18 +80,19 @@ def read(pipe: Connection) -> None:
     while True:
         name, turns = pipe.recv()
         for turn in turns:
-            x = METHODS[name][1](pipe.recv_bytes())
+            message, asked_at = pipe.recv_bytes(), time.monotonic_ns()
+            x = METHODS[name][1](message)
             held_at = time.monotonic_ns()
             if x.is_cuda:
                 torch.cuda.current_stream().synchronize()
             finished_at = time.monotonic_ns()
             verify(name, x, turn)
             del x
-            pipe.send((held_at, finished_at))
+            pipe.send((held_at, finished_at, asked_at))
 
 
 def send(pipe: Connection, x: torch.Tensor, name: str, count: int) -> list[list[float]]:
-    """For each turn, the times until the reader holds the tensor and until that is finished."""
+    """For each turn, the times until the tensor is held, is finished, and was asked for."""
     turns, times = range(1, count + 1), []
     pipe.send((name, turns))
     for turn in turns:
@@ -137,8 +139,8 @@ def between_equal_pids(run: Run, owner: Connection, reader: Connection) -> Itera
             times = owner.recv()[warm_up:]
         else:
             times = send(reader, frame, name, warm_up + count)[warm_up:]
-        finished[name] += [end for _, end in times]
-        return [held for held, _ in times]
+        finished[name] += [end for _, end, _ in times]
+        return [held for held, *_ in times]
 
     title = "A frame between equal pids"
     targets = [Target(COPIED, REDUCER, 1), Target(COPIED, COPY, 100), Target(MOVED, REDUCER)]
@@ -150,6 +152,8 @@ def to_the_cpu(run: Run, reader: Connection, what: str) -> Table:
     size = SIZES[what]
     x, pinned = pattern(size).cuda(), torch.empty(size // 4, dtype=torch.int32, pin_memory=True)
     warm_up, count = (WARM_UP, -(-run.frames // 4)) if size == FRAME else (2, 3)
+
+    opens: list[float] = []
 
     def pinned_copy(turn: int) -> float:
         stamp(x, turn)
@@ -163,11 +167,13 @@ def to_the_cpu(run: Run, reader: Connection, what: str) -> Table:
     def one(name: str) -> list[float]:
         if name == PINNED:
             return [pinned_copy(turn + 1) for turn in range(warm_up + count)][warm_up:]
-        return [held for held, _ in send(reader, x, name, warm_up + count)[warm_up:]]
+        times = send(reader, x, name, warm_up + count)[warm_up:]
+        opens.extend(held - asked for held, _, asked in times)
+        return [held for held, *_ in times]
 
-    title, ((first, _),) = f"{what} to a reader with no GPU", send(reader, x, TO_CPU, 1)
-    samples = {**run.turns(title, [TO_CPU, PINNED], one), FIRST: [first]}
-    return Table(title, samples, [Target(TO_CPU, PINNED, 0.8)])
+    title, ((first, *_),) = f"{what} to a reader with no GPU", send(reader, x, TO_CPU, 1)
+    samples = {**run.turns(title, [TO_CPU, PINNED], one), OPEN: opens, FIRST: [first]}
+    return Table(title, samples, [Target(OPEN, PINNED, 0.8), Target(TO_CPU, PINNED, 0.8)])
 
 
 def has_namespaces() -> bool:
