@@ -52,7 +52,7 @@ def test_copies_are_timed_between_equal_pids_and_to_a_reader_with_no_gpu(backend
     targets = {
         "A frame between equal pids, until it is held": [1, 100, None],
         "A frame between equal pids, until it is finished": [None] * 3,
-        "A frame to a reader with no GPU": [0.8],
+        "A frame to a reader with no GPU": [0.8, 0.8],
     }
     assert copies(backend) == (targets, {})
 

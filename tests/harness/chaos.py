@@ -10,6 +10,7 @@ import mmap
 import os
 import random
 import time
+import warnings
 from types import SimpleNamespace
 
 from harness.kit import DEVICE, MIB, busy, cudashare, driver, fill, ours, peek, send
@@ -41,6 +42,8 @@ class Chaos:
             # Word 0 is the order to rest, each process counts its checks in a word of its own and
             # its blocks four words on. The last three count checked tokens, frames and blocks.
             self.board = memoryview(mmap.mmap(board.fileno(), 0)).cast("Q")
+        # Memory whose first owner was killed is passed on as a copy.
+        warnings.simplefilter("ignore", cudashare.CopyWarning)
         if DEVICE == "cuda":
             driver.start()
             Legacy.free += [driver.allocate(2 * MIB) for _ in range(4)]
@@ -63,10 +66,10 @@ class Chaos:
         self.send((fill(x, value), value), copy=self.random.random() < 0.2 or None)
 
     def consume(self):
-        tree = cudashare.open(os.read(self.tokens, TOKEN_BYTES), timeout=0)
+        copy = self.random.random() < 0.2 or None
+        tree = cudashare.open(os.read(self.tokens, TOKEN_BYTES), timeout=0, copy=copy)
         if self.random.random() < 0.2:
-            with contextlib.suppress(cudashare.NotShareableError):
-                self.send(tree)
+            self.send(tree)
         self.check(*tree)
         self.board[-3] += 1
         self.held.append(tree)
