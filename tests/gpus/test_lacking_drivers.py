@@ -1,7 +1,9 @@
 """Drivers that lack something, as those of Jetson, WSL and virtual GPUs do."""
 
+import contextlib
 import json
 import struct
+import subprocess
 
 import pytest
 
@@ -163,6 +165,9 @@ def test_frames_arrive_where_they_would_and_outlast_the_close(start, lacks, devi
         assert reader("look(r.recv(5).data)") == (expected, {value})
     writer("w.send([numpy.full(3, 8, 'uint8'), fill(ours(5 * MIB), 7)]); w.close()")
     writer.channel.close()
+    # It ends at once, unless a slot could not be mapped without it.
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        writer.child.wait(0.5)
     assert reader("[look(x) for x in r.recv(5).data]") == [("cpu", {8}), (expected, {7})]
     assert writer.exit() == 0 and reader("warned") == []
 

@@ -40,8 +40,8 @@ pub fn words(capability: Capability) -> (&'static str, &'static str) {
     match capability {
         Capability::Vmm => (
             "vmm-api",
-            "cudashare's own memory takes the ipc route, and cannot be read-only. Between equal \
-             pids it is copied through the host.",
+            "cudashare's own memory takes the ipc route. Between equal pids, or with no legacy IPC \
+             either, it is copied through the host.",
         ),
         Capability::LegacyIpc => (
             "ipc-api",
