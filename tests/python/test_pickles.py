@@ -7,7 +7,7 @@ import pytest
 
 import cudashare
 from harness import machine
-from harness.machine import on_cuda
+from harness.machine import on_cuda, on_host
 
 SETUP = """
     import io, pickle
@@ -342,3 +342,30 @@ def test_each_torch_sees_when_its_tensor_is_dropped_and_unites_views(spawn, tmp_
     """
     assert process(code) == ([{1}, {1}, {2}, {2}], 2)
     assert process("del kept, got; settled()")
+
+
+@on_host
+@pytest.mark.parametrize(
+    ("version", "copy"), [("2.1", False), ("default", False), ("default", True)]
+)
+def test_a_cpu_tensor_in_our_memory_stays_there_and_arrives_as_it(spawn, receiver, version, copy):
+    sender = installed(spawn(version))
+    sender(f"cudashare.multiprocessing.install(copy={copy})")
+    sender("net = cudashare.share_memory_(torch.nn.Linear(2, 2)); plain = torch.ones(2)")
+    receiver("early = cudashare.open(token)", token=sender("cudashare.share(net, copy=False)"))
+    data = sender("dumps([net, net.bias.data[1:]])")
+    receiver("net, tail = pickle.loads(data)", data=data)
+    sender("net.bias.data.fill_(5); pickle.loads(dumps(plain)).fill_(6); None")
+    seen = receiver("[x.tolist() for x in (early['bias'], net.bias, tail)]")
+    assert seen == [[5, 5], [5, 5], [5]]
+    assert receiver("net.bias.requires_grad, storages([net.bias, tail])") == (True, 1)
+    assert sender("plain.tolist(), plain.is_shared(), net.bias.is_shared()") == (
+        [6, 6],
+        True,
+        False,
+    )
+    # What was opened goes on as the same memory too.
+    sender("pickle.loads(data).fill_(7); None", data=sender("dumps(net.bias.data)"))
+    sender("y = cudashare.open(token)", token=receiver("x = filled(1); cudashare.share(x)"))
+    sender("fill(pickle.loads(dumps(y)), 2); None")
+    assert receiver("tail.tolist(), peek(x)") == ([7], {2})

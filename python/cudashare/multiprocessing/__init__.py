@@ -9,8 +9,8 @@ def install(*, copy: bool = False) -> None:
     """From now on, queues, pipes, pools and `DataLoader` send CUDA tensors through cudashare.
 
     So do the processes that this one starts later. A tensor arrives in the same memory or, with
-    `copy=True`, as a snapshot, and stays valid after its sender has exited. CPU tensors go as
-    they did.
+    `copy=True`, as a snapshot, and stays valid after its sender has exited. A CPU tensor
+    always arrives in the same memory: through cudashare if it lies in ours, and else as it did.
     """
     # It loads much of `multiprocessing`, which `import cudashare` should not pay for.
     importlib.import_module("cudashare._reduction").install(bool(copy))

@@ -108,7 +108,9 @@ class _Output:
         must_finish = is_result or multiprocessing.current_process().daemon
         tokens: list[bytes] = []
         for source in self.sources.values():
-            issued = _tokens.issue(source.views, source.storage, copy)
+            # Through torch, a CPU tensor arrives as the same memory.
+            is_snapshot = copy and (source.storage is None or source.storage.is_cuda)
+            issued = _tokens.issue(source.views, source.storage, is_snapshot)
             self.tickets.append(issued[0])
             tokens += (token.ljust(_TOKEN_SIZE) for token in issued)
             if must_finish:
@@ -133,11 +135,17 @@ class _Output:
         return self._source(id(x), None).add(x, None)
 
     def reduce_storage(self, storage: Any) -> Any:
-        """A subclass of `Tensor` pickles its storage."""
-        if not storage.is_cuda:
+        """A subclass of `Tensor` pickles its storage, as torch's reducer does for the CPU.
+
+        Torch would move a CPU storage out of our memory, and so away from its readers.
+        """
+        is_cpu = storage.device.type == "cpu"
+        is_ours = is_cpu and _core._is_mappable(storage.data_ptr(), storage.nbytes())
+        if not (is_ours or storage.is_cuda):
             return self.others[type(storage)](storage)
         whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        return methodcaller("untyped_storage"), (whole,)
+        get, arguments = self._source(storage._cdata, storage).add(whole, _describe(whole)[1])
+        return methodcaller("untyped_storage"), (_Call(get, *arguments),)
 
     def reduce_tensor(self, x: Any) -> Any:
         other, requires_grad = self.others[type(x)], x.requires_grad

@@ -14,7 +14,7 @@ use super::torch::Torch;
 use super::unpack::unpack;
 use crate::cuda::{Place, is_absent};
 use crate::frontend::{self, KeepAlive};
-use crate::tensor::Storage;
+use crate::tensor::{Storage, View};
 use crate::torch::{Movable, is_ours};
 
 /// Behind `empty` and `empty_like`. With no device it takes the current GPU, or else the CPU.
@@ -42,6 +42,12 @@ pub fn _layout_of(x: &Object) -> PyResult<(Vec<i64>, Vec<i64>, String, String)> 
     let (_, layout, storage) = leaves(x, false)?.pop().expect("it is one tensor");
     let (dtype, device) = (layout.dtype.to_string(), storage.place.to_string());
     Ok((layout.shape.to_vec(), layout.strides.to_vec(), dtype, device))
+}
+
+/// Whether those bytes lie in memory that cudashare has made or opened.
+#[pyfunction]
+pub fn _is_mappable(address: usize, size: usize) -> bool {
+    size > 0 && View::to_share(&(address..address.saturating_add(size))).is_some()
 }
 
 /// Moves the storages of a tensor, a tree or a module into memory like that of `empty`. Returns `x`.

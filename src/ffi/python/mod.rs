@@ -84,7 +84,7 @@ mod _core {
     #[pymodule_export]
     use super::_trace;
     #[pymodule_export]
-    use super::create::{_empty, _layout_of, share_memory_};
+    use super::create::{_empty, _is_mappable, _layout_of, share_memory_};
     #[pymodule_export]
     use super::current_gpu::_OnGpu;
     #[pymodule_export]
