@@ -34,7 +34,7 @@ impl Tensor {
     pub(crate) unsafe fn from_torch(tensor: *mut c_void) -> Result<Self> {
         // SAFETY: the caller's promise.
         let described = unsafe { ops::shim()?.inspect(tensor) }?;
-        let Described { layout, place, range, storage, view } = described;
+        let Described { layout, place, range, storage, view, .. } = described;
         layout.check(range.len() as u64).map_err(refusal)?;
         // SAFETY: the storage keeps its bytes.
         let foreign = || unsafe { TensorMemory::foreign(place, range, storage) };

@@ -245,6 +245,24 @@ pub fn driver_version() -> Result<(i32, i32)> {
     Ok((version / 1000, version % 1000 / 10))
 }
 
+/// Whether the driver has pinned or registered that CPU memory. It neither loads nor initialises
+/// the driver, which until then answers with an error.
+pub fn is_pinned(address: usize) -> bool {
+    type Ask =
+        unsafe extern "C" fn(c_uint, *mut CUpointer_attribute, *mut *mut c_uint, u64) -> c_uint;
+    use libloading::os::unix::{Library, RTLD_LAZY};
+    let (mut name, mut kind) = (CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 0);
+    // SAFETY: with `RTLD_NOLOAD` no code runs. The signature is the one in `cuda.h`, and the
+    // attribute is one integer.
+    unsafe {
+        let library = Library::open(Some(LIBRARY), RTLD_LAZY | libc::RTLD_NOLOAD);
+        let (Ok(library), Some(_inside)) = (library, exit::enter_driver()) else { return false };
+        let ask = library.get::<Ask>("cuPointerGetAttributes");
+        ask.is_ok_and(|ask| ask(1, &mut name, &mut (&raw mut kind), address as u64) == 0)
+            && kind == CUmemorytype::CU_MEMORYTYPE_HOST as c_uint
+    }
+}
+
 /// Whether this process has no driver or sees no GPU, as opposed to a driver that is broken.
 pub fn is_absent() -> bool {
     // SAFETY: as in `Driver::load`, with the signature in `cuda.h`.

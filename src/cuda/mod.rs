@@ -26,7 +26,7 @@ pub use capability::Capability;
 pub use context::Pushed;
 pub use descriptors::or_shortage;
 pub use device::{Gpu, Place, Scope, Uuid, spell_uuid};
-pub use driver::{Failure, driver_version, is_absent};
+pub use driver::{Failure, driver_version, is_absent, is_pinned};
 pub use event::Event;
 pub use memory::{
     Allocation, Allocator, IpcHandle, IpcMapping, PlainMemory, Registration, buffer_id, extent,

@@ -12,16 +12,17 @@ use crate::lease::{Kept, Lease};
 use crate::tensor::{Storage, View, ViewHandle};
 use crate::torch::{self, Movable};
 
-/// Moves torch's storages into our own memory, on its current streams. Returns warnings.
+/// Moves torch's storages into our own memory, on its current streams.
 ///
 /// # Safety
 /// As for [`torch::share_memory`].
-pub unsafe fn share_memory(
+pub unsafe fn share_memory<E: From<crate::Error>>(
     tensors: &[Movable],
     runtime: &'static dyn TorchRuntime,
-) -> Result<Vec<&'static str>> {
+    warn: impl Fn(&str) -> Result<(), E>,
+) -> Result<(), E> {
     // SAFETY: the caller's promise.
-    unsafe { torch::share_memory(tensors, &|gpu| StreamChoice::Torch(runtime).pick(gpu)) }
+    unsafe { torch::share_memory(tensors, &|gpu| StreamChoice::Torch(runtime).pick(gpu), warn) }
 }
 
 /// Memory that cudashare neither allocated nor opened.

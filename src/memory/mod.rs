@@ -7,7 +7,7 @@
 //! Callers' threads make and map segments. The reaper unmaps them, as does a caller who is out of
 //! memory. The service thread only looks them up.
 //!
-//! Lock order: trimming, the pool's free lists or the exported chunks, then the cache. Only the first
+//! Lock order: trimming, the pool's lists or the exported chunks, then the cache. Only the first
 //! is held across a driver call. So is a segment's registration, under which nothing is locked.
 
 pub mod lent;
@@ -29,4 +29,4 @@ pub use parts::{Batch, ExportError, Part, Remainder};
 pub use pool::{PoolBlock, is_mappable};
 pub use scratch::Scratch;
 pub use segment::{Role, Segment};
-pub use trim::{keep_bounded, trim, trim_descriptors, trim_of};
+pub use trim::{keep_bounded, trim, trim_descriptors, trim_of, trim_worn};

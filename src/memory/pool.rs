@@ -3,10 +3,10 @@
 //!
 //! Small blocks share a segment, since each costs a descriptor and at least 2 MiB.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::segment::Mapping;
 use super::{Part, Role, Segment, cache};
@@ -22,6 +22,8 @@ const MAX_BLOCK: usize = 1 << 46;
 /// Free blocks by ordinal and size, the latest last, so that spare segments fall idle.
 type FreeLists = BTreeMap<(i32, usize), Vec<(SegmentId, usize)>>;
 static FREE: Global<FreeLists> = Global::new();
+/// The segments that have lost a block for good, since this was last emptied.
+pub(super) static WORN: Global<BTreeSet<SegmentId>> = Global::new();
 
 pub(super) fn forget_trimmed() {
     FREE.lock().retain(|_, blocks| {
@@ -35,6 +37,7 @@ pub struct PoolBlock {
     pub segment: Arc<Segment>,
     pub offset: usize,
     size: usize,
+    is_retired: AtomicBool,
 }
 
 /// Refuses a size that rounding up could overflow.
@@ -53,6 +56,16 @@ fn block_size(size: usize) -> usize {
 }
 
 impl PoolBlock {
+    fn new(segment: Arc<Segment>, offset: usize, size: usize) -> Self {
+        Self { segment, offset, size, is_retired: AtomicBool::new(false) }
+    }
+
+    /// Keeps it from going back to the pool. Its bytes are then freed with its segment.
+    pub fn retire(&self) {
+        // Relaxed: its `Arc` orders this before the drop.
+        self.is_retired.store(true, Ordering::Relaxed);
+    }
+
     /// A free block of at least `size` bytes and not much more, if there is one.
     pub fn reuse(place: Place, size: usize) -> Option<Self> {
         let (ordinal, least) = (place.ordinal(), block_size(size));
@@ -60,7 +73,7 @@ impl PoolBlock {
         let mut fitting = lists.range_mut((ordinal, least)..=(ordinal, least + least / 4));
         fitting.find_map(|(&(_, size), blocks)| {
             std::iter::from_fn(|| blocks.pop()).find_map(|(id, offset)| {
-                cache::get(id, false).map(|segment| Self { segment, offset, size })
+                cache::get(id, false).map(|segment| Self::new(segment, offset, size))
             })
         })
     }
@@ -72,7 +85,7 @@ impl PoolBlock {
         let segment = cache::insert(segment);
         let others = (1..segment.range.len() / size).rev().map(|n| (segment.id, n * size));
         FREE.lock().entry((place.ordinal(), size)).or_default().extend(others);
-        Ok(Self { segment, offset: 0, size })
+        Ok(Self::new(segment, 0, size))
     }
 
     pub fn size(&self) -> usize {
@@ -90,6 +103,10 @@ impl PoolBlock {
 
 impl Drop for PoolBlock {
     fn drop(&mut self) {
+        if *self.is_retired.get_mut() {
+            WORN.lock().insert(self.segment.id);
+            return;
+        }
         let key = (self.segment.place.ordinal(), self.size);
         FREE.lock().entry(key).or_default().push((self.segment.id, self.offset));
     }

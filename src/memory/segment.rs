@@ -92,6 +92,10 @@ impl Segment {
         Ok(())
     }
 
+    pub(super) fn is_pinned(&self) -> bool {
+        matches!(&self.mapping, Mapping::Host(_, registration) if registration.lock().is_some())
+    }
+
     /// The addresses of `size` bytes at `offset`, if they lie within the segment.
     pub fn slice(&self, offset: u64, size: u64) -> Option<Range<usize>> {
         let start = self.range.start.checked_add(offset as usize)?;

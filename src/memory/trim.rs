@@ -47,6 +47,15 @@ pub fn trim_descriptors() {
     drop_idle(0, |segment| !segment.parts.is_empty());
 }
 
+/// Lets go of the idle segments with retired blocks, which a process that forks often would pile
+/// up. Closing a pinned one may stall, so that waits for `trim`.
+pub fn trim_worn() {
+    let worn = std::mem::take(&mut *pool::WORN.lock());
+    if !worn.is_empty() {
+        drop_idle(0, |segment| worn.contains(&segment.id) && !segment.is_pinned());
+    }
+}
+
 /// Keeps idle segments to about a quarter of the process's descriptors. A call that has added a
 /// segment calls it with no lock held.
 pub fn keep_bounded() {

@@ -46,7 +46,7 @@ pub unsafe fn share_memory(tensors: &[Opaque]) -> Result<()> {
         all.push(movable);
     }
     // SAFETY: `kept` has one reference to each storage.
-    unsafe { frontend::share_memory(&all, &LoadedTorch) }?.into_iter().try_for_each(warn)
+    unsafe { frontend::share_memory(&all, &LoadedTorch, warn) }
 }
 
 /// The libtorch that is loaded. Its shim is loaded at the first use.

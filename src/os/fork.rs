@@ -15,6 +15,9 @@ use super::Mutex;
 
 /// Changes only in a child that has one thread, so relaxed accesses are enough.
 static FORKS: AtomicU32 = AtomicU32::new(0);
+/// Raised on both sides of each fork that this process makes. Relaxed: a value that a child can
+/// reach was handed to the forking thread, which orders the two.
+static FORKINGS: AtomicU32 = AtomicU32::new(0);
 static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 
 thread_local! {
@@ -22,10 +25,12 @@ thread_local! {
 }
 
 extern "C" fn before_fork() {
+    FORKINGS.fetch_add(1, Ordering::Relaxed);
     ACROSS_FORK.set(Some(OPEN.lock()));
 }
 
 extern "C" fn in_parent() {
+    FORKINGS.fetch_add(1, Ordering::Relaxed);
     ACROSS_FORK.take();
 }
 
@@ -37,6 +42,11 @@ extern "C" fn in_child() {
             unsafe { libc::close(fd) };
         }
     }
+}
+
+/// A number that changes when this process forks, once it has a descriptor of ours.
+pub fn forkings() -> u32 {
+    FORKINGS.load(Ordering::Relaxed)
 }
 
 /// Tells the process that made something from its forked children.

@@ -30,7 +30,7 @@ pub mod thread;
 pub mod shortage;
 
 pub use deadline::{Deadline, SIGNAL_INTERVAL, check_signals, now, on_signals};
-pub use fork::{Fd, Global, Local, PerProcess};
+pub use fork::{Fd, Global, Local, PerProcess, forkings};
 pub use hooks::Hooks;
 pub use locks::Lock;
 pub(crate) use log::debug;

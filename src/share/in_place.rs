@@ -24,6 +24,12 @@ pub fn in_place(
     let (segment, claim) = match (backing, storage.place) {
         (Some((segment, claim)), _) => (Arc::clone(segment), Some(pass_on(segment, claim)?)),
         (None, Place::Gpu(gpu)) => (export(gpu, &storage.range)?, None),
+        (None, Place::Host) if storage.is_inherited => Err(refusal(
+            Cause::CpuMemory,
+            "this tensor was inherited through fork, so only the parent can share it in place, and \
+             copy=False forbids a copy. Open a token of the parent's, or leave `copy` out to copy \
+             it once.",
+        ))?,
         (None, Place::Host) => Err(refusal(
             Cause::CpuMemory,
             "this tensor is in ordinary CPU memory, which no other process can map, and copy=False \

@@ -6,7 +6,7 @@ use super::reclaim::{free_idle, make_room_on_gpu};
 use super::{Opened, Receiver, View, ViewHandle};
 use crate::cuda::{Place, Stream};
 use crate::lease::reaper;
-use crate::memory::PoolBlock;
+use crate::memory::{PoolBlock, trim_worn};
 use crate::os::shortage;
 use crate::owner::Owner;
 use crate::wire::{Layout, Tree};
@@ -32,7 +32,10 @@ pub fn allocate_among(place: Place, size: usize, count: usize) -> Result<Arc<Poo
         Owner::existing().inspect(|owner| owner.sweep_for_memory());
         PoolBlock::reuse(place, size)
     };
-    let create = || PoolBlock::create(place, size, count);
+    let create = || {
+        trim_worn();
+        PoolBlock::create(place, size, count)
+    };
     PoolBlock::reuse(place, size).or_else(reclaimed).map_or_else(create, Ok).map(Arc::new)
 }
 

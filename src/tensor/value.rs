@@ -43,6 +43,8 @@ pub struct Storage {
     pub keep_alives: Few<KeepAlive>,
     /// Set where the framework knows that the bytes are a view of ours.
     pub view: Option<Arc<View>>,
+    /// They are a view of the process that this one was forked from.
+    pub is_inherited: bool,
     /// The framework says that they must not be written.
     readonly: bool,
 }
@@ -52,7 +54,14 @@ impl Storage {
     /// The range is readable memory of that place for as long as `keep_alive` lives.
     #[allow(unsafe_code)]
     pub unsafe fn new(place: Place, range: Range<usize>, keep_alive: KeepAlive) -> Self {
-        Self { place, range, keep_alives: [keep_alive].into(), view: None, readonly: false }
+        Self {
+            place,
+            range,
+            keep_alives: [keep_alive].into(),
+            view: None,
+            is_inherited: false,
+            readonly: false,
+        }
     }
 
     pub fn of(view: Arc<View>) -> Self {
@@ -60,7 +69,7 @@ impl Storage {
         let itself = view.backing.is_none().then(|| Box::new(Arc::clone(&view)) as KeepAlive);
         let (place, range, keep_alives) =
             (view.place, view.range.clone(), itself.into_iter().collect());
-        Self { place, range, keep_alives, view: Some(view), readonly: false }
+        Self { place, range, keep_alives, view: Some(view), is_inherited: false, readonly: false }
     }
 
     pub fn readonly(self, readonly: bool) -> Self {

@@ -7,7 +7,7 @@ use super::index::RangeIndex;
 use crate::cuda::Place;
 use crate::lease::{Hold, Kept, Lease};
 use crate::memory::{PoolBlock, Role, Segment};
-use crate::os::{Global, Local};
+use crate::os::{Global, Local, forkings};
 use crate::wire::{Cause, Few, RouteKind};
 
 /// What an export keeps, in place of the tensor, so that the bytes are not reused. It leaves out
@@ -36,6 +36,7 @@ pub struct View {
     /// shared onward without a copy.
     pub backing: Option<(Arc<Segment>, Claim)>,
     pub copied: Option<Copied>,
+    forkings: u32,
 }
 
 /// Views by their addresses, for tensors known by an address alone.
@@ -59,7 +60,7 @@ impl View {
         lease: Arc<Lease>,
         copied: Option<Copied>,
     ) -> ViewHandle {
-        let view = Arc::new(Self { place, range, lease, backing, copied });
+        let view = Arc::new(Self { place, range, lease, backing, copied, forkings: forkings() });
         view.in_index(|index, number| index.insert(&view.range, number, Arc::downgrade(&view)));
         Local::new(view)
     }
@@ -108,6 +109,12 @@ impl View {
 impl Drop for View {
     fn drop(&mut self) {
         self.in_index(|index, number| index.remove(&self.range, number));
+        // A forked child may still have the tensor, and nothing tells when it is through.
+        if let (Place::Host, Some((_, Claim::Block(block)))) = (self.place, &self.backing)
+            && self.forkings != forkings()
+        {
+            block.retire();
+        }
     }
 }
 

@@ -25,7 +25,7 @@ pub use compile::compile;
 pub use deleter::release;
 pub use find::{Libtorch, file_at, loaded_symbol};
 pub use ipc::{StorageHandle, TorchExport};
-pub use moving::{Movable, is_ours, share_memory};
+pub use moving::{Movable, is_ours, share_memory, with_strangers};
 pub use pin::Pin;
 pub use shim::Shim;
 pub use stream::Switch;

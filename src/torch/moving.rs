@@ -4,6 +4,9 @@
 //! needs no shim. Storages go in batches of one block each, which bounds both the descriptors and
 //! the extra memory. A batch is copied and waited for before its pointers change. So an error
 //! leaves each storage whole, and no stream can find the new bytes unwritten.
+//!
+//! Another thread may give a storage other bytes meanwhile. A pin keeps the old ones for the copy,
+//! and such a storage is refused.
 #![allow(unsafe_code)]
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,9 +16,9 @@ use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use super::data_ptr::StorageFields;
-use super::{allocator, deleter, file_at, pin};
+use super::{Pin, allocator, deleter, file_at, pin};
 use crate::Result;
-use crate::cuda::{Place, Stream};
+use crate::cuda::{self, Place, Stream};
 use crate::lease::{Kept, Lease, reaper};
 use crate::memory::{Role, lent};
 use crate::os::{Deadline, Global};
@@ -30,7 +33,7 @@ const BATCHES: usize = 128;
 /// How long the pins of what has just ended get to go.
 const UNPINNING: Duration = Duration::from_millis(200);
 
-const LENT_TO_NUMPY: &str = "share_memory_ has moved a CPU storage that a NumPy array may be \
+const LENT_TO_NUMPY: &str = "share_memory_ is moving a CPU storage that a NumPy array may be \
     using, since torch may not resize it and a tensor elsewhere refers to it. Such an array keeps \
     the old bytes, which stay allocated. Call numpy() after share_memory_, or first drop the \
     arrays and other tensors of that storage.";
@@ -54,6 +57,8 @@ struct Move {
     fields: &'static StorageFields,
     place: Place,
     range: Range<usize>,
+    /// The context and the real deleter that it had when it was checked.
+    owner: (usize, usize),
     /// Something that knows only the old address may go on using it.
     is_aliased: bool,
 }
@@ -100,6 +105,52 @@ const OPENED: &str = "it was opened from another process, whose writes it would 
 const SHARED: &str = "it is shared in place already, and its readers would keep the old bytes. \
     Call share_memory_ before you share, publish or queue it, or once its tokens are released and \
     its names withdrawn. A queue or a pickle shares it for good: move a clone.";
+const CHANGED: &str = "another thread has resized or shared it during the call. Finish that first, \
+    or move it before you put it in a queue.";
+
+/// Whether writes to that mapping stay in this process.
+fn is_private(address: usize) -> bool {
+    let is_it = |line: &str| {
+        let (span, rest) = line.split_once(' ')?;
+        let (start, end) = span.split_once('-')?;
+        let [start, end] = [start, end].map(|number| usize::from_str_radix(number, 16).ok());
+        (start?..end?).contains(&address).then(|| rest.get(3..4) == Some("p"))
+    };
+    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+    String::from_utf8_lossy(&maps).lines().find_map(is_it) == Some(true)
+}
+
+/// Each storage, with the references to it that the caller knows of.
+fn storages(tensors: &[Movable]) -> impl Iterator<Item = (&Movable, usize)> {
+    let mut users: BTreeMap<usize, (&Movable, BTreeSet<usize>)> = BTreeMap::new();
+    for one in tensors {
+        users.entry(one.storage).or_insert((one, BTreeSet::new())).1.insert(one.tensor);
+    }
+    users.into_values().map(|(one, tensors)| (one, tensors.len() + 1))
+}
+
+/// `Tensor.numpy` forbids resizing, and gives its array a tensor of its own.
+///
+/// # Safety
+/// The storage is live.
+unsafe fn is_aliased(&Movable { storage, place, ref range, .. }: &Movable, known: usize) -> bool {
+    // SAFETY: the caller's promise.
+    let (fields, references) = unsafe {
+        (StorageFields::of(storage, range.start, range.len()), StorageFields::references(storage))
+    };
+    place == Place::Host && references > known && fields.is_some_and(|of| !of.is_resizable())
+}
+
+/// The storages that would keep their old bytes, unless the caller can name their other tensors.
+///
+/// # Safety
+/// As for [`share_memory`].
+pub unsafe fn with_strangers(tensors: &[Movable]) -> impl Iterator<Item = &Movable> {
+    let must_move = |one: &Movable| matches!(is_ours(one.place, &one.range), Ok(false));
+    // SAFETY: the caller's promise.
+    let aliased = storages(tensors).filter(|&(one, known)| unsafe { is_aliased(one, known) });
+    aliased.map(|(one, _)| one).filter(move |one| must_move(one))
+}
 
 fn refusal(why: &str) -> crate::Error {
     error!(NotShareable, "share_memory_ cannot move a storage of this value: {why}")
@@ -110,10 +161,8 @@ impl Move {
     ///
     /// # Safety
     /// The storage outlives the result.
-    unsafe fn of(
-        &Movable { storage, place, ref range, .. }: &Movable,
-        references: usize,
-    ) -> Result<Option<Self>> {
+    unsafe fn of(one: &Movable, references: usize) -> Result<Option<Self>> {
+        let &Movable { storage, place, ref range, .. } = one;
         if is_ours(place, range)? {
             return Ok(None);
         }
@@ -127,37 +176,46 @@ impl Move {
             );
         };
         let (pointer, is_resizable) = (&fields.pointer, fields.is_resizable());
-        let free = pin::real_deleter(pointer);
+        let owner @ (context, free) = (pointer.context(), pin::real_deleter(pointer));
         // SAFETY: the caller's promise.
-        if let Some(handle) = unsafe { deleter::handle(free, pointer.context()) } {
+        if let Some(handle) = unsafe { deleter::handle(free, context) } {
             handle.get("tensor")?;
             return Err(refusal("it wraps a pointer that is not torch's. Wrap it with copy=True."));
         }
         // Torch's plain allocators need no context but the address.
-        let is_special = pointer.context() != range.start && pointer.context() != 0;
+        let is_special = context != range.start && context != 0;
         let is_of_cuda = || file_at(free).is_some_and(|file| file.ends_with("libtorch_cuda.so"));
         let why = match place {
             _ if fields.is_received() => Some(OPENED),
+            Place::Host if cuda::is_pinned(range.start) || is_special && is_of_cuda() => Some(
+                "it is pinned, which it would no longer be, and a copy on its way there would be \
+                 lost. Move a clone.",
+            ),
             _ if !is_special => None,
             Place::Gpu(_) => (is_resizable && !allocator::is_pluggable()).then_some(
                 "torch's own sharing has sent it, and its readers would keep the old bytes. Move \
                  a clone.",
             ),
-            Place::Host if pointer.is_mapped_file() => Some(
-                "it is in torch's shared memory or a mapped file, where others would keep the old \
+            Place::Host => (pointer.is_mapped_file() && !is_private(range.start)).then_some(
+                "it is in torch's shared memory or a shared file, where others would keep the old \
                  bytes. Move a clone.",
             ),
-            Place::Host => is_of_cuda().then_some(
-                "it is pinned, which it would no longer be, and a copy on its way there would be \
-                 lost. Move a clone.",
-            ),
         };
-        // `Tensor.numpy` forbids resizing, and gives its array a tensor of its own.
         // SAFETY: the caller's promise.
-        let has_others = unsafe { StorageFields::references(storage) } > references;
-        let is_aliased = place == Place::Host && !is_resizable && has_others;
-        let this = Self { storage, fields, place, range: range.clone(), is_aliased };
+        let is_aliased = unsafe { is_aliased(one, references) };
+        let this = Self { storage, fields, place, range: range.clone(), owner, is_aliased };
         why.map_or(Ok(Some(this)), |why| Err(refusal(why)))
+    }
+
+    fn is_unchanged(&self) -> bool {
+        let pointer = &self.fields.pointer;
+        self.fields.describe(self.range.start, self.range.len())
+            && (pointer.context(), pin::real_deleter(pointer)) == self.owner
+    }
+
+    fn pin(&self) -> Result<Option<Pin>> {
+        // SAFETY: the storage outlives `self`, and so the batch that has the pin.
+        unsafe { Pin::new(self.storage, &self.range, self.place != Place::Host) }
     }
 
     fn room(&self) -> usize {
@@ -165,25 +223,24 @@ impl Move {
     }
 }
 
-/// Moves each storage that is not ours, or refuses before it has moved any. Returns warnings.
+/// Moves each storage that is not ours, or refuses before it has moved any. It warns before
+/// that too, so a warning that is an error changes nothing.
 ///
 /// # Safety
 /// The caller holds one reference to each storage, besides those of the tensors.
-pub unsafe fn share_memory(tensors: &[Movable], streams: PickStream) -> Result<Vec<&'static str>> {
+pub unsafe fn share_memory<E: From<crate::Error>>(
+    tensors: &[Movable],
+    streams: PickStream,
+    warn: impl Fn(&str) -> Result<(), E>,
+) -> Result<(), E> {
     let (_turn, _tidy) = (MovingTurn::take()?, reaper::tidy_guard()?);
-    let mut users: BTreeMap<usize, (&Movable, BTreeSet<usize>)> = BTreeMap::new();
-    for one in tensors {
-        users.entry(one.storage).or_insert((one, BTreeSet::new())).1.insert(one.tensor);
-    }
     // SAFETY: the caller's promise.
-    let found = users.values().map(|(one, tensors)| unsafe { Move::of(one, tensors.len() + 1) });
+    let found = storages(tensors).map(|(one, known)| unsafe { Move::of(one, known) });
     let mut moves: Vec<_> = found.filter_map(Result::transpose).collect::<Result<_>>()?;
     // By address, so that torch's segments fall empty one after another.
     moves.sort_by_key(|one| (one.place.ordinal(), one.range.start));
     if !moves.is_sorted_by(|a, b| a.place != b.place || a.range.end <= b.range.start) {
-        return Err(refusal(
-            "it overlaps another, and the two would come apart. Use views of one.",
-        ));
+        Err(refusal("it overlaps another, and the two would come apart. Use views of one."))?;
     }
     let stream = |of: &[Move]| of[0].place.gpu().map(streams).transpose();
     let places = moves.chunk_by(|a, b| a.place == b.place);
@@ -195,8 +252,8 @@ pub unsafe fn share_memory(tensors: &[Movable], streams: PickStream) -> Result<V
         (!streams.is_empty() && !pin::keeps_record_stream()?).then_some(NO_RECORD_STREAM),
         moves.iter().any(|one| one.is_aliased).then_some(LENT_TO_NUMPY),
     ];
-    places.into_iter().try_for_each(|(stream, moves)| move_all(moves, stream))?;
-    Ok(warnings.into_iter().flatten().collect())
+    warnings.into_iter().flatten().try_for_each(warn)?;
+    Ok(places.into_iter().try_for_each(|(stream, moves)| move_all(moves, stream))?)
 }
 
 /// A copy in flight pins its source too, as does a token that has only just ended.
@@ -244,15 +301,19 @@ fn move_all(mut moves: &[Move], stream: Option<Stream>) -> Result<()> {
 fn move_batch(batch: &[Move], stream: Option<Stream>) -> Result<usize> {
     let (place, size) = (batch[0].place, batch.iter().map(Move::room).sum());
     let block = allocate(place, size)?;
-    let lease = Lease::new(Kept { blocks: [Arc::clone(&block)].into(), ..Kept::default() });
-    let lease = Arc::new(lease);
+    let kept = || Kept { blocks: [Arc::clone(&block)].into(), ..Kept::default() };
+    let lease = Arc::new(Lease::new(kept()));
     // The old bytes needed no `record_stream` where they were allocated, as a rule by default.
     stream.iter().flat_map(|&s| [s, Stream::legacy(s.gpu)]).for_each(|stream| lease.use_on(stream));
     let starts = batch.iter().scan(block.address(), |next, one| {
         Some((one, std::mem::replace(next, *next + one.room())))
     });
+    let pins: Vec<_> = batch.iter().map(Move::pin).collect::<Result<_>>()?;
+    let check =
+        || batch.iter().all(Move::is_unchanged).then_some(()).ok_or_else(|| refusal(CHANGED));
+    check()?;
     for (Move { range, .. }, to) in starts.clone() {
-        // SAFETY: the lease keeps the block until the stream has passed, and the storage keeps its
+        // SAFETY: the lease keeps the block until the stream has passed, and the pin keeps the
         // bytes. After Ctrl-C torch may free those, but then nothing reads the copy.
         unsafe {
             match stream {
@@ -264,11 +325,17 @@ fn move_batch(batch: &[Move], stream: Option<Stream>) -> Result<usize> {
         }
     }
     stream.map_or(Ok(()), finish)?;
+    // While the old bytes are pinned, no new ones can have their address.
+    check()?;
+    drop(pins);
     for (one, to) in starts {
         let backing = Some((Arc::clone(&block.segment), Claim::Block(Arc::clone(&block))));
+        // Old CPU bytes that are kept go with their own storage, and not with the batch.
+        let lease = if one.is_aliased { Arc::new(Lease::new(kept())) } else { Arc::clone(&lease) };
         let view = View::create((place, to..to + one.range.len(), backing), Arc::clone(&lease));
-        let old = pin::unless_pinned(one.storage, one.fields, || one.fields.adopt(view));
-        let old = old.ok_or_else(|| refusal(SHARED))?;
+        let adopt = || one.is_unchanged().then(|| one.fields.adopt(view.clone()));
+        let old = pin::unless_pinned(one.storage, one.fields, adopt);
+        let old = old.ok_or_else(|| refusal(SHARED))?.ok_or_else(|| refusal(CHANGED))?;
         if one.is_aliased {
             lease.keep_owner(to, || Box::new(old))?;
         }

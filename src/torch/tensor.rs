@@ -51,6 +51,8 @@ pub struct Described {
     pub storage: TorchStorage,
     /// Set where we made the storage.
     pub view: Option<ViewHandle>,
+    /// We made it, but before a fork.
+    pub is_inherited: bool,
 }
 
 impl TorchStorage {
@@ -123,12 +125,14 @@ impl Shim {
     /// `tensor` is a live `c10::TensorImpl`.
     pub unsafe fn describe(&'static self, tensor: Opaque) -> Result<(Layout, Storage)> {
         // SAFETY: the caller's promise.
-        let Described { layout, place, range, storage, view } = unsafe { self.inspect(tensor) }?;
-        let storage = match view {
+        let Described { layout, place, range, storage, view, is_inherited } =
+            unsafe { self.inspect(tensor) }?;
+        let mut storage = match view {
             Some(view) => Storage::of(Arc::clone(view.peek())),
             // SAFETY: the storage keeps its bytes.
             None => unsafe { Storage::new(place, range, Box::new(storage)) },
         };
+        storage.is_inherited = is_inherited;
         Ok((layout, storage))
     }
 
@@ -162,7 +166,8 @@ impl Shim {
             }
             let view =
                 bytes.view.cast::<ViewHandle>().as_ref().filter(|view| view.live().is_some());
-            Ok(Described { layout, place, range, view: view.cloned(), storage: held })
+            let is_inherited = view.is_none() && !bytes.view.is_null();
+            Ok(Described { layout, place, range, view: view.cloned(), storage: held, is_inherited })
         }
     }
 

@@ -293,3 +293,152 @@ def test_a_forked_child_has_the_same_memory(spawn):
     owner = spawn()
     owner(f"{START}    x = move(plain())\n    if not os.fork(): fill(x, 2); os._exit(0)")
     assert owner("os.wait(); peek(x)") == {2}
+
+
+@on_host
+def test_a_forked_child_keeps_its_bytes_after_the_parent_drops_the_tensor(spawn):
+    owner = spawn()
+    owner(f"{START}    assert is_reused(move(plain()).data_ptr(), 4096)")
+    owner(
+        """
+        xs, (wait, go) = [move(plain()), filled(1)], os.pipe()
+        if not os.fork():
+            os.read(wait, 1); os._exit(max(peek(xs[0]) | peek(xs[1])))
+        del xs; others = [filled(9) for _ in range(4)]; os.write(go, b".")
+        """
+    )
+    assert owner("os.waitstatus_to_exitcode(os.wait()[1])") == 1
+
+
+@on_host
+def test_a_parent_that_forks_often_piles_up_no_segments(spawn):
+    code = """
+        counts, kept = [], ours()
+        for _ in range(40):
+            xs = ours(3 * MIB), ours()
+            os.fork() or os._exit(0)
+            os.wait(); del xs; counts.append(cudashare.stats()["segments"])
+        max(counts)
+    """
+    assert spawn(None)(code) == 2
+
+
+@on_host
+def test_a_forked_child_is_told_why_it_cannot_share_in_place(spawn):
+    code = """
+        x = cudashare.share_memory_(torch.ones(3))
+        if not os.fork():
+            try:
+                cudashare.share(x, copy=False)
+            finally:
+                os._exit("inherited through fork" in str(sys.exc_info()[1]))
+        os.waitstatus_to_exitcode(os.wait()[1])
+    """
+    assert spawn()(code) == 1
+
+
+@pytest.mark.parametrize("version", ["2.1", "default"])
+@on_cuda
+def test_a_storage_that_another_thread_resizes_meanwhile_is_refused(borrow, gate, version):
+    owner = borrow("owner", version)
+    owner(f"{START}    x, y = plain(1), plain(2); old = addresses(x, y); move(plain())")
+    owner(
+        """
+        import threading
+        def resize():
+            global is_kept
+            # The copy is queued once the source is pinned.
+            eventually(lambda: cudashare._core._Pin.is_on(x.untyped_storage()._cdata))
+            x.untyped_storage().resize_(0)
+            is_kept = torch.empty_like(y).data_ptr() != old[0] and torch.cuda.memory_allocated()
+            open_gate()
+        assert calm(); gc.collect(); before = torch.cuda.memory_allocated()
+        hold(); thread = threading.Thread(target=resize); thread.start()
+        """
+    )
+    owner.refuses("move([x, y])", "NotShareableError", "another thread")
+    assert owner("thread.join(); is_kept - before, torch.cuda.memory_allocated() - before") == (
+        0,
+        -4096,
+    )
+    assert owner("x.untyped_storage().nbytes(), y.data_ptr() == old[1], peek(y)") == (0, True, {2})
+
+
+@on_host
+def test_a_storage_on_its_way_into_a_torch_queue_stays_whole(spawn):
+    code = f"""{START}
+    import contextlib
+    queue, seen = torch.multiprocessing.Queue(), []
+    for step in range(8):
+        # So large that malloc unmaps it when it is freed.
+        x = plain(1, 40 * MIB); queue.put(x); time.sleep(step / 1000)
+        with contextlib.suppress(cudashare.Error):
+            move(x)
+        queue.get()[0] = 3
+        seen.append((int(x[0]), int(x[1:].min()), int(x[1:].max())))
+    seen
+    """
+    assert spawn()(code) == [(3, 1, 1)] * 8
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@on_host
+def test_only_an_array_warns_and_it_does_so_before_anything_moves(borrow, version, tmp_path):
+    owner = borrow("owner", version)
+    owner(
+        f"""{START}
+    import warnings
+    def strictly(x):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            move(x)
+    net = torch.nn.Linear(4, 4); torch.save(net.state_dict(), path)
+    state = torch.load(path, weights_only=True); net.load_state_dict(state, assign=True)
+    strictly(net), strictly(torch.from_numpy(numpy.ones(6)).view(2, 3))
+    """,
+        path=str(tmp_path / "state.pt"),
+    )
+    assert owner("cudashare.info(state).route") == "host"
+    for source in "plain()", "torch.load(path, weights_only=True)['bias']":
+        owner(f"x, y = {source}, plain(); array = x.numpy(); old = addresses(x, y)")
+        assert "RuntimeWarning" in owner.error("strictly([y, x])").kinds
+        assert owner("addresses(x, y) == old")
+
+
+@on_host
+def test_kept_bytes_go_with_their_own_storage(owner):
+    owner(
+        """
+        import warnings, weakref
+        source = numpy.ones(9); x, y = torch.from_numpy(source), plain()
+        array, source = x.numpy(), weakref.ref(source)
+        with warnings.catch_warnings(record=True):
+            warnings.simplefilter("always"); move([x, y])
+        """
+    )
+    assert owner("del x; time.sleep(0.1); source() is not None")
+    assert owner("del array; eventually(lambda: source() is None)")
+
+
+@on_host
+def test_a_mapped_file_moves_only_if_it_is_private(owner, tmp_path):
+    (tmp_path / "file").write_bytes(bytes([7] * 64))
+    mapped = "torch.from_file(path, {}, 64, dtype=torch.uint8)"
+    owner(f"x = {mapped.format(True)}", path=str(tmp_path / "file"))
+    refuses_and_moves_nothing(owner, "shared file")
+    assert owner(f"x = move({mapped.format(False)}); peek(x), cudashare.info(x).route") == (
+        {7},
+        "host",
+    )
+
+
+@on_cuda
+def test_registered_memory_is_refused_and_asking_starts_no_cuda(spawn):
+    owner = spawn()
+    owner(START)
+    owner("count = lambda: driver.status('cuDeviceGetCount', ctypes.byref(ctypes.c_int()))")
+    assert owner("count(); move(torch.ones(3)); count()") == "NOT_INITIALIZED"
+    owner("x = torch.ones(MIB); driver.enter(0)")
+    owner("driver.call('cuMemHostRegister_v2', x.data_ptr(), 4 * MIB, 0)")
+    refuses_and_moves_nothing(owner, "pinned")
+    owner("driver.call('cuMemHostUnregister', x.data_ptr()); move(x); None")

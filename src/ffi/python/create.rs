@@ -1,7 +1,7 @@
 //! The calls that make a tensor without a token, or give one memory of ours.
 #![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CString;
 
 use pyo3::exceptions::PyRuntimeWarning;
@@ -15,7 +15,7 @@ use super::unpack::unpack;
 use crate::cuda::{Place, is_absent};
 use crate::frontend::{self, KeepAlive};
 use crate::tensor::{Storage, View};
-use crate::torch::{Movable, is_ours};
+use crate::torch::{Movable, is_ours, with_strangers};
 
 /// Behind `empty` and `empty_like`. With no device it takes the current GPU, or else the CPU.
 #[pyfunction]
@@ -53,7 +53,9 @@ pub fn _is_mappable(address: usize, size: usize) -> bool {
 /// Moves the storages of a tensor, a tree or a module into memory like that of `empty`. Returns `x`.
 ///
 /// Views, parameters and optimisers follow, and CUDA graphs must be captured afterwards. It waits
-/// for torch's current stream. A storage that is shared in place already is refused.
+/// for torch's current stream. A storage that is shared in place already is refused. An earlier
+/// DLPack export, such as the result of `numpy.from_dlpack(x)` or `torch.from_dlpack(x)`, then
+/// points to freed memory: make it afterwards.
 #[pyfunction]
 pub fn share_memory_<'py>(x: Object<'py>) -> PyResult<Object<'py>> {
     let (py, mut tensors, mut kept) = (x.py(), Vec::new(), BTreeMap::new());
@@ -77,11 +79,32 @@ pub fn share_memory_<'py>(x: Object<'py>) -> PyResult<Object<'py>> {
         }
     }
     let Some(torch) = Torch::runtime().filter(|_| !tensors.is_empty()) else { return Ok(x) };
+    let helpers = py.import("cudashare._frameworks.moving")?;
     // SAFETY: `kept` has one Python object for each storage, and that has one reference.
-    for warning in py.detach(|| unsafe { frontend::share_memory(&tensors, torch) })? {
-        PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &CString::new(warning)?, 1)?;
+    let doubtful = unsafe { with_strangers(&tensors) };
+    let doubtful: BTreeMap<_, _> = doubtful.map(|one| (one.storage, one.range.clone())).collect();
+    let mut others: Vec<(Object, usize)> = Vec::new();
+    if !doubtful.is_empty() {
+        let storages: BTreeSet<_> = doubtful.keys().collect();
+        others = helpers.call_method1("not_of_arrays", (storages,))?.extract()?;
     }
-    Ok(x)
+    for &(ref other, storage) in &others {
+        let (tensor, range) = (other.getattr("_cdata")?.extract()?, doubtful[&storage].clone());
+        tensors.push(Movable { tensor, storage, place: Place::Host, range });
+    }
+    let on_cpu = tensors.iter().filter(|one| one.place == Place::Host).map(|one| one.storage);
+    // In order, so that two threads cannot wait for each other.
+    let on_cpu = Vec::from_iter(on_cpu.collect::<BTreeSet<_>>());
+    let turns = helpers.call_method1("exclude_torch", (on_cpu,))?;
+    // SAFETY: as above.
+    let moved = py.detach(|| unsafe { frontend::share_memory(&tensors, torch, warn) });
+    turns.call_method0("close").and(moved).map(|()| x)
+}
+
+fn warn(text: &str) -> PyResult<()> {
+    Python::attach(|py| {
+        PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &CString::new(text)?, 1)
+    })
 }
 
 /// Returns a tensor over GPU memory from any context, which must outlive it.
