@@ -17,11 +17,12 @@ const OWNER: PeerId = PeerId(*b"0123456789abcdef");
 const SEGMENT: SegmentId = SegmentId { owner: OWNER, serial: 300 };
 const ENTRY: EntryId = EntryId { owner: OWNER, index: 5, generation: 1 << 20 };
 
-const FILES: [&str; 4] = [
+const FILES: [&str; 5] = [
     include_str!("golden/wire-1.txt"),
     include_str!("golden/wire-1-requests.txt"),
     include_str!("golden/wire-1-failures.txt"),
     include_str!("golden/wire-1-copies.txt"),
+    include_str!("golden/wire-1-private.txt"),
 ];
 
 fn golden(name: &str) -> Option<&'static str> {
@@ -126,6 +127,11 @@ fn bodies_with_gpu_memory() {
         ("frame", Body::Frame(manifest, Label::new(Some(-5), None).unwrap())),
         ("spilled", Body::Spilled { segment: SEGMENT, offset: 512, size: 900, checksum: 123 }),
     ]);
+}
+
+#[test]
+fn a_segment_that_no_reader_can_map() {
+    check([("private segment", SegmentRef { id: SEGMENT, route: Route::Private, readonly: true })]);
 }
 
 #[test]

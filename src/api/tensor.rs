@@ -132,7 +132,8 @@ impl Tensor {
     }
 
     /// A tensor over the allocation that another program's `cudaIpcMemHandle_t` names, from
-    /// `offset` bytes on. It has no fence and no lease.
+    /// `offset` bytes on. It has no fence and no lease. It is on the memory's own GPU, unless
+    /// `ordinal` is not 0 and names one that can open it.
     pub fn open_ipc_handle(
         handle: &[u8; 64],
         offset: usize,
@@ -141,7 +142,7 @@ impl Tensor {
         stream: &Stream,
     ) -> Result<Self> {
         let offset = offset.try_into().unwrap_or(i64::MAX);
-        let ordinal = ordinal.try_into().unwrap_or(i32::MAX);
+        let ordinal = (ordinal != 0).then(|| ordinal.try_into().unwrap_or(i32::MAX));
         Self::single(stream.target().open_ipc_handle(handle, offset, layout.0, ordinal), stream)
     }
 

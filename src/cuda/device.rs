@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
-use std::sync::atomic::AtomicU8;
+use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUstreamCaptureMode};
 
@@ -26,6 +26,9 @@ pub struct Gpu {
     is_mig: bool,
     /// The bits of the capabilities that its driver lacks.
     pub(super) lacks: AtomicU8,
+    /// The bits of the GPUs that a pattern has reached from it, and of those where one was lost.
+    pub(super) sound_peers: AtomicU64,
+    pub(super) broken_peers: AtomicU64,
     pub(super) device: CUdevice,
     pub(super) driver: &'static Driver,
     /// The primary context, retained on first use and never released.
@@ -59,8 +62,19 @@ impl Gpu {
                     call!(driver, cuDeviceGetUuid(&mut card, device))?;
                 }
                 let (is_mig, lacks) = (uuid != card, AtomicU8::new(denied(driver, device)));
-                let context = PerProcess::new();
-                Ok(Self { ordinal, uuid, is_mig, lacks, device, driver, context })
+                let (context, (sound_peers, broken_peers)) =
+                    (PerProcess::new(), Default::default());
+                Ok(Self {
+                    ordinal,
+                    uuid,
+                    is_mig,
+                    lacks,
+                    sound_peers,
+                    broken_peers,
+                    device,
+                    driver,
+                    context,
+                })
             };
             (0..count).map(describe).collect()
         };

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{
     CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CUcontext, CUipcMem_flags,
-    CUipcMemHandle, CUmemorytype, CUpointer_attribute as Attribute,
+    CUipcMemHandle, CUmemorytype, CUpointer_attribute as Attribute, CUresult,
 };
 
 use super::driver::{Driver, call};
@@ -97,7 +97,7 @@ pub fn reservation(address: usize) -> Option<u64> {
 
 fn wide_attribute(name: Attribute, address: usize) -> Option<u64> {
     let (driver, mut value) = (Driver::get().ok()?, 0u64);
-    // SAFETY: it writes 8 bytes.
+    // SAFETY: it writes at most 8 bytes.
     unsafe { call!(driver, cuPointerGetAttribute((&raw mut value).cast(), name, address as u64)) }
         .ok()?;
     Some(value)
@@ -137,12 +137,23 @@ impl Drop for PlainMemory {
 
 pub type IpcHandle = [u8; 64];
 
-/// `None` where the driver has no legacy IPC.
-pub fn ipc_handle(scope: &Scope, base: usize) -> Result<Option<IpcHandle>, Failure> {
+/// `None` where the driver has no legacy IPC, or none for that memory. Only a refusal of a
+/// [`PlainMemory`], or of memory that the driver calls capable, counts for the whole GPU.
+pub fn ipc_handle(
+    scope: &Scope,
+    base: usize,
+    is_plain: bool,
+) -> Result<Option<IpcHandle>, Failure> {
     let mut handle = CUipcMemHandle { reserved: [0; 64] };
     // SAFETY: it writes one handle.
-    let get = || unsafe { call!(scope.driver, cuIpcGetMemHandle(&mut handle, base as u64)) };
-    let got = scope.gpu.attempt(Capability::LegacyIpc, get)?;
+    let mut get = || unsafe { call!(scope.driver, cuIpcGetMemHandle(&mut handle, base as u64)) };
+    let capable = Attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE;
+    let is_odd = || !is_plain && wide_attribute(capable, base) == Some(0);
+    let got = scope.gpu.attempt(Capability::LegacyIpc, || match get() {
+        Err(failure) if failure.is(CUresult::CUDA_ERROR_NOT_SUPPORTED) && is_odd() => Ok(None),
+        other => other.map(Some),
+    });
+    let got = got?.flatten();
     Ok(got.map(|()| handle.reserved.map(|byte| byte as _)))
 }
 
@@ -160,20 +171,30 @@ fn open_handle(scope: &Scope, handle: &IpcHandle) -> Result<usize, Failure> {
     Ok(base as usize)
 }
 
+fn home(address: usize) -> Option<&'static Gpu> {
+    Gpu::by_ordinal(Allocation::at(address).ok()??.ordinal).ok()
+}
+
 impl IpcMapping {
+    /// Whether it is mapped for a peer of the memory's GPU.
+    pub fn is_through_peer(&self) -> bool {
+        home(self.range.start).is_some_and(|home| home != self.gpu)
+    }
+
     /// Maps it for the scope's GPU, which may be a peer of the memory's.
     pub fn open(scope: &Scope, handle: &IpcHandle) -> Result<Self, Failure> {
         Self::adopt(scope, open_handle(scope, handle)?)
     }
 
-    /// Like `open`, but if the memory is another visible GPU's, it leaves no mapping and gives that.
-    pub fn open_if_local(
+    /// Like `open`, but if the memory is another visible GPU's, it leaves no mapping and gives that,
+    /// unless that GPU `will_do`.
+    pub fn open_if(
         scope: &Scope,
         handle: &IpcHandle,
+        will_do: impl Fn(&'static Gpu) -> bool,
     ) -> Result<Result<Self, &'static Gpu>, Failure> {
         let base = open_handle(scope, handle)?;
-        let home = Allocation::at(base).ok().flatten().map(|at| Gpu::by_ordinal(at.ordinal));
-        let Some(other) = home.and_then(Result::ok).filter(|&home| home != scope.gpu) else {
+        let Some(other) = home(base).filter(|&home| home != scope.gpu && !will_do(home)) else {
             return Self::adopt(scope, base).map(Ok);
         };
         // SAFETY: this undoes the open. A drop would keep the scope's context for good.

@@ -6,9 +6,10 @@
 //!
 //! A context costs half a gigabyte, so only work on a GPU makes one: mapping its memory does not.
 //!
-//! Any thread but the service thread may call it, and it has no lock. A driver call may wait for
-//! all of the process's GPU work, which may wait for a peer. So no caller holds a lock that the
-//! service thread takes, since that thread releases the waits on dead peers.
+//! Any thread but the service thread may call it, and its one lock is over the list of VMM
+//! mappings. A driver call may wait for all of the process's GPU work, which may wait for a peer.
+//! So no caller holds a lock that the service thread takes, since that thread releases the waits on
+//! dead peers.
 
 mod capability;
 mod descriptors;
@@ -17,10 +18,11 @@ mod device;
 mod support;
 mod context;
 mod event;
+pub mod vmm;
+mod peers;
 mod stream;
 pub mod memory;
 mod rows;
-pub mod vmm;
 
 pub use capability::Capability;
 pub use context::Pushed;
@@ -34,4 +36,5 @@ pub use memory::{
 };
 pub use rows::MAX_PITCH;
 pub use stream::{Address, DeviceWord, Stream};
+pub use support::peers_are_off;
 pub use vmm::{Chunk, HandleTypes, VmmMapping, VmmScope};

@@ -3,14 +3,21 @@
 
 use std::sync::atomic::Ordering;
 
-use cudarc::driver::sys::{CUpointer_attribute, CUresult};
+use cudarc::driver::sys::CUresult;
 
 use super::driver::call;
-use super::{Capability, Failure, Gpu, Scope};
+use super::{Capability, Failure, Gpu};
 use crate::Error;
+use crate::os::PerProcess;
 
 /// Without NVSwitch a GPU has no more peers than this, in all of the machine's processes together.
 const MAX_PEERS: usize = 8;
+
+/// Whether `CUDASHARE_PEERS=0` is set.
+pub fn peers_are_off() -> bool {
+    static OFF: PerProcess<bool> = PerProcess::new();
+    *OFF.get_or(|| std::env::var("CUDASHARE_PEERS").is_ok_and(|value| value.trim() == "0"))
+}
 
 impl Gpu {
     pub fn has(&self, capability: Capability) -> bool {
@@ -50,8 +57,17 @@ impl Gpu {
         error!(Unsupported, "the driver of cuda:{ordinal} lacks {capability}, so it cannot {what}.")
     }
 
-    /// Whether this GPU can be given access to the other's memory.
+    /// Its bit in a set of peers. Beyond 64 GPUs there is none, and so no peer access.
+    pub(super) fn bit(&self) -> u64 {
+        1u64.checked_shl(self.ordinal as u32).unwrap_or(0)
+    }
+
+    /// Whether this GPU can be given access to the other's memory, as far as is known.
     pub fn can_reach(&self, other: &Self) -> bool {
+        // Acquire pairs with `vmm::separate`.
+        if peers_are_off() || other.bit() & !self.broken_peers.load(Ordering::Acquire) == 0 {
+            return false;
+        }
         let mut can = 0;
         // SAFETY: it writes one integer.
         let asked = unsafe {
@@ -69,16 +85,5 @@ impl Gpu {
             peers.retain(|peer| peer.has_context());
         }
         peers
-    }
-}
-
-impl Scope {
-    /// Whether this GPU's work can touch that address of another's, as it is mapped now.
-    pub(super) fn reaches(&self, other: &Gpu, address: usize) -> bool {
-        let (mut flags, name) = (0u64, CUpointer_attribute::CU_POINTER_ATTRIBUTE_ACCESS_FLAGS);
-        let out = (&raw mut flags).cast();
-        // SAFETY: it writes at most 8 bytes.
-        let asked = unsafe { call!(self.driver, cuPointerGetAttribute(out, name, address as u64)) };
-        asked.is_ok() && flags != 0 && self.gpu.can_reach(other)
     }
 }

@@ -3,10 +3,12 @@
 //! None of them needs a context, and none makes one.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::atomic::Ordering;
 
 use cudarc::driver::sys::{
     CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
@@ -17,7 +19,7 @@ use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::driver::call;
 use super::{Capability, Failure, Gpu, Scope};
-use crate::os::Fd;
+use crate::os::{Fd, Global};
 
 const AS_FD: CUmemAllocationHandleType =
     CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -156,6 +158,33 @@ impl Drop for Chunk<'_> {
     }
 }
 
+/// The GPU and size of each mapping that peers have access to, by address. The calls under its lock
+/// wait for no GPU work.
+static OPEN_TO_PEERS: Global<BTreeMap<usize, (&'static Gpu, usize)>> = Global::new();
+
+fn set_access(
+    to: &Gpu,
+    start: usize,
+    size: usize,
+    flags: CUmemAccess_flags,
+) -> Result<(), Failure> {
+    let access = CUmemAccessDesc { location: location(to), flags };
+    // SAFETY: it reads one description, and checks the range itself.
+    unsafe { call!(to.driver, cuMemSetAccess(start as u64, size, &access, 1)) }
+}
+
+/// Ends peer access between the two, both ways, so that the driver's copies go through the host.
+pub(super) fn separate(one: &Gpu, other: &Gpu) {
+    let (mappings, pairs) = (OPEN_TO_PEERS.lock(), [(one, other), (other, one)]);
+    for (home, peer) in pairs {
+        for (&start, &(_, size)) in mappings.iter().filter(|(_, (gpu, _))| *gpu == home) {
+            let _ = set_access(peer, start, size, CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE);
+        }
+    }
+    // Release: a thread that sees it starts no copy while access remains.
+    pairs.iter().for_each(|(a, b)| _ = a.broken_peers.fetch_or(b.bit(), Ordering::Release));
+}
+
 /// Chunks mapped side by side. Unmapping does not wait for the GPU, so finish with it first.
 pub struct VmmMapping {
     pub gpu: &'static Gpu,
@@ -186,14 +215,16 @@ impl VmmMapping {
             true => CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
             false => CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READ,
         };
-        let grant = |to: &Gpu| {
-            let access = CUmemAccessDesc { location: location(to), flags };
-            // SAFETY: the whole range is mapped, and it reads one description.
-            unsafe { call!(gpu.driver, cuMemSetAccess(base, size, &access, 1)) }
-        };
+        let grant = |to: &Gpu| set_access(to, base as usize, size, flags);
         grant(gpu)?;
-        // A peer that is full, or has run out of connections, must not cost this GPU its memory.
-        gpu.peers().into_iter().for_each(|peer| _ = grant(peer));
+        let mut open = OPEN_TO_PEERS.lock();
+        for peer in gpu.peers() {
+            // A peer that is full, or has run out of connections, must not cost this GPU its memory.
+            if grant(peer).is_ok() {
+                open.insert(base as usize, (gpu, size));
+            }
+        }
+        drop(open);
         Ok(mapping)
     }
 }
@@ -201,6 +232,7 @@ impl VmmMapping {
 impl Drop for VmmMapping {
     fn drop(&mut self) {
         let (driver, _scope) = (self.gpu.driver, VmmScope::new(self.gpu));
+        OPEN_TO_PEERS.lock().remove(&self.range.start);
         // SAFETY: this undoes `new`, as far as it got.
         unsafe {
             for chunk in &self.mapped {

@@ -130,13 +130,13 @@ impl<F: Format> Receiver for IncomingCopy<F> {
         self.target.stream(self.user(gpu)?)
     }
 
-    /// Each rank would otherwise make a context on every sender's GPU. After a refusal, the bytes
-    /// are sent.
+    /// Only a rank whose GPU is no peer of the sender's makes a context there. One that wants the
+    /// value on its CPU refuses, and is sent the bytes.
     fn user(&self, gpu: &'static Gpu) -> Result<&'static Gpu> {
         if gpu.has_context() {
             return Ok(gpu);
         }
-        let own = self.gpu_place()?.gpu().filter(|&own| own == gpu || own.can_reach(gpu));
+        let own = self.gpu_place()?.gpu().map(|own| if own.trusts(gpu) { own } else { gpu });
         own.ok_or_else(|| error!(Unsupported, "this process does not use {gpu:?}"))
     }
 }

@@ -90,7 +90,7 @@ impl TensorMemory {
     pub fn pass(&self, from: &StreamChoice, to: &StreamChoice) -> Result<()> {
         self.record(to)?;
         let Some(gpu) = self.extent().0.gpu() else { return Ok(()) };
-        to.pick(gpu)?.follow(from.pick(gpu)?)?;
+        to.pick_user(gpu)?.follow(from.pick(gpu)?)?;
         // Torch's current stream may have changed since the value was opened.
         self.view()?.map_or(Ok(()), |view| to.order(&view.lease, gpu))
     }

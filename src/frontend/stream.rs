@@ -80,6 +80,13 @@ impl StreamChoice {
         }
     }
 
+    /// Like `pick`, but a stream of a peer, whose work may touch that GPU's memory, will do.
+    pub fn pick_user(&self, gpu: &'static Gpu) -> Result<Stream> {
+        let own = if let Self::Given(given) = self { given.ordinal.get() } else { None };
+        let own = own.filter(|&&own| own != gpu.ordinal).and_then(|&own| Gpu::by_ordinal(own).ok());
+        self.pick(own.filter(|own| own.can_reach(gpu)).unwrap_or(gpu))
+    }
+
     /// The stream, if dropping its owner may destroy it.
     #[inline]
     fn mortal(&self) -> Option<&Arc<GivenStream>> {
@@ -95,13 +102,13 @@ impl StreamChoice {
 
     /// Makes the lease last until this stream has passed.
     pub fn record(&self, lease: &Lease, gpu: &'static Gpu) -> Result<()> {
-        let (stream, _tidy) = (self.pick(gpu)?, reaper::tidy_guard()?);
+        let (stream, _tidy) = (self.pick_user(gpu)?, reaper::tidy_guard()?);
         self.keep(lease).map(|()| lease.use_on(stream))
     }
 
     /// Like `record`, and puts this stream behind the work of the lease's owners.
     pub fn order(&self, lease: &Lease, gpu: &'static Gpu) -> Result<()> {
-        let stream = self.pick(gpu)?;
+        let stream = self.pick_user(gpu)?;
         self.keep(lease).and_then(|()| lease.order(stream))
     }
 

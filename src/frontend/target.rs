@@ -98,12 +98,13 @@ impl<F: Format> Target<F> {
         self.adopt(opened, |opened| opened)
     }
 
+    /// `gpu` is `None` for the default, which is also what 0 means where it must be a number.
     pub fn open_ipc_handle(
         &self,
         handle: &[u8],
         offset: i64,
         layout: Layout,
-        gpu: i32,
+        gpu: Option<i32>,
     ) -> Result<Opened> {
         self.adopt(tensor::open_ipc_handle(handle, offset, layout, gpu, self), |opened| opened)
     }

@@ -6,7 +6,7 @@ use super::dropper::Deferred;
 use super::{KeepAlive, Kept, Owners, PeerFence, StreamList, lease_counter, reaper};
 use crate::Result;
 use crate::cuda::{Event, Stream};
-use crate::os::Mutex;
+use crate::os::{Deadline, Mutex};
 use crate::wire::Name;
 
 /// Counts some leases: those that have a view, and those that have not ended.
@@ -77,7 +77,10 @@ impl Lease {
 
     /// Only orders it. The caller keeps the memory, and knows that the stream is not capturing.
     pub fn precede(&self, stream: Stream) -> Result<()> {
-        self.kept.fences.iter().try_for_each(|awaited| awaited.precede(stream))?;
+        self.kept
+            .fences
+            .iter()
+            .try_for_each(|awaited| awaited.precede(stream, Deadline::FOREVER))?;
         self.copies.iter().try_for_each(|copy| stream.wait_event(&stream.gpu.enter()?, copy))
     }
 

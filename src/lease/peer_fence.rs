@@ -63,8 +63,8 @@ impl PeerFence {
     }
 
     /// Enqueues that wait. The stream is not capturing a graph.
-    pub fn precede(&self, stream: Stream) -> Result<()> {
-        self.wait_on(stream)?.map_or(Ok(()), |wait| wait.enqueue(Deadline::FOREVER))
+    pub fn precede(&self, stream: Stream, deadline: Deadline) -> Result<()> {
+        self.wait_on(stream)?.map_or(Ok(()), |wait| wait.enqueue(deadline))
     }
 
     /// Whether the work has finished. `PeerDied` if it never will.

@@ -95,7 +95,7 @@ fn lacking(gpu: &Gpu, capability: Capability) -> ExportError {
 fn export_legacy(gpu: &'static Gpu, address: usize, id: SegmentId) -> Exported {
     let scope = gpu.enter()?;
     let range = extent(&scope, address)?;
-    let handle = ipc_handle(&scope, range.start).map_err(|failure| {
+    let handle = ipc_handle(&scope, range.start, false).map_err(|failure| {
         match failure.is(CUresult::CUDA_ERROR_INVALID_VALUE) {
             true => {
                 unshareable(Cause::Imported, "memory that was itself opened from an IPC handle")
@@ -103,7 +103,10 @@ fn export_legacy(gpu: &'static Gpu, address: usize, id: SegmentId) -> Exported {
             false => failure.into(),
         }
     })?;
-    let handle = handle.ok_or_else(|| lacking(gpu, Capability::LegacyIpc))?;
+    let handle = handle.ok_or_else(|| match gpu.has(Capability::LegacyIpc) {
+        true => unshareable(Cause::NotForExport, "memory that has no legacy IPC handle"),
+        false => lacking(gpu, Capability::LegacyIpc),
+    })?;
     Ok(cache::insert(foreign(gpu, id, Route::Ipc { handle, pid: std::process::id() }, range)))
 }
 

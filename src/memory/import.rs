@@ -12,7 +12,7 @@ use super::{Part, Remainder, Role, Segment, cache};
 use crate::cuda::{Capability, Chunk, Failure, Gpu, IpcHandle, Place, VmmMapping, VmmScope};
 use crate::os::{Deadline, Mmap};
 use crate::wire::{Route, SegmentId, SegmentRef};
-use crate::{Error, Result};
+use crate::{Error, Kind, Result};
 
 /// Finds the segment in the cache, or maps it with the descriptors that `fetch` gets. Where those
 /// are only the first, it leaves a [`Remainder`]. `user` is the GPU that will work on it.
@@ -28,15 +28,29 @@ pub fn import(
 }
 
 /// The allocation that another program's handle names, on its own GPU, which may not be the `guess`.
+/// If the caller `named` that one and it can open the handle, the segment is that GPU's instead.
 pub fn import_handle(
-    id: SegmentId,
+    mut id: SegmentId,
     &handle: &IpcHandle,
-    guess: &'static Gpu,
+    (guess, named): (&'static Gpu, bool),
 ) -> Result<Arc<Segment>> {
-    if let Some(segment) = cache::get(id, false) {
+    // A peer's mapping lies in another place, so it has another name.
+    let for_peer = SegmentId { serial: (u128::from_le_bytes(guess.uuid) >> 66) as u64 | 1, ..id };
+    if let Some(segment) = named.then(|| cache::get(for_peer, false)).flatten() {
         return Ok(segment);
     }
-    let (gpu, map) = legacy::open_anywhere(guess, &handle)?;
+    let known = cache::get(id, false);
+    let home = known.as_ref().and_then(|segment| segment.place.gpu());
+    let tries_guess = named && home.is_none_or(|home| guess.can_reach(home));
+    let (gpu, map) = match (tries_guess.then(|| legacy::open_for(guess, &handle)).flatten(), known)
+    {
+        (Some(map), _) => {
+            id = if map.is_through_peer() { for_peer } else { id };
+            (guess, map)
+        }
+        (None, Some(segment)) => return Ok(segment),
+        (None, None) => legacy::open_anywhere(guess, &handle)?,
+    };
     let wanted =
         SegmentRef { id, route: Route::Ipc { handle, pid: std::process::id() }, readonly: false };
     let mapped = (map.range.clone(), Mapping::gpu(map));
@@ -69,12 +83,20 @@ fn import_anew(
         }
         (Route::Ipc { handle, pid }, Place::Gpu(gpu)) if !readonly => {
             // Unlike VMM memory it is mapped in a context, so that of a peer saves making one.
-            let peer = user.gpu().filter(|user| !gpu.has_context() && user.can_reach(gpu));
+            let peer = user.gpu().filter(|user| !gpu.has_context() && user.trusts(gpu));
             let through = peer.map(|peer| peer.ordinal);
             if let Some(segment) = cache::find((id, false, through)) {
                 return Ok(segment);
             }
-            let map = legacy::open(peer.unwrap_or(gpu), handle, *pid)?;
+            let (map, through) = match legacy::open(peer.unwrap_or(gpu), handle, *pid) {
+                // The peer may have run out of connections, or of addresses.
+                Err(error)
+                    if peer.is_some() && matches!(error.kind, Kind::Cuda | Kind::Protocol) =>
+                {
+                    (legacy::open(gpu, handle, *pid)?, None)
+                }
+                other => (other?, through),
+            };
             ((map.range.clone(), Mapping::gpu(map)), through)
         }
         (Route::Private, Place::Gpu(_)) => bail!(

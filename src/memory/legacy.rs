@@ -87,15 +87,40 @@ pub fn open(gpu: &'static Gpu, handle: &IpcHandle, pid: u32) -> Result<IpcMappin
     })
 }
 
+/// Maps it for that GPU, or else gives the memory's own, unless that `will_do`. If it leaves no
+/// mapping, a context that it had to start ends again.
+fn try_on(
+    gpu: &'static Gpu,
+    handle: &IpcHandle,
+    will_do: impl Fn(&'static Gpu) -> bool,
+) -> Result<Result<IpcMapping, &'static Gpu>> {
+    gpu.try_out(|scope| {
+        let open = || IpcMapping::open_if(scope, handle, &will_do);
+        match open_with(scope, std::process::id(), open)? {
+            Ok(mapping) => gpu.enter().map(|_for_good| Ok(mapping)),
+            elsewhere => Ok(elsewhere),
+        }
+    })
+}
+
+/// Maps it for that GPU, if it is the memory's own or can be its peer.
+pub fn open_for(gpu: &'static Gpu, handle: &IpcHandle) -> Option<IpcMapping> {
+    // A pair that cannot be checked is the caller's choice. One that fails can no longer reach.
+    let is_peer = |home| gpu.trusts(home) || gpu.can_reach(home);
+    gpu.has(Capability::LegacyIpc).then(|| try_on(gpu, handle, is_peer).ok()?.ok())?
+}
+
 /// Maps it on its own GPU, of which `guess` is only the first to be tried: a handle does not say.
 /// A context that was started for a wrong guess ends again.
 pub fn open_anywhere(
     guess: &'static Gpu,
     handle: &IpcHandle,
 ) -> Result<(&'static Gpu, IpcMapping)> {
-    /// Where each guess led the last time, since a wrong one takes a context's start, or a stall.
+    /// Where each guess led the last time, since a wrong one may take a context's start.
     static FOUND: Global<BTreeMap<i32, &'static Gpu>> = Global::new();
-    let first = FOUND.lock().get(&guess.ordinal).copied().unwrap_or(guess);
+    let found = FOUND.lock().get(&guess.ordinal).copied();
+    // Where it has a context, a wrong guess starts none, and a right one closes no mapping.
+    let first = found.filter(|_| !guess.has_context()).unwrap_or(guess);
     let mut left: VecDeque<_> = Gpu::all()?.iter().collect();
     left.make_contiguous().sort_by_key(|&gpu| (gpu != first, gpu != guess, !gpu.has_context()));
     let mut causes = Vec::new();
@@ -103,13 +128,7 @@ pub fn open_anywhere(
         if !gpu.has(Capability::LegacyIpc) {
             return Err(unsupported(gpu));
         }
-        let open = |scope: &Scope| match open_with(scope, std::process::id(), || {
-            IpcMapping::open_if_local(scope, handle)
-        })? {
-            Ok(mapping) => gpu.enter().map(|_for_good| Ok(mapping)),
-            elsewhere => Ok(elsewhere),
-        };
-        match gpu.try_out(open) {
+        match try_on(gpu, handle, |_| false) {
             Ok(Ok(mapping)) => {
                 FOUND.lock().insert(guess.ordinal, gpu);
                 return Ok((gpu, mapping));

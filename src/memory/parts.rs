@@ -97,8 +97,9 @@ pub(super) fn export(scope: &Scope, addresses: &Range<usize>) -> Result<Part, Ex
         }
         Ok(HandleTypes::None) => (
             Cause::NotForExport,
-            "mapped memory that was not made for export, such as an expandable segment of torch \
-             before 2.5 or under TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC=0",
+            "mapped memory that was imported from another process or was not made for export, such \
+             as an expandable segment of torch before 2.5 or under \
+             TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC=0",
         ),
         Ok(HandleTypes::Descriptor) => {
             (Cause::Imported, "memory that was itself imported from another process")

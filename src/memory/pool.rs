@@ -137,7 +137,7 @@ fn create_on_gpu(gpu: &'static Gpu, size: usize) -> Result<Made> {
     }
     let scope = gpu.enter()?;
     let (memory, pid) = (PlainMemory::new(&scope, size)?, std::process::id());
-    let handle = ipc_handle(&scope, memory.range.start)?;
+    let handle = ipc_handle(&scope, memory.range.start, true)?;
     let route = handle.map_or(Route::Private, |handle| Route::Ipc { handle, pid });
     Ok((route, None, (memory.range.clone(), Mapping::gpu(memory))))
 }

@@ -191,7 +191,7 @@ unsafe extern "C" fn open_ipc_handle(
     device: i64,
     sink: &Sink,
 ) -> c_int {
-    let ordinal = device.try_into().unwrap_or(i32::MAX);
+    let ordinal = (device != 0).then(|| device.try_into().unwrap_or(i32::MAX));
     // SAFETY: see the top of the file.
     guard(|| unsafe {
         give(target(sink).open_ipc_handle(handle.bytes(), offset, layout(dense)?, ordinal)?, sink)

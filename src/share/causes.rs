@@ -4,6 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::Result;
+use crate::cuda::{Capability, Gpu};
 use crate::os::{PerProcess, debug};
 use crate::wire::Cause;
 
@@ -30,7 +31,8 @@ fn words(cause: Cause) -> (&'static str, &'static str, &'static str) {
         ),
         Cause::NotForExport => (
             "not exportable",
-            "its memory was not made for export, like an expandable segment of torch before 2.5",
+            "its memory was imported or was not made for export, like an expandable segment of \
+             torch before 2.5",
             MOVE,
         ),
         Cause::Imported => (
@@ -52,7 +54,8 @@ fn words(cause: Cause) -> (&'static str, &'static str, &'static str) {
         Cause::Driver => (
             "driver",
             "the driver lacks the way to share this kind of memory, as `cudashare doctor` shows",
-            MOVE,
+            "call cudashare.share_memory_(x) once in the owner before it shares, if the owner's \
+             driver has VMM",
         ),
         Cause::EqualPids => (
             "equal pids",
@@ -82,7 +85,13 @@ pub fn why(cause: Cause) -> &'static str {
 }
 
 pub fn remedy(cause: Cause) -> &'static str {
-    words(cause).2
+    // Our own memory is then an ordinary allocation, so moving into it changes nothing.
+    let lacks_vmm = || Gpu::all().is_ok_and(|all| all.iter().all(|gpu| !gpu.has(Capability::Vmm)));
+    match cause {
+        Cause::Driver if lacks_vmm() => "use a driver that has VMM",
+        Cause::EqualPids if lacks_vmm() => "start both containers with --pid=host",
+        _ => words(cause).2,
+    }
 }
 
 /// Whether a caller who said nothing of copies could be surprised by this one.
@@ -98,7 +107,7 @@ pub fn announce(causes: impl Iterator<Item = Cause>) -> Result<()> {
     for cause in causes.filter(|&cause| is_unexpected(cause)) {
         let bit = 1 << (cause as u8).min(31);
         if warned.load(Ordering::Relaxed) & bit == 0 {
-            let (_, why, remedy) = words(cause);
+            let (why, remedy) = (why(cause), remedy(cause));
             let message = format!(
                 "a tensor arrives as a copy, so later writes pass in neither direction: {why}. To \
                  share it in place, {remedy}. Where a copy will do, pass copy=True."

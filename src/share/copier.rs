@@ -100,7 +100,7 @@ impl Copier {
         device.fence.map_or(Ok(()), |fence| self.follow_own(fence, stream))?;
         for &(peer, fence) in request.after.iter().filter(|(_, fence)| fence.is_sound()) {
             let awaited = PeerFence::new(&OwnerConnection::to(peer, Deadline::NOW)?, fence);
-            awaited.precede(stream)?;
+            awaited.precede(stream, Deadline::FOREVER)?;
             export.kept.fences.push(awaited);
         }
         let mut builder =

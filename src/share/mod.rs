@@ -23,8 +23,8 @@ mod streams;
 mod copier;
 mod export;
 mod publish;
-mod opening;
 mod reach;
+mod opening;
 mod stand_in;
 mod open;
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::mapping::{Fetch, map, slice};
-use crate::Result;
+use super::reach::default_place;
 use crate::copy::relocate;
 use crate::cuda::{Gpu, Place, Stream};
 use crate::lease::{Hold, Kept, Lease, PeerFence, StreamWait, Tally};
@@ -12,6 +12,7 @@ use crate::memory::Segment;
 use crate::os::Deadline;
 use crate::tensor::{Claim, Copied, Located, Opened, Receiver, View};
 use crate::wire::{Cause, Fence, Few, Layout, Manifest, Notes, PeerId, StorageRef, Tree};
+use crate::{Kind, Result};
 
 /// How peers are asked for what this process lacks.
 pub struct Inquiry<'a> {
@@ -44,20 +45,37 @@ pub struct Delivery {
 
 impl<'a> Opening<'a> {
     /// A refusal here would be the same every time. Tensors are copied to `destination` if they
-    /// lie elsewhere. With none, those that came through host memory go back to their GPU.
+    /// lie elsewhere. With none, those that came through host memory go back to their GPU if this
+    /// process sees it, and else to the current one or the CPU.
     pub fn check(
-        (manifest, notes): (Manifest, &Notes),
+        (mut manifest, notes): (Manifest, &Notes),
         destination: Option<Place>,
         receiver: &'a dyn Receiver,
     ) -> Result<Self> {
         let causes = manifest.tree.tensors.iter().zip(notes.causes(manifest.tree.tensors.len()));
         let lowered: BTreeSet<_> =
             causes.filter_map(|(it, cause)| cause.and(Some(it.storage))).collect();
+        // A last GPU that nothing lies on and that has no fence only says where those came from.
+        let is_origin = |at: usize| {
+            manifest.devices[at].fence.is_none()
+                && manifest.storages.iter().all(|storage| storage.device != Some(at as u32))
+        };
+        let has_origin = manifest.devices.len().checked_sub(1).is_some_and(is_origin);
+        let origin = has_origin.then(|| manifest.devices.pop()).flatten();
+        let back = match origin.filter(|_| destination.is_none() && !lowered.is_empty()) {
+            Some(origin) => match Gpu::by_uuid(&origin.uuid) {
+                Err(error) if error.kind == Kind::Cuda => {
+                    default_place(receiver)?.ok_or(error)?.gpu()
+                }
+                other => Some(other?),
+            },
+            None => None,
+        };
         let on_gpu = |tensor: &Layout| match destination {
             Some(place) => place != Place::Host,
             None => {
                 manifest.storages[tensor.storage as usize].device.is_some()
-                    || lowered.contains(&tensor.storage)
+                    || back.is_some() && lowered.contains(&tensor.storage)
             }
         };
         receiver.accept(&manifest.tree, &on_gpu)?;
@@ -67,7 +85,7 @@ impl<'a> Opening<'a> {
         if let Some(to) = destination {
             let goal = |storage| Some(to).filter(|&to| to != this.place(storage));
             this.goals = this.manifest.storages.iter().map(goal).collect();
-        } else if let Some(&gpu) = this.gpus.first().filter(|_| !lowered.is_empty()) {
+        } else if let Some(gpu) = back {
             let goal = |storage| lowered.contains(&storage).then_some(Place::Gpu(gpu));
             this.goals = (0..this.manifest.storages.len() as u32).map(goal).collect();
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::mapping::{Fetch, map};
+use super::mapping::{Fetch, has_exited, map};
 use crate::cuda::{self, Gpu, Place};
 use crate::memory::Segment;
 use crate::os::PerProcess;
@@ -62,7 +62,7 @@ impl Landing {
 
 /// The current GPU, or the CPU where there is none. `None` if the driver is there and broken.
 #[cold]
-fn default_place(receiver: &dyn Receiver) -> Result<Option<Place>> {
+pub(super) fn default_place(receiver: &dyn Receiver) -> Result<Option<Place>> {
     static NO_GPU: PerProcess<bool> = PerProcess::new();
     if Gpu::all().is_err() {
         return Ok(NO_GPU.get_or(cuda::is_absent).then_some(Place::Host));
@@ -124,6 +124,8 @@ pub fn try_map(
             Cause::EqualPids
         }
         (Kind::NotShareable | Kind::Unsupported, _) => Cause::Driver,
+        // If it is the owner that is faulty, its copy fails too.
+        (Kind::Protocol, Route::Ipc { .. }) if !has_exited(wanted.id.owner) => Cause::Driver,
         // It was shared onward, and the process that did so still has it mapped.
         (Kind::NotFound | Kind::Protocol, _) if wanted.id.owner != owner => Cause::OwnerExited,
         _ => return Err(error),

@@ -390,10 +390,11 @@ impl Member {
             Some(stream) if earlier.len() < MAX_UNFINISHED && stream.gpu.reaches_fences() => {
                 stream.refuse_capture()?;
                 // One that has failed since is reported by the next call.
-                let order = |(_, awaited): &(u64, PeerFence)| match awaited.precede(stream) {
-                    Err(error) if error.kind == Kind::PeerDied => Ok(()),
-                    other => other,
-                };
+                let order =
+                    |(_, awaited): &(u64, PeerFence)| match awaited.precede(stream, deadline) {
+                        Err(error) if error.kind == Kind::PeerDied => Ok(()),
+                        other => other,
+                    };
                 earlier.iter().try_for_each(order)?;
             }
             _ => {

@@ -107,13 +107,13 @@ pub unsafe fn from_pointer(
     Ok(Opened { tree, views: [view].into() })
 }
 
-/// A tensor over the allocation that a `cudaIpcMemHandle_t` names, from `offset` bytes on. It
-/// is on the memory's own GPU, and `ordinal` only says which to try first.
+/// A tensor over the allocation that a `cudaIpcMemHandle_t` names, from `offset` bytes on. It is
+/// on the GPU of that `ordinal` if that can open it, and else on the memory's own.
 pub fn open_ipc_handle(
     handle: &[u8],
     offset: i64,
     mut layout: Layout,
-    ordinal: i32,
+    ordinal: Option<i32>,
     receiver: &dyn Receiver,
 ) -> Result<Opened> {
     let Ok(handle) = <[u8; 64]>::try_from(handle) else {
@@ -126,8 +126,8 @@ pub fn open_ipc_handle(
     let Ok(offset) = usize::try_from(offset) else {
         bail!(InvalidArgument, "offset must be 0 or more bytes, not {offset}");
     };
-    let (guess, _tidy) = (Gpu::by_ordinal(ordinal)?, reaper::tidy_guard()?);
-    let (gpu, segment) = map_ipc_handle(&handle, guess)?;
+    let (guess, _tidy) = (Gpu::by_ordinal(ordinal.unwrap_or(0))?, reaper::tidy_guard()?);
+    let (gpu, segment) = map_ipc_handle(&handle, guess, ordinal.is_some())?;
     let stream = receiver.stream(gpu)?;
     let range = span(&mut layout, segment.range.start.saturating_add(offset))?;
     if range.start < segment.range.start || range.end > segment.range.end {
@@ -142,14 +142,17 @@ pub fn open_ipc_handle(
 }
 
 /// The allocation that another program's handle names, and its GPU, which may not be the `guess`.
+/// One that the caller `named` is kept if it can open the handle.
 pub fn map_ipc_handle(
     handle: &IpcHandle,
     guess: &'static Gpu,
+    named: bool,
 ) -> Result<(&'static Gpu, Arc<Segment>)> {
     // The driver never gives two allocations one handle, so its hash names the segment.
     let hash = Sha256::digest(handle);
     let owner = PeerId(std::array::from_fn(|i| hash[i]));
-    let segment = import_handle(SegmentId { owner, serial: 0 }, handle, guess).map_err(explain)?;
+    let segment =
+        import_handle(SegmentId { owner, serial: 0 }, handle, (guess, named)).map_err(explain)?;
     Ok((segment.place.gpu().unwrap_or(guess), segment))
 }
 
@@ -160,7 +163,11 @@ fn explain(error: Error) -> Error {
             error!(BadToken, "the driver does not take these 64 bytes for an IPC handle")
         }
         Kind::NotFound => {
-            error!(NotFound, "this handle's process has exited, or has freed the memory")
+            error!(
+                NotFound,
+                "this handle's process has exited, or has freed the memory. On WSL2 the driver may \
+                 refuse a live one's too."
+            )
         }
         Kind::NotShareable => error!(
             NotShareable,

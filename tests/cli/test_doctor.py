@@ -114,6 +114,20 @@ def test_what_a_driver_lacks_is_reported_and_no_check_fails(doctor, lacks, claim
 
 
 @on_sim
+@pytest.mark.parametrize(
+    ("env", "status", "phrase"),
+    [
+        ({}, "ok", "a known pattern went both ways"),
+        ({"CUDASIM_BROKEN_PEERS": "1"}, "warning", "bytes are lost"),
+        ({"CUDASHARE_PEERS": "0"}, "ok", "switched off"),
+    ],
+)
+def test_bytes_are_moved_between_peers(doctor, env, status, phrase):
+    found, detail = _report(doctor("--json", version=None, **env))[1]["peers"]
+    assert found == status and phrase in detail
+
+
+@on_sim
 def test_the_text_names_what_is_lacking_and_spells_a_mig_instance(doctor):
     process = doctor(version=None, CUDASIM_LACKS="stream_ops", CUDASIM_MIG="1")
     output = process.communicate(timeout=120)[0]

@@ -64,7 +64,14 @@ def test_an_owner_that_lies_costs_a_protocol_error(liar, owner, reader, lie):
 
 
 @pytest.mark.parametrize(
-    "lie", ["not GPU memory", "a larger chunk", "a garbage handle", "a larger allocation"]
+    "lie",
+    [
+        "not GPU memory",
+        "a larger chunk",
+        "a garbage handle",
+        "a garbage handle and no copy",
+        "a larger allocation",
+    ],
 )
 @on_cuda
 def test_an_owner_that_lies_about_gpu_memory_costs_a_protocol_error(liar, owner, reader, lie):
@@ -77,7 +84,9 @@ def test_an_owner_that_lies_about_gpu_memory_costs_a_protocol_error(liar, owner,
     elif lie == "a larger chunk":
         liar.segments[0] = _first_segment_of(owner("cudashare.share(ours(2 * MIB))")), 4 << 20
     else:
-        garbage = lie == "a garbage handle"
+        garbage = "garbage" in lie
+        if "copy" in lie:
+            liar.welcome += varint(0xFF)
         route = bytes([rogue.IPC]) + sized(bytes(range(64)) if garbage else handle) + varint(0)
         offset = 0 if garbage else (2 << 20) - 8
     _refused(reader, owner, liar.token(liar.manifest(uuid=uuid, route=route, offset=offset)))

@@ -281,3 +281,62 @@ def test_a_driver_without_an_optional_function_still_loads(spawn, start, tmp_pat
     owner, reader = (spawn(None, setup=SETUP, wrapper=wrapper) for _ in range(2))
     token = owner("x = ours(); busy(50); cudashare.share(fill(x, 3))")
     assert arrival(reader, token) == ({3}, "cuda:0", "ipc")
+
+
+@pytest.mark.parametrize(("lacks", "route"), [("", "vmm copy"), ("vmm", "host copy")])
+def test_a_refused_handle_of_a_live_owner_is_copied_and_no_exit_is_claimed(start, lacks, route):
+    owner, reader = (start(lacks, CUDASIM_REFUSES_HANDLES="1") for _ in range(2))
+    token = owner("w = cudashare.Writer('cam'); cudashare.share(plain(4))")
+    reader.refuses("cudashare.open(t, copy=False)", "NotShareableError", "is running", t=token)
+    assert arrival(reader, token) == ({4}, "cuda:0", route)
+    assert reader("['share_memory_' in text for text in warned]") == [not lacks]
+    if lacks:
+        reader("r = cudashare.Reader('cam')")
+        owner("send(w, 1)")
+        reader.refuses("r.recv(5)", "NotShareableError", "is running", 'device="cpu"')
+
+
+@pytest.mark.parametrize(
+    ("visible", "device", "expected", "used"),
+    [
+        ("0,1", "cpu", "cpu", []),
+        ("0,1", 1, "cuda:1", [1]),
+        ("1,0", None, "cuda:1", [1]),
+        ("1", None, "cuda:0", [0]),
+        ("", None, "cpu", None),
+        ("", "cpu", "cpu", None),
+    ],
+)
+def test_a_frame_in_host_slots_does_not_need_the_writers_gpu(
+    start, visible, device, expected, used
+):
+    writer, reader = start("vmm,ipc"), start("vmm,ipc", CUDA_VISIBLE_DEVICES=visible)
+    writer("w = cudashare.Writer('cam')")
+    reader("r = cudashare.Reader('cam', device=device)", device=device)
+    writer("send(w, 7)")
+    assert reader("x = r.recv(5).data; cudashare.wait(x); x.device") == expected
+    assert used is None or reader("driver.contexts()") == used
+    read = f"driver.enter({expected[-1]}); driver.read(x.data_ptr())[0]"
+    assert reader("int(numpy.asarray(x)[0])" if expected == "cpu" else read) == 7
+
+
+def test_timeouts_hold_where_stream_operations_are_only_claimed(start, gate):
+    writer, reader, member = start(""), start("stream_ops!"), start("stream_ops!")
+    writer("w = cudashare.Writer('cam', depth=2); x = ours()")
+    reader("r = cudashare.Reader('cam')")
+    # Finished frames fill its cache, and tell it nothing of its driver.
+    for value in range(6):
+        writer("send(w, value); driver.call('cuCtxSynchronize')", value=value)
+        assert reader("seen = peek(r.recv(5).data); unleased(); seen") == {value}
+    writer("with w.loan(4096, dtype='uint8', device='cuda') as slot: hold(); fill(slot, 9)")
+    writer("with cudashare.SharedStream('s') as s: fill(x, 2, s.cuda_stream)")
+    reader.refuses("r.recv(0.05)", "TimeoutError")
+    member.refuses("with cudashare.SharedStream('s', timeout=0.05): pass", "TimeoutError")
+    assert gate.blocks(reader, "peek(r.recv().data)") == {9}
+
+
+def test_one_allocation_with_no_handle_leaves_legacy_ipc_to_the_others(start):
+    owner, reader = start("", CUDASIM_ODD_SIZE="8192"), start("")
+    owner("driver.enter(); odd = cudashare.from_pointer(driver.allocate(8192, 1), 8, 'uint8')")
+    assert arrival(reader, owner("cudashare.share(odd)")) == ({1}, "cuda:0", "vmm copy")
+    assert arrival(reader, owner("cudashare.share(plain(2))")) == ({2}, "cuda:0", "ipc")

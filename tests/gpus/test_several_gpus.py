@@ -12,6 +12,8 @@ SETUP = """
 from harness.kit import *
 from sim.driver import contexts
 
+LEGACY = 1
+
 def made(device, value=0):
     x = cudashare.empty(4096, dtype="uint8", device=device)
     driver.enter(device)
@@ -53,6 +55,8 @@ cuda = SimpleNamespace(
 sys.modules["cupy"] = SimpleNamespace(cuda=cuda, from_dlpack=lambda x: current_device())
 """
 NO_PEERS = {"CUDASIM_LACKS": "peers"}
+BROKEN = {"CUDASIM_BROKEN_PEERS": "1"}
+SWITCHED_OFF = {"CUDASHARE_PEERS": "0"}
 PLAIN = (
     "driver.enter(0); a = driver.allocate(4096, 5); x = cudashare.from_pointer(a, 4096, 'uint8')"
 )
@@ -64,7 +68,10 @@ def start(spawn):
 
 
 @on_sim
-@pytest.mark.parametrize(("env", "outcome"), [({}, "SUCCESS"), (NO_PEERS, "ILLEGAL_ADDRESS")])
+@pytest.mark.parametrize(
+    ("env", "outcome"),
+    [({}, "SUCCESS"), (NO_PEERS, "ILLEGAL_ADDRESS"), (SWITCHED_OFF, "ILLEGAL_ADDRESS")],
+)
 def test_our_memory_is_open_to_a_peer_that_starts_later(start, env, outcome):
     owner, reader = start(env=env), start(env=env)
     token = owner("x = made(0); cudashare.share(x)")
@@ -117,7 +124,7 @@ def test_a_gpu_without_rdma_gets_unmarked_vmm_memory(start, claims):
 
 @on_sim
 @pytest.mark.parametrize(
-    ("lacks", "used"), [("", [1]), ("vmm", [1]), ("peers", [0, 1]), ("vmm,peers", [0, 1])]
+    ("lacks", "used"), [("", [1]), ("vmm", [0, 1]), ("peers", [0, 1]), ("vmm,peers", [0, 1])]
 )
 def test_a_reader_with_a_device_needs_a_context_at_the_source_only_without_peers(
     start, lacks, used
@@ -143,7 +150,7 @@ def test_open_on_a_peer_leaves_the_source_alone_and_a_later_open_is_in_place(sta
 
 
 @on_sim
-@pytest.mark.parametrize(("env", "used"), [({}, [0]), (NO_PEERS, [0, 1])])
+@pytest.mark.parametrize(("env", "used"), [({}, [0]), (NO_PEERS, [0, 1]), (BROKEN, [0, 1])])
 def test_a_copy_for_another_gpu_makes_no_context_there(start, env, used):
     owner, reader = start(env=env), start(env={"CUDA_VISIBLE_DEVICES": "1"})
     token = owner("x = made(0, 6); w = cudashare.Writer('cam', device=1); cudashare.share(x)")
@@ -186,8 +193,9 @@ def test_cupy_is_put_on_a_gpu_and_back_with_no_context_on_the_first(start):
 
 
 @on_sim
-@pytest.mark.parametrize("lacks", ["", "peers", "vmm", "vmm,ipc,registration"])
-def test_mpi_ranks_keep_to_their_own_gpus(backend, monkeypatch, lacks):
+@pytest.mark.parametrize("lacks", ["", "peers", "broken", "vmm", "vmm,ipc,registration"])
+def test_mpi_ranks_keep_to_their_own_gpus_where_those_are_peers(backend, monkeypatch, lacks):
+    monkeypatch.setenv("CUDASIM_BROKEN_PEERS", str(int(lacks == "broken")))
     for name, value in {"KIT_DEVICE": "cuda", "KIT_TORCH": "", "CUDASIM_LACKS": lacks}.items():
         monkeypatch.setenv(name, value)
     job = Job(backend, "mpich", count=3)
@@ -197,19 +205,25 @@ def test_mpi_ranks_keep_to_their_own_gpus(backend, monkeypatch, lacks):
         to_cpu = "int(mpi.recv(0, device='cpu', framework='numpy')[0])"
         codes = {0: "mpi.send(x, 1); mpi.send(x, 2)", 1: "seen(mpi.recv(0), 1)", 2: to_cpu}
         assert job.each(codes)[1:] == [("cuda:1", 7), 7]
+        # Only a rank that refused a token is sent the bytes.
+        far = job[0](
+            "sorted(rank for rank, _ in mpi._send._far_ranks(mpi._send.library().COMM_WORLD))"
+        )
+        assert far == ([1, 2] if "ipc" in lacks else [2])
         codes = {0: "mpi.bcast(x); 0", 1: "seen(mpi.bcast(), 1)", 2: "mpi.bcast(device='cpu'); 0"}
         assert job.each(codes)[1] == ("cuda:1", 7)
         job[0]("column = cudashare.from_pointer(x.data_ptr(), 3, 'uint8', strides=[100])")
         assert job[0]("with mpi.buffer(column, 'r') as b: found = bytes(b)\nfound") == b"\7" * 3
-        assert job("contexts()") == [[0], [1], []]
+        assert job("contexts()") == [[0], [1] if lacks == "" or "ipc" in lacks else [0, 1], []]
     finally:
         assert job.exit() == 0
 
 
 @on_sim
-@pytest.mark.parametrize("env", [{}, NO_PEERS], ids=["peers", "no_peers"])
-@pytest.mark.parametrize("device", [None, 0, 2])
-def test_a_raw_handle_opens_on_its_own_gpu_whatever_the_ordinal(start, env, device):
+@pytest.mark.parametrize(
+    ("env", "device"), [({}, None), ({}, 2), (NO_PEERS, None), (NO_PEERS, 0), (SWITCHED_OFF, 1)]
+)
+def test_a_raw_handle_opens_on_its_own_gpu_unless_a_peer_is_named(start, env, device):
     owner, reader = (start(env={"CUDASIM_GPUS": "3", **env}) for _ in range(2))
     for value in 1, 2:
         handle = owner("driver.enter(2); driver.memory_handle(driver.allocate(8, v))", v=value)
@@ -247,3 +261,76 @@ def test_mig_instances_of_one_card_are_different_gpus(start):
     phrases = "MIG-a0a1a2a3-", "It sees cuda:0 (MIG-b1b2b3b4-"
     other.refuses("cudashare.open(token, copy=False)", "CudaError", *phrases, token=token)
     assert other(code) == (4, "host")
+
+
+@on_sim
+@pytest.mark.parametrize("env", [BROKEN, SWITCHED_OFF | BROKEN, {"CUDASIM_PEER_OPENS_FAIL": "1"}])
+@pytest.mark.parametrize("memory", ["x = made(0, 5)", PLAIN], ids=["vmm", "ipc"])
+def test_bytes_reach_another_gpu_though_peer_access_fails(start, env, memory):
+    owner, reader = start(), start(env=env)
+    token = owner(f"{memory}; w = cudashare.Writer('cam'); cudashare.share(x)")
+    reader("r = cudashare.Reader('cam', device=1)")
+    assert reader("seen(cudashare.open(token, device=1), 1)", token=token) == ("cuda:1", 5)
+    owner("w.send(x)")
+    assert reader("seen(r.recv(5).data, 1)") == ("cuda:1", 5)
+
+
+@on_sim
+def test_control_a_direct_copy_between_broken_peers_loses_the_bytes(start):
+    code = """
+        x, y = made(0, 5), made(1, 9)
+        driver.call("cuMemcpyDtoDAsync_v2", y.data_ptr(), x.data_ptr(), 4096, 0)
+        seen(y, 1)
+    """
+    assert start(env=BROKEN)(code) == ("cuda:1", 9)
+
+
+@on_sim
+def test_the_check_of_a_peer_neither_waits_for_other_work_nor_breaks_a_capture(start, gate):
+    token, reader = start()("x = made(0, 5); cudashare.share(x)"), start()
+    code = """
+        driver.enter(1)
+        captured, graph = ctypes.c_void_p(), ctypes.c_void_p()
+        driver.call("cuStreamCreate", ctypes.byref(captured), 1)
+        hold(LEGACY)
+        driver.call("cuStreamBeginCapture_v2", captured, driver.GLOBAL)
+        y = cudashare.open(token, device=1)
+        driver.call("cuStreamEndCapture", captured, ctypes.byref(graph))
+    """
+    reader(code, token=token)
+    gate.open()
+    assert reader("seen(y, 1), contexts()") == (("cuda:1", 5), [1])
+
+
+@on_sim
+@pytest.mark.parametrize(
+    ("env", "device", "used"), [({}, 0, [0]), ({}, 1, [1]), (BROKEN, 1, [1, 2])]
+)
+def test_a_raw_handle_opens_on_a_named_peer_that_works(start, env, device, used):
+    owner, reader = (start(env={"CUDASIM_GPUS": "3", **env}) for _ in range(2))
+    handle = owner("driver.enter(2); driver.memory_handle(driver.allocate(8, 4))")
+    reader("def opened(**to): return cudashare.open_ipc_handle(h, 8, 'uint8', **to)", h=handle)
+    code = "y = opened(device=d); seen(y, on), touch(y, on), contexts()"
+    assert reader(code, d=device, on=used[-1]) == ((f"cuda:{used[-1]}", 4), "SUCCESS", used)
+    assert reader("opened(device=d).data_ptr() == y.data_ptr()")
+    assert reader("seen(opened(), 2)") == ("cuda:2", 255)
+
+
+@on_sim
+def test_a_right_guess_does_not_wait_for_the_gpu_of_the_last_handle(start, gate):
+    owner, reader = start(), start()
+    code = "[driver.enter(d) and 0 or driver.memory_handle(driver.allocate(8)) for d in (0, 1)]"
+    reader("driver.enter(0); far = cudashare.open_ipc_handle(h[1], 8, 'uint8')", h=owner(code))
+    code = "driver.enter(1); hold(LEGACY); near = cudashare.open_ipc_handle(h[0], 8, 'uint8')"
+    assert reader(f"{code}; str(far.device), str(near.device)") == ("cuda:1", "cuda:0")
+    gate.open()
+
+
+@on_sim
+def test_a_peers_stream_keeps_the_lease_and_another_gpus_is_refused(start, gate):
+    owner, reader, apart = start(), start("default"), start("default", env=NO_PEERS)
+    token = owner("x = made(0, 3); t = cudashare.share(x); t")
+    code = "y = cudashare.open(t); s = torch.cuda.Stream(1); cudashare.record_stream(y, s)"
+    reader(f"{code}; driver.enter(1); hold(s.cuda_stream); driver.enter(0); del y", t=token)
+    assert gate.blocks(owner, "cudashare.wait_released(t, timeout=20)")
+    apart.refuses(code, "InvalidArgumentError", "cuda:1", t=owner("cudashare.share(x)"))

@@ -90,6 +90,7 @@ Status cuIpcGetMemHandle(IpcHandle* handle, Address address) {
     current_context();
     const Region* region = region_at(address);
     require(region && region->kind == Region::Kind::kLegacy);
+    require(!region->is_odd(), kNotSupported);
     *handle = issue(kMemory, *region->block);
   });
 }
@@ -102,6 +103,8 @@ Status cuIpcOpenMemHandle_v2(Address* address, IpcHandle handle, unsigned flags)
     const int device = device_of(static_cast<int>(block->name().gpu));
     require(device == context.device || (flags && are_peers(context.device, device)),
             kPeerAccessUnsupported);
+    require(!setting("CUDASIM_REFUSES_HANDLES", 0), kInvalidHandle);
+    require(device == context.device || !setting("CUDASIM_PEER_OPENS_FAIL", 0), kMapFailed);
     Region* region = already_open(*block, context);
     require(region || !setting("CUDASIM_STILL_MAPPED", 0) || !has_stale_mapping(), kAlreadyMapped);
     if (!region) region = &add_region(Region::Kind::kOpened, block, &context);

@@ -55,7 +55,8 @@ std::uint64_t value_of(PointerAttribute attribute, const Region& region, Address
     case kDeviceOrdinal:
       return region.device;
     case kIsLegacyIpcCapable:
-      return claims("ipc") && (region.kind == Kind::kLegacy || region.kind == Kind::kOpened);
+      return claims("ipc") && !region.is_odd() &&
+             (region.kind == Kind::kLegacy || region.kind == Kind::kOpened);
     case kIsRdmaCapable:
       return region.physical ? region.physical->rdma : region.kind == Kind::kLegacy && has("rdma");
     case kAccessFlags:

@@ -29,6 +29,7 @@ struct Region {
 
   // What a kernel of that context may do with it.
   Access access_from(const Context& user) const;
+  bool is_odd() const { return static_cast<long>(size) == setting("CUDASIM_ODD_SIZE", 0); }
   Address end() const { return start + size; }
   bool on_host() const { return kind == Kind::kPinned || kind == Kind::kRegistered; }
 };

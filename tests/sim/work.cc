@@ -88,6 +88,15 @@ void transfer(const End& to, const End& from, std::size_t size) {
   }
 }
 
+// Whether one of these contexts would reach that end by peer access, where that loses the bytes.
+bool is_lost(Address end, std::initializer_list<const Context*> users) {
+  const Region* region = region_at(end);
+  if (!region || !region->block || !setting("CUDASIM_BROKEN_PEERS", 0)) return false;
+  return std::any_of(users.begin(), users.end(), [&](const Context* user) {
+    return user->device != region->device && region->access_from(*user) != kNoAccess;
+  });
+}
+
 enum Route { kAnyRoute = 0, kFromDevice = 1, kToDevice = 2, kDeviceToDevice = 3 };
 enum class Timing { kSync, kAsync };
 
@@ -112,6 +121,8 @@ Status copy(Address target, Address source, std::size_t size, void* handle, Rout
       staged = std::make_shared<std::string>(reinterpret_cast<const char*>(source), size);
       from.address = reinterpret_cast<Address>(staged->data());
     }
+    const auto users = {to.user.context, from.user.context};
+    if (is_lost(target, users) || is_lost(source, users)) size = 0;
     const Marker marker = stream->launch([to, from, size, staged] { transfer(to, from, size); });
     if (waits) finish(marker);
   });

@@ -7,7 +7,7 @@ use crate::channel::plain::BodyPrefix;
 use crate::cuda::{Gpu, Place};
 use crate::lease::{Hold, Kept, Lease, PeerFence, Tally};
 use crate::memory::cache;
-use crate::os::step;
+use crate::os::{Deadline, step};
 use crate::protocol::Progress;
 use crate::tensor::{Claim, Opened, Receiver, View};
 use crate::wire::{Fence, Few, Manifest, Node, SegmentId, Tree};
@@ -77,7 +77,11 @@ impl CachedFrame {
         let mut lease = Lease::new(Kept { holds, segments, fences, ..Kept::default() });
         step("find the mapping, and make the lease");
         if let Some(gpu) = self.place.gpu() {
-            lease.order(receiver.stream(gpu).ok()?).ok()?;
+            let stream = receiver.stream(gpu).ok()?;
+            stream.refuse_capture().ok()?;
+            lease.use_on(stream);
+            // A stream that turns out unable to wait must not make this thread do so.
+            lease.kept.fences.iter().try_for_each(|it| it.precede(stream, Deadline::NOW)).ok()?;
         }
         lease.tally = Some(tally.clone());
         let backing = Some((segment, Claim::Hold(hold)));

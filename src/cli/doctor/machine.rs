@@ -66,14 +66,43 @@ pub fn capabilities(report: &mut Diagnosis) {
             _ => Check::warning(name, lack),
         });
     }
+    report.add(peers(gpus));
+    report.gpus = gpus.iter().map(GpuFacts::of).collect();
+}
+
+/// Moves a pattern each way between each pair of peers, with a context on both.
+fn peers(gpus: &'static [Gpu]) -> Check {
+    if cuda::peers_are_off() {
+        return Check::ok("peers", "switched off by CUDASHARE_PEERS=0");
+    }
+    let mut faults = Vec::new();
+    for (gpu, other) in gpus.iter().flat_map(|gpu| gpus.iter().map(move |other| (gpu, other))) {
+        if !gpu.can_reach(other) {
+            continue;
+        }
+        let pair = list(&[gpu, other]);
+        match other.enter().and_then(|_| gpu.check_peer(other)) {
+            Ok(true) => {}
+            Ok(false) => faults.push(format!(
+                "{pair} are offered as peers, but bytes are lost between them. Switch off PCI ACS \
+                 or the IOMMU. Until then set CUDASHARE_PEERS=0, and distrust other libraries' \
+                 copies."
+            )),
+            Err(error) => faults.push(format!("{pair} were not tested: {error}")),
+        }
+    }
+    if !faults.is_empty() {
+        return Check::warning("peers", faults.join(" "));
+    }
     let open_to = |gpu: &Gpu| {
         let peers = Some(gpu.peers()).filter(|peers| !peers.is_empty())?;
         Some(format!("cuda:{} is open to {}", gpu.ordinal, list(&peers)))
     };
     let peers: Vec<_> = gpus.iter().filter_map(open_to).collect();
-    let found = if peers.is_empty() { "no GPU can reach another".into() } else { peers.join("; ") };
-    report.add(Check::ok("peers", found));
-    report.gpus = gpus.iter().map(GpuFacts::of).collect();
+    match peers.is_empty() {
+        true => Check::ok("peers", "no GPU can reach another"),
+        false => Check::ok("peers", peers.join("; ") + "; a known pattern went both ways"),
+    }
 }
 
 pub fn shim(required: bool) -> Check {

@@ -133,7 +133,8 @@ pub fn from_pointer<'py>(
 /// Returns a tensor over the memory of a raw 64-byte cudaIpcMemHandle_t from any CUDA program.
 ///
 /// Strides count elements, and `offset` counts bytes. Nothing is ordered, and nothing keeps the
-/// exporter from reusing the memory.
+/// exporter from reusing the memory. The tensor is on `device` if that is given and can open the
+/// handle, and else on the memory's own GPU.
 #[pyfunction]
 #[pyo3(signature = (handle, shape, dtype, *, strides=None, offset=0, device=None, framework=None))]
 #[pyo3(
@@ -152,7 +153,7 @@ pub fn open_ipc_handle<'py>(
     let (layout, target) = (layout(shape, dtype, strides)?, target(py, framework, None)?);
     let handle = adapters.call_method1("handle_bytes", (handle,))?;
     let handle: &[u8] = handle.extract()?;
-    let ordinal = place(&target, device)?.map_or(0, Place::ordinal);
+    let ordinal = place(&target, device)?.map(Place::ordinal);
     let opened = py.detach(|| target.open_ipc_handle(handle, offset, layout, ordinal))?;
     unpack(py, opened, target.format)
 }

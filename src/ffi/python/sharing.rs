@@ -167,7 +167,7 @@ pub fn record_stream(x: &Object, stream: &Object) -> PyResult<()> {
     let chosen = given(stream)?;
     for (leaf, _, storage) in leaves(x, true)? {
         let Some(gpu) = storage.place.gpu() else { continue };
-        chosen.pick(gpu)?;
+        chosen.pick_user(gpu)?;
         storage.views().iter().try_for_each(|view| chosen.record(&view.lease, gpu))?;
         if storage.view.is_none() {
             adapters(x.py())?.call_method1("record_stream", (leaf, stream))?;

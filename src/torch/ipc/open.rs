@@ -85,7 +85,7 @@ fn map(
 ) -> Result<(&'static Gpu, Range<usize>)> {
     match handle {
         StorageHandle::Allocation(raw) => {
-            let (gpu, segment) = map_ipc_handle(raw, guess)?;
+            let (gpu, segment) = map_ipc_handle(raw, guess, false)?;
             kept.segments.push(Arc::clone(&segment));
             Ok((gpu, segment.range.clone()))
         }
