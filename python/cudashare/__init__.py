@@ -40,6 +40,7 @@ from ._info import Info, info
 from ._models.attach import attach
 from ._paths import cmake_prefix_path
 from ._shared_stream import SharedStream
+from ._types import register
 from .errors import (
     BadTokenError,
     ClosedError,
@@ -96,6 +97,7 @@ __all__ = [
     "pool",
     "publish",
     "record_stream",
+    "register",
     "revoke",
     "share",
     "share_memory_",

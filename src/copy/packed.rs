@@ -19,7 +19,9 @@ use crate::tensor::{
     BlockRequest, LocalValue, Opened, PickStream, Storage, View, ViewHandle, allocate, wait,
     wait_finished,
 };
-use crate::wire::{Few, MAX_LEAVES, MAX_MANIFEST, TENSOR_ROOM, Tree, at_most, decode, encode};
+use crate::wire::{
+    Few, MAX_LEAVES, MAX_MANIFEST, TENSOR_ROOM, Tree, Types, appended, at_most, decode, encode,
+};
 
 /// Each piece starts at a multiple of this in the payload.
 const PIECE_ALIGNMENT: usize = 64;
@@ -65,6 +67,7 @@ pub struct PackedValue {
 struct PackedHeader<T>(
     T,
     #[serde(deserialize_with = "at_most::<_, _, MAX_LEAVES>")] Few<(u64, bool)>,
+    #[serde(deserialize_with = "appended")] Types,
 );
 
 /// Bytes in CPU memory.
@@ -146,11 +149,12 @@ impl PackedValue {
         description: &[u8],
         gpu: impl FnOnce() -> Option<&'static Gpu>,
     ) -> Result<(Self, Payload)> {
-        let is_sound = |PackedHeader(tree, pieces): &PackedHeader<Tree>| {
+        let is_sound = |(tree, pieces): &(Tree, Few<(u64, bool)>)| {
             tree.check(|index| pieces.get(index).map(|piece| piece.0)).is_ok()
         };
         let header = if description.len() <= MAX_MANIFEST { decode(description)? } else { None };
-        let Some(PackedHeader(tree, pieces)) = header.filter(is_sound) else {
+        let typed = |PackedHeader(tree, pieces, types)| (Tree { types, ..tree }, pieces);
+        let Some((tree, pieces)) = header.map(typed).filter(is_sound) else {
             bail!(Protocol, "the description of this value is damaged. Its sender is faulty.");
         };
         room::ensure(pieces.len() * TENSOR_ROOM / 4)?;
@@ -167,7 +171,7 @@ impl PackedValue {
 
     pub fn description(&self) -> Result<Vec<u8>> {
         let pieces = self.pieces.iter().map(|piece| (piece.size() as u64, piece.from_gpu));
-        let bytes = encode(&PackedHeader(&self.tree, pieces.collect()))?;
+        let bytes = encode(&PackedHeader(&self.tree, pieces.collect(), self.tree.types.clone()))?;
         Some(bytes).filter(|bytes| bytes.len() <= MAX_MANIFEST).ok_or_else(|| {
             error!(
                 NotShareable,

@@ -24,8 +24,11 @@ fn tree(rows: &[Row]) -> (Tree, Vec<Option<Address>>) {
     let numbered = |(at, row)| Layout { storage: at as u32, ..layout(row) };
     let nodes =
         [Node::List(rows.len() as u32)].into_iter().chain(rows.iter().map(|_| Node::Tensor));
-    let tree =
-        Tree { nodes: nodes.collect(), tensors: rows.iter().enumerate().map(numbered).collect() };
+    let tree = Tree {
+        nodes: nodes.collect(),
+        tensors: rows.iter().enumerate().map(numbered).collect(),
+        types: None,
+    };
     (tree, rows.iter().map(|row| Some((Place::Host, BASE + row.0))).collect())
 }
 

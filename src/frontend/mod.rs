@@ -45,5 +45,5 @@ pub use reader::Reader;
 pub use shared_stream::{Block, SharedStream};
 pub use stream::StreamChoice;
 pub use target::Target;
-pub use tree::{ValueBuilder, rebuild};
+pub use tree::{ValueBuilder, rebuild, rebuild_with};
 pub use writer::{Loan, Writer, end_worker, fail_all_writers};

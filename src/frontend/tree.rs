@@ -1,5 +1,7 @@
 //! Trees, between a binding's objects and the flat list that crosses the boundary.
 
+use std::collections::BTreeMap;
+
 use super::call_streams::CallStreams;
 use super::{StreamChoice, TorchRuntime};
 use crate::Result;
@@ -7,7 +9,8 @@ use crate::os::room::{self, Meter};
 use crate::share::{self, ShareOptions};
 use crate::tensor::{LocalValue, Storage, refusal};
 use crate::wire::{
-    Dtype, Layout, MAX_DEPTH, MAX_MANIFEST, MAX_NODES, NODE_ROOM, Name, Node, TENSOR_ROOM, Tree,
+    Dtype, Layout, MAX_DEPTH, MAX_MANIFEST, MAX_NODES, NODE_ROOM, Name, Node, TENSOR_ROOM, TagText,
+    Tree,
 };
 
 /// Takes a value's parts in pre-order. It stops a cycle or a huge tree early, and the core then
@@ -19,18 +22,20 @@ pub struct ValueBuilder {
     /// The bytes in scalars so far.
     text: usize,
     meter: Meter,
+    /// The numbers of the tags' texts.
+    tags: BTreeMap<Box<str>, u32>,
 }
 
 impl ValueBuilder {
     /// `torch` is given where tensors with no stream of their own may be on torch's.
     pub fn new(chosen: Option<StreamChoice>, torch: Option<&'static dyn TorchRuntime>) -> Self {
         let (value, streams) = (LocalValue::default(), CallStreams::new(chosen, torch));
-        Self { value, streams, level: 0, text: 0, meter: Meter::default() }
+        Self { value, streams, level: 0, text: 0, meter: Meter::default(), tags: BTreeMap::new() }
     }
 
     /// For one more node, for which the binding has allocated that many bytes.
     fn check_room(&mut self, bytes: usize) -> Result<()> {
-        let Tree { nodes, tensors } = &self.value.tree;
+        let Tree { nodes, tensors, .. } = &self.value.tree;
         if nodes.len() == MAX_NODES {
             return Err(refusal("a tree of more than 1,000,000 leaves"));
         }
@@ -82,6 +87,26 @@ impl ValueBuilder {
         self.scalar(Node::Str(text.map_err(|_| refusal("a str that is not UTF-8"))?.into()))
     }
 
+    /// Says what the next node was.
+    pub fn tag(&mut self, text: &str) -> Result<()> {
+        let known = self.tags.get(text).copied();
+        let size = if known.is_some() { 0 } else { text.len() };
+        self.check_text(size)?;
+        self.text += size;
+        self.check_room(2 * size)?;
+        let Tree { nodes, types, .. } = &mut self.value.tree;
+        let types = types.get_or_insert_default();
+        if types.nodes.len() == MAX_NODES {
+            return Err(refusal("a tree of more than 4,000,000 objects"));
+        }
+        let number = known.unwrap_or_else(|| {
+            types.texts.push(TagText(text.into()));
+            *self.tags.entry(text.into()).or_insert(types.texts.len() as u32 - 1)
+        });
+        types.nodes.push((nodes.len() as u32, number));
+        Ok(())
+    }
+
     /// A container, whose items follow until `end`. A dict's are its keys and values in turn.
     pub fn begin(&mut self, kind: fn(u32) -> Node, count: usize) -> Result<()> {
         if self.level == MAX_DEPTH {
@@ -121,28 +146,41 @@ impl ValueBuilder {
 
 /// Builds a checked tree from its leaves up. `other` gets each node but a tensor's, with its items.
 pub fn rebuild<T, E>(
-    Tree { nodes, tensors }: Tree,
-    mut tensor: impl FnMut(Layout) -> Result<T, E>,
+    tree: Tree,
+    tensor: impl FnMut(Layout) -> Result<T, E>,
     other: impl Fn(Node, Vec<T>) -> Result<T, E>,
 ) -> Result<T, E> {
+    rebuild_with(tree, tensor, other, |_, built| Ok(built))
+}
+
+/// The same, and `finish` gets each result with its node's number, for the tree's types.
+pub fn rebuild_with<T, E>(
+    Tree { nodes, tensors, .. }: Tree,
+    mut tensor: impl FnMut(Layout) -> Result<T, E>,
+    other: impl Fn(Node, Vec<T>) -> Result<T, E>,
+    mut finish: impl FnMut(u32, T) -> Result<T, E>,
+) -> Result<T, E> {
     let mut layouts = tensors.into_iter();
-    item(&mut nodes.into_iter(), &mut || tensor(layouts.next().expect("it is checked")), &other)
+    let mut tensor = || tensor(layouts.next().expect("it is checked"));
+    item(&mut (0..).zip(nodes), &mut tensor, &other, &mut finish)
 }
 
 fn item<T, E>(
-    nodes: &mut impl Iterator<Item = Node>,
+    nodes: &mut impl Iterator<Item = (u32, Node)>,
     tensor: &mut impl FnMut() -> Result<T, E>,
     other: &impl Fn(Node, Vec<T>) -> Result<T, E>,
+    finish: &mut impl FnMut(u32, T) -> Result<T, E>,
 ) -> Result<T, E> {
-    let (count, node) = match nodes.next().expect("it is checked") {
-        Node::Tensor => return tensor(),
-        node @ (Node::List(count) | Node::Tuple(count)) => (count, node),
-        node @ Node::Dict(count) => (2 * count, node),
-        node => (0, node),
+    let (number, node) = nodes.next().expect("it is checked");
+    let count = match node {
+        Node::Tensor => return finish(number, tensor()?),
+        Node::List(count) | Node::Tuple(count) => count,
+        Node::Dict(count) => 2 * count,
+        _ => 0,
     };
     let mut items = Vec::with_capacity(count as usize);
     for _ in 0..count {
-        items.push(item(nodes, tensor, other)?);
+        items.push(item(nodes, tensor, other, finish)?);
     }
-    other(node, items)
+    finish(number, other(node, items)?)
 }

@@ -175,6 +175,8 @@ impl ManifestBuilder {
         step("the core");
         let manifest = &self.manifest;
         self.body = encode(&label.map_or(Body::Inline(manifest), |l| Body::Frame(manifest, l)))?;
+        self.notes.types = self.manifest.tree.types.take();
+        self.notes.meta_types = label.and_then(|label| label.meta.as_ref()?.types.clone());
         if self.notes != Notes::default() {
             self.body.extend(encode(&self.notes)?);
         }

@@ -148,7 +148,8 @@ pub struct Opened {
 pub fn refusal(what: impl Display) -> Error {
     error!(
         NotShareable,
-        "{what} cannot be shared. Share dense CPU or CUDA tensors of an ordinary dtype, alone or \
-         in dicts, lists and tuples with None, bool, int, float, str and bytes."
+        "{what} cannot be shared. Share CPU or CUDA tensors of an ordinary dtype, alone or in \
+         containers with scalars, str and bytes. In Python, cudashare.register describes another \
+         class, and cudashare.dumps pickles any object."
     )
 }

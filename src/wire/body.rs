@@ -39,7 +39,15 @@ impl Body {
         #[derive(Deserialize)]
         struct Noted(Body, #[serde(deserialize_with = "appended")] Notes);
 
-        let noted = decode(bytes)?.map(|Noted(body, notes)| (body, notes));
+        let noted = decode(bytes)?.map(|Noted(mut body, mut notes)| {
+            if let Self::Inline(manifest) | Self::Frame(manifest, _) = &mut body {
+                manifest.tree.types = notes.types.take();
+            }
+            if let Self::Frame(_, Label { meta: Some(meta), .. }) = &mut body {
+                meta.types = notes.meta_types.take();
+            }
+            (body, notes)
+        });
         let body = noted.ok_or_else(|| "it is garbled, or past a limit".into());
         let checked = body.and_then(|body| match &body.0 {
             Self::Inline(manifest) => manifest.check().map(|()| body),

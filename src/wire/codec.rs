@@ -23,10 +23,9 @@ pub(super) fn lacks<E: de::Error>(bytes: usize) -> E {
 #[inline]
 pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<Option<T>> {
     LACKING.set(None);
-    match postcard::from_bytes(bytes) {
-        Ok(value) => Ok(Some(value)),
-        Err(_) => LACKING.take().map_or(Ok(None), |bytes| Err(room::shortage(bytes))),
-    }
+    let value = postcard::from_bytes(bytes).ok();
+    // An appended field may have been the one to lack it.
+    LACKING.take().map_or(Ok(value), |bytes| Err(room::shortage(bytes)))
 }
 
 pub(super) fn bytes<'de, D: Deserializer<'de>>(input: D) -> Result<Box<[u8]>, D::Error> {
@@ -76,7 +75,7 @@ pub fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
 }
 
 /// A last field that an earlier release does not send.
-pub(super) fn appended<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+pub fn appended<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     input: D,
 ) -> Result<T, D::Error> {
     Ok(T::deserialize(input).unwrap_or_default())

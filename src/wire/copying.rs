@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{EntryId, Fence, Few, Manifest, PeerId, StorageRef, at_most, codec};
+use super::{EntryId, Fence, Few, Manifest, PeerId, StorageRef, Types, at_most, codec};
 
 /// Segments past this number are copied even if the reader could map them, so that a request fits
 /// a packet.
@@ -57,7 +57,7 @@ impl Cause {
     }
 }
 
-/// What follows a token's manifest, unless it is the default.
+/// What follows an entry's body, unless it is the default.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Notes {
     /// The owner allows no reader a copy.
@@ -65,6 +65,11 @@ pub struct Notes {
     /// For each tensor, why the owner copied it, or 0. The last stands for the rest.
     #[serde(deserialize_with = "codec::bytes")]
     copied: Box<[u8]>,
+    /// Those of the manifest's tree, and of a frame's `meta`. A decoded body has taken them.
+    #[serde(deserialize_with = "codec::appended")]
+    pub types: Types,
+    #[serde(deserialize_with = "codec::appended")]
+    pub meta_types: Types,
 }
 
 impl Notes {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Few, Node, Tree};
+use super::{Node, Tree};
 use crate::Result;
 use crate::os::now;
 
@@ -21,7 +21,7 @@ pub struct Label {
 }
 
 fn nothing() -> Tree {
-    Tree { nodes: [Node::None].into(), tensors: Few::new() }
+    Tree { nodes: [Node::None].into(), ..Tree::default() }
 }
 
 fn as_tree<S: Serializer>(meta: &Meta, out: S) -> Result<S::Ok, S::Error> {
@@ -56,12 +56,19 @@ impl Label {
         }
     }
 
-    /// A peer's bytes as a checked label.
+    pub fn has_types(&self) -> bool {
+        self.meta.iter().any(|meta| meta.types.is_some())
+    }
+
+    /// A peer's bytes as a checked label. `None` too if notes follow it.
     #[inline]
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         match postcard::take_from_bytes(bytes).ok()? {
             (timestamp_ns, rest) if rest == NO_META => Some(Self { timestamp_ns, meta: None }),
-            _ => postcard::from_bytes(bytes).ok().filter(|label: &Self| label.check().is_ok()),
+            _ => match postcard::take_from_bytes::<Self>(bytes).ok()? {
+                (label, []) if label.check().is_ok() => Some(label),
+                _ => None,
+            },
         }
     }
 
@@ -87,7 +94,7 @@ mod tests {
 
     #[test]
     fn its_short_ways_agree_with_postcard() {
-        let text = Tree { nodes: [Node::Str("meta".into())].into(), tensors: Few::new() };
+        let text = Tree { nodes: [Node::Str("meta".into())].into(), ..Tree::default() };
         for (time, meta) in [(i64::MIN, None), (7, None), (7, Some(Box::new(text)))] {
             let (label, mut bytes) = (Label::new(Some(time), meta).unwrap(), Vec::new());
             label.append_to(&mut bytes);

@@ -5,12 +5,10 @@ use std::ops::Range;
 use serde::{Deserialize, Deserializer, Serialize};
 use smallvec::smallvec;
 
-use super::{Dtype, Few, Layout, at_most, bounded, codec};
+use super::{Dtype, Few, Layout, MAX_NODES, Types, at_most, bounded, codec};
 use crate::os::room::Meter;
 
 pub const MAX_LEAVES: usize = 1_000_000;
-/// Leaves, keys and containers together.
-pub const MAX_NODES: usize = 4 * MAX_LEAVES;
 /// A dimension takes 2 bytes in a manifest and 16 once decoded, so the size limit is not enough.
 const MAX_DIMENSIONS_IN_ALL: usize = 8 * MAX_LEAVES;
 /// Levels of containers.
@@ -51,6 +49,9 @@ pub struct Tree {
     pub nodes: Few<Node>,
     #[serde(deserialize_with = "tensors")]
     pub tensors: Few<Layout>,
+    /// Whatever carries the tree appends them.
+    #[serde(skip)]
+    pub types: Types,
 }
 
 fn tensors<'de, D: Deserializer<'de>>(input: D) -> Result<Few<Layout>, D::Error> {
@@ -108,7 +109,7 @@ impl TreeCheck<'_> {
 impl Tree {
     #[inline]
     pub fn of(tensor: Layout) -> Self {
-        Self { nodes: [Node::Tensor].into(), tensors: [tensor].into() }
+        Self { nodes: [Node::Tensor].into(), tensors: [tensor].into(), types: None }
     }
 
     /// The most memory that a binding's objects for it take.
@@ -157,6 +158,7 @@ impl Tree {
         if walk.nodes.len() != 0 || walk.tensors != self.tensors.len() {
             return Err("the tree has parts that hang from nothing".into());
         }
+        self.types.as_ref().map_or(Ok(()), |types| types.check(self.nodes.len()))?;
         self.tensors.iter().try_for_each(|tensor| {
             tensor.check(storage_size(tensor.storage as usize).ok_or("a tensor has no storage")?)
         })

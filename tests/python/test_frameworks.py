@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from harness import machine
+from harness import machine, packages
 from harness.machine import on_cuda, on_gpu, on_host
 
 
@@ -222,16 +222,7 @@ def test_a_negative_stride_is_understood_as_cupy_miscalculates_it(borrow):
 
 
 def _environment(*libraries):
-    """The variables with which the tests' own Python finds them: `make test` sets JAX apart."""
-    folders = [str(path) for path in machine.ROOT.glob(".venvs/jax/lib/*/site-packages")]
-    for name in libraries:
-        if not (name == "jax" and folders) and not importlib.util.find_spec(name):
-            pytest.skip(f"{name} is not installed here")
-    path = [str(machine.ROOT / "tests"), os.getenv("PYTHONPATH"), *folders]
-    return {
-        "PYTHONPATH": os.pathsep.join(filter(None, path)),
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    }
+    return {**packages.environment("jax", *libraries), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 @pytest.mark.parametrize("backend", ["host", "gpu"])

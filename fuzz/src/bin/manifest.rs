@@ -34,7 +34,7 @@ fn seeds() -> Vec<Vec<u8>> {
         Node::Int(-1),
         Node::None,
     ];
-    let meta = Tree { nodes: [&scalars[..], &[Node::None]].concat().into(), tensors: Few::new() };
+    let meta = Tree { nodes: [&scalars[..], &[Node::None]].concat().into(), ..Tree::default() };
     let label = Label::new(Some(1), Some(Box::new(meta))).unwrap();
     let spilled = Body::Spilled { segment: id, offset: 0, size: 900, checksum: 1 };
     let mut seeds = vec![spilled.encode()];

@@ -54,8 +54,6 @@ def describe(x: Any) -> Memory | str | None:
     if _has_dlpack(x) or hasattr(x, "__cuda_array_interface__"):
         return None
     kind = f"{type(x).__module__}.{type(x).__qualname__}".removeprefix("builtins.")
-    if is_instance(x, "numpy", "generic"):
-        return f"a scalar of type {kind!r}, unlike its .item(),"
     return f"an object of type {kind!r}"
 
 

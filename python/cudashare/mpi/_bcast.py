@@ -124,7 +124,8 @@ def _share(group: Any, x: object, options: dict[str, Any], attempt: _Attempt) ->
     token, reason = group.bcast((token, str(attempt.error)))
     if token is None:
         attempt.error = attempt.error or _no_value(reason)
-    value = attempt(_core.open, token, timeout=None, framework=options["framework"])
+    opening = {name: options[name] for name in ("framework", "types")}
+    value = attempt(_core.open, token, timeout=None, **opening)
     attempt(_core.wait, value)
     group.Barrier()
     if leads and token:
@@ -140,6 +141,7 @@ def bcast(
     comm: Any = None,
     device: object = None,
     framework: str | None = None,
+    types: bool = False,
     stream: object = None,
 ) -> Any:
     """Returns the root's tensor or tree on every rank. The others' `x` is ignored.
@@ -151,7 +153,7 @@ def bcast(
     if comm.Is_inter():
         raise InvalidArgumentError("bcast needs an intracommunicator. Make one with comm.Merge().")
     root, attempt = below(comm.Get_size(), "root", root), _Attempt()
-    is_root, incoming = comm.Get_rank() == root, _core._Incoming(device, framework)
+    is_root, incoming = comm.Get_rank() == root, _core._Incoming(device, framework, types)
     outgoing: Any = attempt(_core._Outgoing, x, stream) if is_root else None
     # This is where a rank may wait for long.
     poll(comm.Ibarrier().Test)
@@ -171,7 +173,11 @@ def bcast(
         with _among(comm, color, is_root) as group:
             with _among(comm, 0 if group.Get_rank() == 0 else None, is_root) as leaders:
                 value = copy(leaders, 0) if leaders else None
-            options = {"framework": framework, "stream": stream if is_root else None}
+            options = {
+                "framework": framework,
+                "types": types,
+                "stream": stream if is_root else None,
+            }
             value = _share(group, value, options, attempt)
     else:
         value = copy(comm, root)

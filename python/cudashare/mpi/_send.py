@@ -105,6 +105,7 @@ def recv(
     status: Any = None,
     device: object = None,
     framework: str | None = None,
+    types: bool = False,
 ) -> Any:
     """Returns the value that `source` gave to `send`, finished and in memory of its own.
 
@@ -115,7 +116,7 @@ def recv(
     comm, source = communicator(mpi, comm), mpi.ANY_SOURCE if source is None else source
     source = below(_peers(comm), "source", source, mpi.ANY_SOURCE, mpi.PROC_NULL)
     tag = below(_first_side_tag(mpi), "tag", tag, mpi.ANY_TAG)
-    incoming = _core._Incoming(device, framework)
+    incoming = _core._Incoming(device, framework, types)
     status = mpi.Status() if status is None else status
     if source == mpi.PROC_NULL:
         comm.Recv(bytearray(), source, tag, status)

@@ -45,6 +45,9 @@ impl FrameTemplate {
 
     /// Opens the entry behind the work of a GPU slot's stream, unless it is too long for one.
     pub fn open(&mut self, label: &Label, stream: Option<Stream>) -> Result<Option<EntryId>> {
+        if label.has_types() {
+            return Ok(None);
+        }
         let (owner, body) = (Owner::get()?, &mut self.start.bytes);
         label.append_to(body);
         step("make the label");

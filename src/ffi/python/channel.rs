@@ -196,6 +196,7 @@ impl Loan {
 pub struct Reader {
     core: frontend::Reader,
     target: Target<Framework>,
+    types: bool,
     description: String,
 }
 
@@ -214,10 +215,11 @@ impl Reader {
     #[pyo3(
         signature = (
             names, *, mode="all", wait="stream", reconnect=false, timeout=Some(TIME_TO_APPEAR),
-            device=None, spin=ReaderOptions::default().spin.as_secs_f64(), framework=None
+            device=None, spin=ReaderOptions::default().spin.as_secs_f64(), framework=None,
+            types=false
         ),
         text_signature = "(names, *, mode='all', wait='stream', reconnect=False, timeout=10.0, \
-                          device=None, spin=50e-6, framework=None)"
+                          device=None, spin=50e-6, framework=None, types=False)"
     )]
     #[allow(clippy::too_many_arguments)]
     fn new(
@@ -229,6 +231,7 @@ impl Reader {
         device: Option<&Object>,
         spin: f64,
         framework: Option<&str>,
+        types: bool,
     ) -> PyResult<Self> {
         let (py, names) = (names.py(), patterns(names)?);
         if !matches!(wait, "stream" | "host") {
@@ -248,14 +251,14 @@ impl Reader {
         let listed = names.iter().map(Pattern::to_string).collect::<Vec<_>>().join(", ");
         let description = format!("cudashare.Reader([{listed}], mode={mode:?})");
         let core = py.detach(|| frontend::Reader::open(names, options, timeout))?;
-        Ok(Self { core, target, description })
+        Ok(Self { core, target, types, description })
     }
 
     /// The next frame of any source, in fair turn.
     #[pyo3(signature = (timeout=None))]
     fn recv(&self, py: Python, timeout: Option<f64>) -> PyResult<Frame> {
         let frame = py.detach(|| self.core.recv(timeout, &self.target))?;
-        Frame::new(py, *frame, self.target.format)
+        Frame::new(py, *frame, (self.target.format, self.types))
     }
 
     /// The next frame of every source, by name, or those that came within `window` seconds of the
@@ -270,7 +273,7 @@ impl Reader {
         let batch = PyDict::new(py);
         for frame in py.detach(|| self.core.gather(timeout, window, &self.target))? {
             let source = PyString::new(py, frame.completion.source.as_str());
-            batch.set_item(source, Frame::new(py, frame, self.target.format)?)?;
+            batch.set_item(source, Frame::new(py, frame, (self.target.format, self.types))?)?;
         }
         Ok(batch)
     }
@@ -291,7 +294,11 @@ impl Reader {
 
     fn __next__(&self, py: Python) -> PyResult<Frame> {
         let frame = py.detach(|| self.core.next(&self.target));
-        Frame::new(py, *frame.ok_or_else(|| PyStopIteration::new_err(()))??, self.target.format)
+        Frame::new(
+            py,
+            *frame.ok_or_else(|| PyStopIteration::new_err(()))??,
+            (self.target.format, self.types),
+        )
     }
 
     fn __aiter__(slf: Py<Self>) -> Py<Self> {

@@ -7,7 +7,7 @@ use pyo3::types::PyTuple;
 use pyo3::{PyTraverseError, PyVisit};
 
 use super::framework::Framework;
-use super::unpack::unpack;
+use super::unpack::unpack_as;
 use crate::Result;
 use crate::frontend::{self, Completion};
 use crate::os::{Local, Mutex, daemon};
@@ -36,11 +36,16 @@ pub struct Frame {
 }
 
 impl Frame {
-    pub fn new(py: Python, frame: frontend::Frame, framework: Framework) -> PyResult<Self> {
+    pub fn new(
+        py: Python,
+        frame: frontend::Frame,
+        (framework, types): (Framework, bool),
+    ) -> PyResult<Self> {
         let frontend::Frame { data, meta, seq, timestamp_ns, dropped, epoch, completion } = frame;
-        let data = Mutex::new(Some(unpack(py, data, framework)?.unbind()));
+        let data = Mutex::new(Some(unpack_as(py, data, framework, types)?.unbind()));
         let meta = meta.map(|tree| Opened { tree: *tree, views: Few::new() });
-        let meta = meta.map(|meta| unpack(py, meta, Framework::Other("dlpack"))).transpose()?;
+        let meta =
+            meta.map(|meta| unpack_as(py, meta, Framework::Other("dlpack"), types)).transpose()?;
         let (meta, source) = (meta.map(Bound::unbind), Arc::clone(&completion.source));
         let completion = Local::new(completion);
         Ok(Self { data, meta, source, seq, timestamp_ns, dropped, epoch, completion })

@@ -21,6 +21,8 @@ mod interface;
 mod streams;
 mod array;
 mod framework;
+mod path;
+mod types;
 mod pack;
 mod buffer;
 mod shared_stream;
@@ -99,7 +101,7 @@ mod _core {
         buffer::unsafe_buffer, channel::Loan, channel::Reader, channel::Writer,
         compat::_convert_torch_handle, compat::_open_torch_export, create::from_pointer,
         create::open_ipc_handle, frame::Frame, packed::Incoming, packed::Outgoing,
-        shared_stream::_Member, torch::_Pin, torch::_use_torch,
+        shared_stream::_Member, torch::_Pin, torch::_use_torch, types::_use_types,
     };
     #[pymodule_export]
     #[allow(non_upper_case_globals)]

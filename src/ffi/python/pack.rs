@@ -9,14 +9,16 @@ use super::array::Array;
 use super::dlpack;
 use super::interface::Interface;
 use super::objects::{Object, Reference, adapters, utf8};
+use super::path::TreePath;
 use super::streams::given;
 use super::torch::Torch;
+use super::types::flatten;
 use crate::cuda::Place;
 use crate::frontend::{StreamChoice, ValueBuilder};
 use crate::os::daemon;
 use crate::os::room::Meter;
 use crate::tensor::{Storage, refusal};
-use crate::wire::{Dtype, Layout, Node, TENSOR_ROOM};
+use crate::wire::{Dtype, Layout, MAX_DEPTH, Node, TENSOR_ROOM};
 
 /// `_frameworks.memory.Memory`.
 #[derive(FromPyObject)]
@@ -42,6 +44,9 @@ struct Walker<'py> {
     /// Set where the caller only wants to look at the tensors, and orders no stream.
     leaves: Option<Leaves<'py>>,
     meter: Meter,
+    /// The objects that it is inside the parts of.
+    flattening: usize,
+    path: TreePath,
 }
 
 pub fn builder(stream: Option<&Object>) -> PyResult<ValueBuilder> {
@@ -54,7 +59,7 @@ pub fn pack(x: &Object, stream: Option<&Object>) -> PyResult<ValueBuilder> {
 
 pub fn pack_into(builder: ValueBuilder, x: &Object) -> PyResult<ValueBuilder> {
     let mut walker = Walker::new(builder, None);
-    walker.add(x).map(|()| walker.builder)
+    walker.add_root(x).map(|()| walker.builder)
 }
 
 /// Like `pack`, for what must be one tensor.
@@ -66,7 +71,7 @@ pub fn pack_tensor(x: &Object, stream: Option<&Object>) -> PyResult<ValueBuilder
 /// The tensors of a tree or, unless `is_tree`, what must be one tensor.
 pub fn leaves<'py>(x: &Object<'py>, is_tree: bool) -> PyResult<Leaves<'py>> {
     let mut walker = Walker::new(builder(None)?, Some(Vec::new()));
-    if is_tree { walker.add(x) } else { walker.add_tensor(x) }?;
+    if is_tree { walker.add_root(x) } else { walker.add_tensor(x) }?;
     Ok(walker.leaves.unwrap_or_default())
 }
 
@@ -79,23 +84,50 @@ fn torch_of(x: &Object, class: fn(&Torch) -> &Py<PyType>) -> PyResult<Option<&'s
 impl<'py> Walker<'py> {
     fn new(builder: ValueBuilder, leaves: Option<Leaves<'py>>) -> Self {
         daemon::protect();
-        Self { builder, leaves, meter: Meter::default() }
+        Self { builder, leaves, meter: Meter::default(), flattening: 0, path: TreePath::default() }
     }
 
+    /// A refusal says where in the tree it is.
+    fn add_root(&mut self, x: &Object<'py>) -> PyResult<()> {
+        self.add(x).map_err(|error| self.path.explain(x.py(), error))
+    }
+
+    /// Tensors, scalars and containers of the plain types run no Python code.
     fn add(&mut self, x: &Object<'py>) -> PyResult<()> {
-        if let Some(torch) = torch_of(x, |torch| &torch.tensor)? {
-            self.push(x, torch_tensor(torch, x)?, Some(torch))
-        } else if add_scalar(&mut self.builder, x)? {
+        match Torch::get().filter(|torch| torch.is_plain(x)) {
+            Some(torch) => match torch_tensor(torch, x) {
+                Ok(tensor) => self.push(x, tensor, Some(torch)),
+                Err(refusal) => self.add_parts(x).unwrap_or(Err(refusal)),
+            },
+            None if is_plain(x) => self.add_as_base(x),
+            None => self.add_parts(x).unwrap_or_else(|| self.add_as_base(x)),
+        }
+    }
+
+    /// `None` if it is of no kind that has parts.
+    fn add_parts(&mut self, x: &Object<'py>) -> Option<PyResult<()>> {
+        Some(flatten(x).transpose()?.and_then(|(tag, parts, are_fields)| {
+            if self.flattening == 2 * MAX_DEPTH {
+                Err(refusal("an object whose parts are itself"))?;
+            }
+            if let Some(tag) = tag {
+                self.builder.tag(&tag.to_cow()?)?;
+            }
+            self.flattening += 1;
+            match parts.cast_exact::<PyDict>() {
+                Ok(fields) => self.add_dict(fields, are_fields),
+                Err(_) => self.add(&parts),
+            }?;
+            self.flattening -= 1;
+            Ok(())
+        }))
+    }
+
+    fn add_as_base(&mut self, x: &Object<'py>) -> PyResult<()> {
+        if add_scalar(&mut self.builder, x)? {
             Ok(())
         } else if let Ok(dict) = x.cast::<PyDict>() {
-            let items = items(&dict.as_mapping().items()?)?;
-            self.builder.begin(Node::Dict, items.len())?;
-            for item in items {
-                let (key, value) = item.extract()?;
-                self.add(&key).and_then(|()| self.add(&value))?;
-            }
-            self.builder.end();
-            Ok(())
+            self.add_dict(dict, false)
         } else if let Ok(list) = x.cast::<PyList>() {
             self.add_items(Node::List, &items(list)?)
         } else if let Ok(tuple) = x.cast::<PyTuple>() {
@@ -107,9 +139,25 @@ impl<'py> Walker<'py> {
         }
     }
 
+    fn add_dict(&mut self, dict: &Bound<'py, PyDict>, are_fields: bool) -> PyResult<()> {
+        let items = items(&dict.as_mapping().items()?)?;
+        self.builder.begin(Node::Dict, items.len())?;
+        for item in items {
+            let (key, value) = item.extract()?;
+            let added = self.add(&key).and_then(|()| self.add(&value));
+            added.inspect_err(|_| self.path.key(&key, are_fields))?;
+        }
+        self.builder.end();
+        Ok(())
+    }
+
     fn add_items(&mut self, kind: fn(u32) -> Node, items: &Bound<'py, PyTuple>) -> PyResult<()> {
         self.builder.begin(kind, items.len())?;
-        items.iter().try_for_each(|item| self.add(&item)).map(|()| self.builder.end())
+        for (index, item) in items.iter().enumerate() {
+            self.add(&item).inspect_err(|_| self.path.index(index))?;
+        }
+        self.builder.end();
+        Ok(())
     }
 
     fn add_tensor(&mut self, x: &Object<'py>) -> PyResult<()> {
@@ -152,6 +200,19 @@ impl<'py> Walker<'py> {
             None => dlpack::import(x, stream),
         }
     }
+}
+
+fn is_plain(x: &Object) -> bool {
+    x.is_exact_instance_of::<PyString>()
+        || x.is_exact_instance_of::<PyDict>()
+        || x.is_exact_instance_of::<PyInt>()
+        || x.is_exact_instance_of::<PyList>()
+        || x.is_exact_instance_of::<PyTuple>()
+        || x.is_exact_instance_of::<PyFloat>()
+        || x.is_exact_instance_of::<PyBytes>()
+        || x.is_exact_instance_of::<PyBool>()
+        || x.is_exact_instance_of::<Array>()
+        || x.is_none()
 }
 
 /// A snapshot of its items, since adding one may run Python code. PyO3's `to_tuple` can panic.

@@ -8,7 +8,7 @@ use super::framework::{Framework, place, target};
 use super::memoryview::Region;
 use super::objects::{Object, Reference, new_bytes, parse};
 use super::pack::pack;
-use super::unpack::{torch_views, unpack};
+use super::unpack::{torch_views, unpack_as};
 use crate::Result;
 use crate::frontend::{IncomingCopy, Neighbourhood, OutgoingCopy, SharedKeepAlive};
 use crate::os::daemon;
@@ -51,15 +51,21 @@ impl Outgoing {
     }
 }
 
+/// With the receiver's `types`.
 #[pyclass(module = "cudashare._core", name = "_Incoming")]
-pub struct Incoming(IncomingCopy<Framework>);
+pub struct Incoming(IncomingCopy<Framework>, bool);
 
 #[pymethods]
 impl Incoming {
     #[new]
-    fn new(py: Python, device: Option<&Object>, framework: Option<&str>) -> PyResult<Self> {
+    fn new(
+        py: Python,
+        device: Option<&Object>,
+        framework: Option<&str>,
+        types: bool,
+    ) -> PyResult<Self> {
         let target = target(py, framework, None)?;
-        Ok(Self(IncomingCopy { device: place(&target, device)?, target, packed: None }))
+        Ok(Self(IncomingCopy { device: place(&target, device)?, target, packed: None }, types))
     }
 
     fn neighbourhood(&self, py: Python, on_gpu: bool) -> Neighbourhood {
@@ -78,10 +84,10 @@ impl Incoming {
     /// Returns a finished copy of the value, which belongs to the caller alone.
     fn unload<'py>(&mut self, py: Python<'py>) -> PyResult<Object<'py>> {
         daemon::protect();
-        let (packed, places) = py.detach(|| self.0.take())?;
+        let ((packed, places), types) = (py.detach(|| self.0.take())?, self.1);
         let (framework, streams) = (self.0.target.format, &|gpu| self.0.stream(gpu));
         if !matches!(framework, Framework::Torch(_)) {
-            return unpack(py, py.detach(|| packed.unload(&places, streams))?, framework);
+            return unpack_as(py, py.detach(|| packed.unload(&places, streams))?, framework, types);
         }
         // Torch's own allocator makes it an ordinary tensor, which holds no descriptor.
         let (torch, count) = (py.import("cudashare._frameworks.pytorch")?, places.len());
@@ -98,6 +104,6 @@ impl Incoming {
             SharedKeepAlive::new(storages.iter().cloned().map(Reference::new).collect::<Vec<_>>());
         // SAFETY: each storage has its piece's size.
         py.detach(|| unsafe { packed.copy(&to, keep_alive, streams) })?;
-        torch_views(py, packed.tree, &storages)
+        torch_views(py, packed.tree, &storages, types)
     }
 }

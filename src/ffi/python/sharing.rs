@@ -8,7 +8,7 @@ use super::framework::{place, target};
 use super::objects::{Object, adapters, parse};
 use super::pack::{leaves, pack};
 use super::streams::given;
-use super::unpack::unpack;
+use super::unpack::{unpack, unpack_as};
 use crate::frontend::{self, Info, OpenOptions, ShareOptions};
 use crate::os::step;
 use crate::tensor;
@@ -60,11 +60,14 @@ pub fn _share_in_place(x: &Object, readers: Option<i64>, whole: bool) -> PyResul
 ///
 /// Otherwise it is one copy, with a CopyWarning. `copy=False` refuses that, and `copy=True` gives
 /// private memory. `device` is where it lands. It waits up to `timeout` seconds for a name to appear.
-/// `framework` is "torch", "cupy", "jax", "numpy" or "dlpack".
+/// `framework` is "torch", "cupy", "jax", "numpy" or "dlpack". With `types`, a subclass of dict, list or
+/// tuple arrives as itself.
 #[pyfunction]
 #[pyo3(
-    signature = (source, *, timeout=Some(frontend::TIME_TO_APPEAR), stream=None, framework=None, copy=None, device=None),
-    text_signature = "(source, *, timeout=10.0, stream=None, framework=None, copy=None, device=None)"
+    signature = (source, *, timeout=Some(frontend::TIME_TO_APPEAR), stream=None, framework=None, copy=None, device=None,
+        types=false),
+    text_signature = "(source, *, timeout=10.0, stream=None, framework=None, copy=None, device=None, \
+                      types=False)"
 )]
 pub fn open<'py>(
     source: &Object<'py>,
@@ -73,12 +76,13 @@ pub fn open<'py>(
     framework: Option<&str>,
     copy: Option<bool>,
     device: Option<&Object<'py>>,
+    types: bool,
 ) -> PyResult<Object<'py>> {
     step("Python");
     let py = source.py();
     let (source, target) = (parse(source, TokenOrName::parse)?, target(py, framework, stream)?);
     let options = OpenOptions { timeout, copy, device: place(&target, device)?, is_quiet: false };
-    unpack(py, py.detach(|| target.open(&source, options))?, target.format)
+    unpack_as(py, py.detach(|| target.open(&source, options))?, target.format, types)
 }
 
 /// `open`, for a caller who only copies the value or passes it on, and so needs no warning.

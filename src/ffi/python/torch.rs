@@ -22,6 +22,7 @@ static STARTED: PerProcess<()> = PerProcess::new();
 
 pub struct Torch {
     pub tensor: Py<PyType>,
+    parameter: Py<PyType>,
     pub module: Py<PyType>,
     /// The name `_cdata`. PyO3's `intern!` would take a lock that a forked child can inherit.
     pub cdata: Py<PyString>,
@@ -34,6 +35,13 @@ pub struct Torch {
 impl Torch {
     pub fn get() -> Option<&'static Self> {
         TORCH.get()
+    }
+
+    /// Whether it is a tensor or a parameter, and of no subclass.
+    pub fn is_plain(&self, x: &Bound<PyAny>) -> bool {
+        [&self.tensor, &self.parameter]
+            .iter()
+            .any(|class| class.as_ptr().cast() == x.get_type_ptr())
     }
 
     pub fn runtime() -> Option<&'static dyn TorchRuntime> {
@@ -93,8 +101,18 @@ pub fn _use_torch(
     let direct = shim.as_ref().ok().copied().zip(wrap.map(|wrap| wrap as usize));
     let dtypes = dtypes.iter().filter_map(|name| Dtype::from_name(name)).collect();
     let cdata = PyString::intern(tensor.py(), "_cdata").unbind();
-    let module = tensor.py().import("torch.nn")?.getattr("Module")?.cast_into()?.unbind();
-    TORCH.get_or_init(|| Torch { tensor: tensor.unbind(), module, cdata, version, dtypes, direct });
+    let nn = tensor.py().import("torch.nn")?;
+    let class = |name| PyResult::Ok(nn.getattr(name)?.cast_into()?.unbind());
+    let (parameter, module) = (class("Parameter")?, class("Module")?);
+    TORCH.get_or_init(|| Torch {
+        tensor: tensor.unbind(),
+        parameter,
+        module,
+        cdata,
+        version,
+        dtypes,
+        direct,
+    });
     Ok(shim.err().map(|error| error.message))
 }
 

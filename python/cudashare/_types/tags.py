@@ -1,0 +1,223 @@
+"""Sorts a class into its kind, and writes and reads tags."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import json
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from ..errors import Error, InvalidArgumentError, NotShareableError
+from . import containers, layouts, packages, scalars, tensors
+from .kind import Flat, Kind, UncarriableError, find, name_of, require
+
+T = TypeVar("T")
+
+# The kind of a tag that only says why its object is plain.
+_OPAQUE = "opaque"
+_ON_REQUEST = containers.SUBCLASS.name, containers.PYTREE_SUBCLASS.name
+_OVER_TORCH = {
+    kind.name
+    for module in (layouts, packages, tensors)
+    for kind in vars(module).values()
+    if isinstance(kind, Kind) and kind.is_tensor
+}
+_CONTAINERS: dict[Any, Any] = {"list": list, "tuple": tuple, "dict": dict}
+# A context may name these, as a `defaultdict`'s does.
+_FACTORIES = {cls.__name__: cls for cls in (list, tuple, dict, set, int, float, str, bool)}
+
+_registered: dict[type, Kind] = {}
+_warned: set[str] = set()
+
+
+class _TensorInContextError(UncarriableError):
+    pass
+
+
+def register(cls: type[T], flatten: Callable[[T], Any], unflatten: Callable[..., T]) -> None:
+    """Lets objects of exactly that class be shared. Call it in the sender and in the reader.
+
+    `flatten(x)` returns its parts, as any value that can be shared, and `unflatten(parts)` makes
+    the object. An `unflatten` that needs two arguments, as in torch's pytree registry, gets the
+    two halves of the pair that `flatten` returned.
+    """
+    if not (isinstance(cls, type) and callable(flatten) and callable(unflatten)):
+        raise InvalidArgumentError("register takes a class, and then two functions")
+    is_plain = cls in (type(None), bool, int, float, str, bytes, *containers.BUILT_IN)
+    if is_plain or name_of(cls) in ("torch:Tensor", "torch.nn.parameter:Parameter"):
+        raise InvalidArgumentError(f"{cls.__name__} is carried as it is. Register a subclass.")
+    if "<locals>" in cls.__qualname__:
+        raise InvalidArgumentError(
+            f"no other process can find {cls.__qualname__}. Define it at the top of a module."
+        )
+    takes_pair = _needs_two(unflatten)
+    _registered[cls] = Kind(
+        "registered",
+        lambda x: Flat(flatten(x)),
+        lambda _, parts, __: unflatten(*parts) if takes_pair else unflatten(parts),
+    )
+    _sort.cache_clear()
+
+
+def _needs_two(function: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return True
+    except ValueError:
+        pass
+    return False
+
+
+@functools.lru_cache(1024)
+def _sort(cls: type, is_node: bool) -> Kind | None:
+    if kind := _registered.get(cls) or packages.kind_of(cls) or scalars.kind_of(cls):
+        return kind
+    if issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return tensors.kind_of(cls)
+    return containers.kind_of(cls, is_node)
+
+
+def _kind_of(cls: type) -> Kind | None:
+    return _sort(cls, containers.pytree_node(cls) is not None)
+
+
+@functools.lru_cache(1024)
+def _bare_tag(kind: str, cls: type) -> str:
+    return json.dumps([kind, name_of(cls), None])
+
+
+def flatten(x: Any) -> tuple[str | None, Any, bool] | None:
+    """Its tag, its parts, and whether those are fields. None leaves it to the core."""
+    kind = _kind_of(type(x))
+    if kind is None:
+        return (None, containers.plain(x), False) if isinstance(x, Mapping) else None
+    try:
+        flat = kind.flatten(x)
+        if flat is None:
+            return None
+        if kind is tensors.AWAITED:
+            return None, flat.parts, False
+        if flat.context is None:
+            return _bare_tag(kind.name, flat.named or type(x)), flat.parts, kind.has_fields
+        tag = [kind.name, name_of(flat.named or type(x)), _encode(flat.context)]
+        return json.dumps(tag), flat.parts, kind.has_fields
+    except (UncarriableError, RecursionError) as why:
+        return _without_context(x, kind, why)
+
+
+def _without_context(x: Any, kind: Kind, why: Exception) -> tuple[str | None, Any, bool]:
+    """What could be shared before it had a kind still can, as it was then."""
+    if kind in (tensors.ATTRIBUTES, packages.WEIGHT):
+        state = kind.flatten(x).context  # type: ignore[union-attr]
+        faults = [_fault(value) for value in state.values()]
+        has_tensor = any(isinstance(fault, _TensorInContextError) for fault in faults)
+        is_carriable = all(not it or isinstance(it, _TensorInContextError) for it in faults)
+        # Its values may mean nothing without those tensors, so then it goes whole or not at all.
+        if has_tensor and (is_carriable or not x.dtype.is_floating_point):
+            return _bare_tag(kind.name, type(x)), tensors.spread(x, state).parts, True
+        parts = tensors.bare(x)
+    elif isinstance(x, (Mapping, list, tuple)):
+        parts = containers.plain(x)
+    else:
+        raise NotShareableError(
+            f"this {type(x).__qualname__} cannot be shared, since {why}. Describe it with "
+            "cudashare.register(cls, flatten, unflatten), or use cudashare.dumps."
+        )
+    return json.dumps([_OPAQUE, name_of(type(x)), [kind.name, str(why)]]), parts, False
+
+
+def _fault(value: object) -> Exception | None:
+    try:
+        _encode(value)
+    except (UncarriableError, RecursionError) as fault:
+        return fault
+    return None
+
+
+def _encode(x: Any) -> Any:
+    """A context as JSON, in which a list starts with what it stands for."""
+    cls = type(x)
+    if x is None or cls in (bool, int, float, str):
+        return x
+    if cls in containers.BUILT_IN:
+        items = (it for pair in x.items() for it in pair) if cls is dict else x
+        return [cls.__name__, *map(_encode, items)]
+    if cls is bytes:
+        return ["bytes", x.hex()]
+    if cls is type and _FACTORIES.get(x.__name__) is x:
+        return ["class", x.__name__]
+    if hasattr(cls, "__dlpack__") or hasattr(cls, "__cuda_array_interface__"):
+        raise _TensorInContextError("what describes it holds a tensor")
+    if flat := flatten(x):
+        return ["tagged", flat[0], _encode(flat[1])]
+    raise UncarriableError(f"what describes it holds an object of type {cls.__qualname__!r}")
+
+
+def _decode(data: Any) -> Any:
+    if type(data) is not list:
+        require(type(data) is not dict, "its tag is damaged")
+        return data
+    what, *rest = data
+    if what == "tagged":
+        tag, parts = rest[0], _decode(rest[1])
+        return parts if tag is None else _make(*_read(tag), parts)
+    if what in ("bytes", "class"):
+        return bytes.fromhex(*rest) if what == "bytes" else _FACTORIES[rest[0]]
+    items = [_decode(item) for item in rest]
+    return dict(zip(items[::2], items[1::2])) if what == "dict" else _CONTAINERS[what](items)
+
+
+def _read(tag: str) -> tuple[str, str, Any]:
+    kind, name, context = json.loads(tag)
+    require(type(kind) is type(name) is str, "its tag is damaged")
+    return kind, name, context
+
+
+_read_short = functools.lru_cache(1024)(_read)
+
+
+def _make(kind_name: str, name: str, context: Any, parts: Any) -> Any:
+    if kind_name == _OPAQUE:
+        raise UncarriableError(f"its sender could not describe it: {context[1]}")
+    if name == layouts.JAGGED_CLASS:
+        layouts.load_jagged()
+    cls = find(name)
+    if cls is None:
+        module, _, path = name.partition(":")
+        raise ImportError(f"{path} is not imported in this process. Import it from {module} first")
+    kind = _kind_of(cls)
+    if kind is None or kind.name != kind_name:
+        advice = " Call cudashare.register for it here too" if kind_name == "registered" else ""
+        raise TypeError(f"its class is of another kind here than {kind_name}.{advice}")
+    return kind.unflatten(cls, parts, _decode(context))
+
+
+def rebuild(tag: str, parts: Any, is_intact: bool, is_torch: bool, types: bool) -> tuple[Any, bool]:
+    """The object, or else its parts, and whether nothing is lost.
+
+    `is_intact` says the same of the parts, and `is_torch` whether their tensors are torch's.
+    """
+    name = "an object"
+    try:
+        kind, name, context = (_read_short if len(tag) < 1024 else _read)(tag)
+        sent_as = context[0] if kind == _OPAQUE else kind
+        if (sent_as in _ON_REQUEST and not types) or (sent_as in _OVER_TORCH and not is_torch):
+            return parts, True
+        if sent_as in _OVER_TORCH and not is_intact:
+            return parts, False
+        return _make(kind, name, context, parts), True
+    except (Error, MemoryError):
+        raise
+    except Exception as why:
+        if name not in _warned:
+            # Both texts may be a peer's.
+            shown, reason = name.replace(":", ".")[:200], str(why)[:400].rstrip(".")
+            message = f"{shown} arrives as its plain parts: {reason}."
+            warnings.warn(repr(message)[1:-1], RuntimeWarning, stacklevel=2)
+            if len(_warned) < 10_000:
+                _warned.add(name)
+        return parts, False
