@@ -8,7 +8,7 @@ use cudashare::wire::{
     Body, Dtype, EntryId, Fence, GpuRef, Label, Layout, Manifest, PeerId, Route, SegmentId,
     SegmentRef, StorageRef, Token, Tree,
 };
-use cudashare::wire::{Cause, CopyRequest, Notes};
+use cudashare::wire::{Cause, CopyRequest, Notes, TagText, Tags};
 use cudashare::wire::{ChannelReport, EntryReport, MemoryUse, ReaderReport, Report, Subject};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -17,12 +17,13 @@ const OWNER: PeerId = PeerId(*b"0123456789abcdef");
 const SEGMENT: SegmentId = SegmentId { owner: OWNER, serial: 300 };
 const ENTRY: EntryId = EntryId { owner: OWNER, index: 5, generation: 1 << 20 };
 
-const FILES: [&str; 5] = [
+const FILES: &[&str] = &[
     include_str!("golden/wire-1.txt"),
     include_str!("golden/wire-1-requests.txt"),
     include_str!("golden/wire-1-failures.txt"),
     include_str!("golden/wire-1-copies.txt"),
     include_str!("golden/wire-1-private.txt"),
+    include_str!("golden/wire-1-types.txt"),
 ];
 
 fn golden(name: &str) -> Option<&'static str> {
@@ -153,6 +154,15 @@ fn copies() {
     notes.forbids_copies = true;
     notes.set_causes(Cause::ALL.into_iter().take(12).map(Some).chain([None; 2]));
     check([("notes", notes)]);
+}
+
+#[test]
+fn types() {
+    let texts = [TagText(r#"["enum", "m:Color", "RED"]"#.into())].into();
+    let mut notes = Notes::default();
+    notes.types = Some(Box::new(Tags { texts, nodes: vec![(0, 0), (300, 0)].into() }));
+    notes.meta_types = Some(Box::default());
+    check([("notes with types", notes)]);
 }
 
 #[test]

@@ -157,7 +157,9 @@ def _tensor(x):
     if hasattr(x, "__tensor_flatten__"):
         names, context = x.__tensor_flatten__()
         if x.is_nested:
-            return picture([x._values, x._offsets, x._lengths, x._ragged_idx])
+            return x._ragged_idx, [
+                t if t is None else _dense(t) for t in (x._values, x._offsets, x._lengths)
+            ]
         return x.shape, picture(context), [picture(getattr(x, name)) for name in names]
     if x.is_nested:
         return [_dense(one) for one in x.unbind()]
@@ -183,7 +185,7 @@ def picture(x):
         inside = repr(x)
     elif torch and isinstance(x, torch.Tensor):
         inside = _tensor(x), not hasattr(x, "__tensor_flatten__") and picture(state)
-    elif hasattr(x, "batch_size"):
+    elif hasattr(x, "is_locked"):
         items = (
             x.to_tensordict(retain_none=False).items() if dataclasses.is_dataclass(x) else x.items()
         )

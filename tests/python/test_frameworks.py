@@ -1,6 +1,5 @@
 """NumPy, CuPy, JAX, DLPack and `__cuda_array_interface__`, with and without torch."""
 
-import importlib.util
 import os
 import subprocess
 import sys

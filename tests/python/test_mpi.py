@@ -314,6 +314,21 @@ def test_a_tree_arrives_as_it_was(job, size, dest):
         assert job[dest]("repr(describe(y))") == job[0]("repr(describe(tree))")
 
 
+@pytest.mark.parametrize("size", [16, LARGE])
+def test_objects_arrive_whole_by_send_and_bcast(job, size):
+    code = """
+        from harness.objects import *
+        x, seen = Frozen(Pair(filled(7, size)), Tagged(a=[Color.RED, numpy.int8(1)])), []
+        for dest in (1, 2, 3) if rank == 0 else ():
+            mpi.send(x, dest, comm=world)
+        seen += [mpi.recv(0, comm=world, types=True)] if rank else []
+        seen += [mpi.bcast(x, comm=world, shared=shared, types=True) for shared in (False, True)]
+        same = {(picture(y.second), *peek(y.first.first)) for y in seen} == {(picture(x.second), 7)}
+        same, type(mpi.bcast(x, comm=world).second).__name__
+    """
+    assert job(code, size=size) == [(True, "Tagged")] + [(True, "dict")] * 3
+
+
 @pytest.mark.parametrize("dest", [1, 2, 3], ids=["near", "far", "no torch"])
 @pytest.mark.parametrize("size", [4096, LARGE])
 def test_each_side_keeps_its_own_value_and_the_senders_stream_is_followed(job, dest, size, gate):

@@ -1,7 +1,11 @@
 """Objects arrive as what they were, or else as their plain parts."""
 
+import json
+import os
+
 import pytest
 
+from harness import machine
 from harness.machine import on_host
 
 OBJECTS = "from harness.objects import *\nimport collections, dataclasses, threading"
@@ -12,8 +16,8 @@ LAYOUTS = """
             parts = place(x._indices()), place(x._values())
             return torch.sparse_coo_tensor(*parts, x.shape, is_coalesced=x.is_coalesced())
         by_row = x.layout in (torch.sparse_csr, torch.sparse_bsr)
-        parts = (x.crow_indices(), x.col_indices()) if by_row else (x.ccol_indices(), x.row_indices())
-        parts = [place(one.contiguous()) for one in (*parts, x.values())]
+        parts = (x.crow_indices, x.col_indices) if by_row else (x.ccol_indices, x.row_indices)
+        parts = [place(one().contiguous()) for one in (*parts, x.values)]
         return torch.sparse_compressed_tensor(*parts, x.shape, layout=x.layout, device=DEVICE)
     def nested(sizes, offsets):
         tables = [torch.tensor(t) for t in (sizes, [[1]] * len(sizes), offsets)]
@@ -41,7 +45,9 @@ KINDS = {
 }
 QUANTISED = """[
     torch.quantize_per_tensor(dense.to(DEVICE), 0.5, 3, torch.quint8)[:, 1:].t(),
-    torch.quantize_per_channel(*(t.to(DEVICE) for t in (dense, dense[1, ::3], torch.tensor([0, 1]))), 0, torch.qint8),
+    torch.quantize_per_channel(
+        *(t.to(DEVICE) for t in (dense, dense[1, ::3], torch.tensor([0, 1]))), 0, torch.qint8
+    ),
 ]"""
 
 
@@ -81,7 +87,7 @@ def test_the_parts_are_the_same_memory(pair):
         x.append(nested([[5]], [0]))
         cudashare.share(Batch(x))
     """)
-    first = "[x[0].as_subclass(torch.Tensor), x[1].inner[1:], x[2].values(), x[3]._values[0], x[4].unbind()[0]]"
+    first = "[x[0], x[1].inner[1:], x[2].values(), x[3]._values[0], x[4].unbind()[0]]"
     reader(f"y = cudashare.open(t); x = y.first; [write(one[:1], [9]) for one in {first}]", t=token)
     assert reader("cudashare.wait(y); cudashare.info(y).copied") is False
     assert owner(f"[read(one[:1]) for one in {first}]") == [[9]] * 5
@@ -128,9 +134,10 @@ def test_subclasses_of_containers_are_plain_and_quiet_unless_the_reader_asks(pai
         x[0].note = 'kept'
         picture(x), cudashare.share([x, Lookup(a=1), torch.nn.Parameter(t)], readers=2)
     """)
-    names = "(x, *others), heard = said(lambda: cudashare.open(t)); [type(o).__name__ for o in x + others]"
+    names = "[type(one).__name__ for one in x + others]"
+    reader("(x, *others), heard = said(lambda: cudashare.open(t))", t=token)
     plain = ["dict", "list", "tuple", "dict", "tuple", "dict", "dict", "Tensor"]
-    assert reader(names, t=token) == plain
+    assert reader(names) == plain
     assert reader("heard, type(x[0]['a']).__name__, others[1].requires_grad") == ([], "Pair", False)
     assert reader("x, d, _ = cudashare.open(t, types=True); picture(x), d") == (expected, {"a": 1})
     assert reader("x[-1].default_factory is list")
@@ -315,7 +322,7 @@ def test_random_nests_of_the_kinds_arrive_equal(pair):
         import random
         chance = random.Random(16)
         tensors = [t, t[1:], marked(t, n=Level.HIGH), moved(dense.to_sparse()), jagged([0, 5])]
-        leaves = [*ENUMS, *NUMBERS, *tensors * 4, None, 'text', 2**70, torch.half, t.shape, t.device]
+        leaves = [*ENUMS, *NUMBERS, *tensors * 4, None, 'text', 2**70, torch.half, t.shape]
         makers = [
             Batch, Frozen, Slotted, Pair, lambda a, b: [a, b], lambda a, b: Row([a, b]),
             lambda a, b: collections.OrderedDict(z=a, y=b), lambda a, b: Tagged(k=Rows([a, b])),
@@ -331,3 +338,25 @@ def test_random_nests_of_the_kinds_arrive_equal(pair):
         expected, token = owner("x = nest(4); picture(x), cudashare.share(x)")
         found = reader("said(lambda: picture(cudashare.open(t, types=True)))", t=token)
         assert found == (expected, [])
+
+
+@on_host
+def test_a_damaged_tag_gives_plain_parts_or_our_error_and_runs_nothing(pair):
+    rounds = int(os.environ.get("TAG_ROUNDS", "5000"))
+    pair[0](f"x = [{', '.join([*KINDS.values(), QUANTISED])}, Tagged(a=1), t.max(0)]")
+    pair[0].start(f"from harness import tag_fuzz; tag_fuzz.run(x, {rounds})")
+    made, plain, refused = pair[0].result(timeout=60 + rounds / 100)
+    assert min(made, plain, refused) > 0
+
+
+@on_host
+def test_the_tags_of_earlier_releases_keep_their_meaning(pair):
+    golden = json.loads((machine.ROOT / "tests/golden/tags-1.json").read_text())
+    for value, tags in golden.items():
+        code = f"""
+            from cudashare import _types
+            _, parts, _ = _types.flatten(x := {value})
+            y, is_whole = _types.rebuild(tag, parts, True, True, True)
+            is_whole, picture(y) == picture(x), list(parts) if type(parts) is dict else None
+        """
+        assert pair[0](code, tag=tags["tag"]) == (True, True, tags["keys"]), value

@@ -13,7 +13,7 @@ PAGES = [machine.ROOT / "README.md", *sorted((machine.ROOT / "docs").glob("*.md"
 # How many blocks of code the tests below run. The `diff` blocks are those of two examples.
 RUN = {
     "README": 1, "channels": 2, "cpp-and-rust": 3, "frameworks": 2,
-    "migrating": 2, "models": 2, "mpi": 2, "operators": 2,
+    "migrating": 2, "models": 2, "mpi": 2, "operators": 2, "values": 1,
 }  # fmt: skip
 
 
@@ -47,6 +47,16 @@ def test_the_commands_have_the_subcommands_and_targets_that_the_pages_use():
     for name, rest in re.findall(r"^cudashare (\w+)([^#|\n]*)", lines, re.MULTILINE):
         usage = command.run("host", name, "--help").stdout
         assert usage and all(flag in usage for flag in re.findall(r"--[\w-]+", rest))
+
+
+@machine.on_host
+def test_registering_a_class(spawn):
+    owner, reader = spawn(None), spawn(None)
+    for process in owner, reader:
+        process(blocks("values")[0].replace("\n\n\n", "\nBoxes.__module__ = '__main__'\n"))
+        process("sys.modules['__main__'].Boxes = Boxes")
+    token = owner("cudashare.share(Boxes(filled(8), ['cat']))")
+    assert reader("y = cudashare.open(t); peek(y.corners), y.labels", t=token) == ({8}, ["cat"])
 
 
 def test_the_readme(owner, reader):

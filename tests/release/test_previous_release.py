@@ -115,6 +115,23 @@ def test_what_cannot_be_mapped_is_refused_as_the_release_did_and_nothing_is_spen
     assert start(OTHER[giver])(f"values(cudashare.open(t{option}))", t=token) == {1}
 
 
+@pytest.mark.parametrize("backend", ["host"])
+def test_the_release_sees_objects_as_their_plain_parts(start):
+    owner, reader = start("new", "old", torch=True)
+    owner("""
+        from harness.objects import *
+        t = torch.ones(2)
+        x = [Frozen(Level.HIGH), Pair(1j), Tagged(a=numpy.int8(1)), marked(t, n=1), Scaled(t, 2)]
+        w = cudashare.Writer('typed')
+    """)
+    reader("r = cudashare.Reader('typed')")
+    token = owner("w.send(x, meta=Color.RED); cudashare.share(x)")
+    plain = "[{'first': 2, 'second': None}, ((0.0, 1.0), None), {'a': 1}, tensor([1., 1.]), "
+    plain += "{'inner': tensor([1., 1.]), '__context__': 2}]"
+    found = reader("f = r.recv(10); repr(cudashare.open(t)), repr(f.data), f.meta", t=token)
+    assert found == (plain, plain, 1)
+
+
 def test_a_token_with_notes_after_its_manifest_opens(pair):
     owner, reader = pair
     for value in "filled(1), copy=False", "filled(1), copy=True":

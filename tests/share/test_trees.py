@@ -95,9 +95,7 @@ def test_a_tree_at_the_limits_arrives(owner, reader):
     ("setup", "phrase"),
     [
         ("x = {1, 2}", "'set'"),
-        ("x = numpy.True_", "'numpy.bool"),
-        ("x = numpy.float32(2)", "'numpy.float32', unlike its .item()"),
-        ("x = torch.float32", "'torch.dtype'"),
+        ("x = numpy.void(2)", "'numpy.void'"),
         ("x = {torch.ones(1): 1}", "dict key"),
         ("x = '\\ud800'", "surrogate"),
         ("x = []; x.append(x)", "contains itself"),

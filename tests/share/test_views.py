@@ -93,10 +93,7 @@ def test_a_copy_of_a_far_slice_does_not_pay_for_what_lies_before_it(owner, reade
 @pytest.mark.parametrize(
     ("value", "phrase"),
     [
-        ("torch.eye(2).to_sparse()", "sparse"),
-        ("torch.eye(2).to_sparse_csr()", "sparse"),
-        ("torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8)", "quantized"),
-        ("torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])", "nested"),
+        ("torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.quint4x2)", "quantized"),
         ("torch.empty(2, device='meta')", "meta"),
         ("torch._efficientzerotensor(2)", "no storage"),
         ("torch._subclasses.FakeTensorMode().from_tensor(torch.ones(2))", "subclass"),

@@ -13,8 +13,11 @@ mod strides;
 const SMALL: i128 = 1024;
 
 libfuzzer_sys::fuzz_target!(init: sow("manifest", seeds()), |bytes: &[u8]| {
-    match Body::decode(bytes) {
-        Ok(body) => check(&body),
+    match Body::decode_with_notes(bytes) {
+        Ok((body, notes)) => {
+            assert!(matches!(notes.causes(3).len(), 0 | 3));
+            check(&body)
+        }
         Err(error) => check_refusal(&error, &[Kind::Protocol]),
     }
 });
@@ -58,7 +61,13 @@ fn seeds() -> Vec<Vec<u8>> {
         };
         seeds.push(Body::Inline(&manifest).encode());
         manifest.tree.nodes.insert_many(0, scalars.clone());
-        seeds.push(Body::Frame(&manifest, &label).encode());
+        let frame = Body::Frame(&manifest, &label).encode();
+        let mut notes = Notes::default();
+        let texts = ["[]", "é"].map(|text| TagText(text.into()));
+        let tags = Tags { texts: texts[..].into(), nodes: [(0, 1), (0, 0), (10, 1)][..].into() };
+        (notes.types, notes.meta_types) = (Some(Box::new(tags.clone())), Some(Box::new(tags)));
+        notes.set_causes([Some(Cause::Managed), None].into_iter());
+        seeds.extend([[&frame[..], &wire::encode(&notes).unwrap()].concat(), frame]);
     }
     assert!(seeds.iter().all(|seed| Body::decode(seed).is_ok()));
     seeds
@@ -113,6 +122,12 @@ fn count_tensors(tree: &Tree) -> usize {
         while lacking.pop_if(|count| *count == 0).is_some() {}
     }
     assert!(lacking.is_empty());
+    if let Some(Tags { texts, nodes }) = tree.types.as_deref() {
+        assert!(nodes.windows(2).all(|pair| pair[0].0 <= pair[1].0));
+        for &(node, text) in nodes {
+            _ = (&tree.nodes[node as usize], &texts[text as usize]);
+        }
+    }
     tree.nodes.iter().filter(|node| **node == Node::Tensor).count()
 }
 

@@ -31,7 +31,8 @@ def _slots(cls: type) -> dict[str, MemberDescriptorType]:
 
 def attributes(x: object) -> dict[str, Any]:
     found = dict(getattr(x, "__dict__", ()))
-    for name, slot in _slots(type(x)).items():
+    cls: type = type(x)
+    for name, slot in _slots(cls).items():
         with contextlib.suppress(AttributeError):
             found[name] = slot.__get__(x)
     return found
@@ -40,7 +41,8 @@ def attributes(x: object) -> dict[str, Any]:
 def furnish(x: Any, values: dict[str, Any]) -> Any:
     """Sets attributes without running the class's code."""
     require(type(values) is dict and all(type(name) is str for name in values), "it has no fields")
-    slots = _slots(type(x))
+    cls: type = type(x)
+    slots = _slots(cls)
     if not slots and values:
         vars(x).update(values)
     for name, value in values.items() if slots else ():

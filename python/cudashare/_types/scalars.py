@@ -8,7 +8,7 @@ from typing import Any
 
 from .kind import Flat, Kind, derives, require
 
-_BASES = bool, int, float, str, bytes
+_BASES: tuple[Any, ...] = bool, int, float, str, bytes
 
 
 def _plain(x: Any) -> Any:

@@ -111,6 +111,7 @@ def flatten(x: Any) -> tuple[str | None, Any, bool] | None:
 
 def _without_context(x: Any, kind: Kind, why: Exception) -> tuple[str | None, Any, bool]:
     """What could be shared before it had a kind still can, as it was then."""
+    cls: type = type(x)
     if kind in (tensors.ATTRIBUTES, packages.WEIGHT):
         state = kind.flatten(x).context  # type: ignore[union-attr]
         faults = [_fault(value) for value in state.values()]
@@ -118,7 +119,7 @@ def _without_context(x: Any, kind: Kind, why: Exception) -> tuple[str | None, An
         is_carriable = all(not it or isinstance(it, _TensorInContextError) for it in faults)
         # Its values may mean nothing without those tensors, so then it goes whole or not at all.
         if has_tensor and (is_carriable or not x.dtype.is_floating_point):
-            return _bare_tag(kind.name, type(x)), tensors.spread(x, state).parts, True
+            return _bare_tag(kind.name, cls), tensors.spread(x, state).parts, True
         parts = tensors.bare(x)
     elif isinstance(x, (Mapping, list, tuple)):
         parts = containers.plain(x)
@@ -148,7 +149,7 @@ def _encode(x: Any) -> Any:
         return [cls.__name__, *map(_encode, items)]
     if cls is bytes:
         return ["bytes", x.hex()]
-    if cls is type and _FACTORIES.get(x.__name__) is x:
+    if cls is type and x in _FACTORIES.values():
         return ["class", x.__name__]
     if hasattr(cls, "__dlpack__") or hasattr(cls, "__cuda_array_interface__"):
         raise _TensorInContextError("what describes it holds a tensor")

@@ -64,7 +64,7 @@ def _unflatten_wrapper(cls: Any, parts: Any, outer: Any) -> Any:
 def _refuse_shard(_: object) -> Flat:
     raise NotShareableError(
         "a DTensor cannot be shared, since this process has only one rank's shard of it. Share "
-        "x.to_local() for that shard, or x.full_tensor(), which every rank must call, for all of it."
+        "x.to_local() for that shard, or x.full_tensor(), which every rank must call, for all."
     )
 
 
