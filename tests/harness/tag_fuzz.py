@@ -88,5 +88,7 @@ def run(samples, rounds):
         assert all(
             str(one.message).isprintable() for one in heard if one.category is RuntimeWarning
         )
-    assert (set(sys.modules) - modules, objects.calls) == (set(), [])
+    # Torch loads some of these when it first dispatches an operator to a subclass.
+    new = [name for name in set(sys.modules) - modules if not name.startswith("torch._subclasses.")]
+    assert not new + objects.calls, new + objects.calls
     return counts
