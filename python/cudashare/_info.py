@@ -8,6 +8,7 @@ import weakref
 from typing import Any
 
 from . import _core
+from ._models.composites import dissect
 from ._models.modules import slots
 from ._models.tensors import is_sharded
 
@@ -53,5 +54,5 @@ def info(x: object) -> Info:
         if noted := _copied.get(id(x)):
             return noted[1]
         tensors = (slot.tensor for slot in slots(x))
-        x = [t for t in tensors if t.layout == torch.strided and not (t.is_meta or is_sharded(t))]
+        x = [part for t in tensors if not (t.is_meta or is_sharded(t)) for part in dissect(t)[1]]
     return Info(*_core._info(x))

@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 
 from .. import _core
 from .._info import info, note_attach
+from .._types.tags import noting_unbuilt
 from ..errors import CudaError, InvalidArgumentError, NotShareableError
+from . import bnb, composites
 from .change import Change
 from .match import Match, listed
-from .modules import ATTRIBUTE, slots
+from .modules import ATTRIBUTE, Slot, slots
 from .tensors import distinct, identity, is_fractional, is_sharded, parts
 
 Module = TypeVar("Module")
@@ -38,11 +40,11 @@ def _private_shard(old: Any, new: Any) -> Any:
     return _dressed(old, shard)
 
 
-def _replacements(match: Match, copy: bool) -> dict[int, Any]:
-    """The tensors that take the place of the module's, by the ids of those."""
+def _replacements(match: Match, copy: bool) -> dict[int | str, Any]:
+    """The tensors that take the place of the module's, by the keys or else the ids of those."""
     # Tensors that are one on either side become one.
     made: dict[tuple[Any, ...], Any] = {}
-    replacements = {}
+    replacements: dict[int | str, Any] = {}
     # The rest of a sharded model belongs on this rank's device too.
     meshes = (x.device_mesh for _, x, _ in match.pairs.values() if is_sharded(x))
     home = next((mesh.device_type for mesh in meshes), None)
@@ -59,6 +61,15 @@ def _replacements(match: Match, copy: bool) -> dict[int, Any]:
             private = copy or (ATTRIBUTE in key and key not in match.views)
             made[kind] = _dressed(old, new.to(home or new.device, dtype, copy=private))
         replacements[id(old)] = made[kind]
+    for key, (old, new) in match.composites.items():
+        if not copy or old.is_meta:
+            private = copy or (ATTRIBUTE in key and key not in match.views)
+            is_parameter = isinstance(old, sys.modules["torch"].nn.Parameter)
+            whole = composites.fingerprint(new), type(old), is_parameter
+            if whole not in made:
+                made[whole] = composites.dressed(old, new, private, home)
+            replacements[key] = made[whole]
+            replacements.setdefault(id(old), made[whole])
     devices = {x.device for x in replacements.values() if x.dim()}
     if len(devices) == 1 and not copy:
         for key, x in match.unsaved.items():
@@ -70,10 +81,15 @@ def _replacements(match: Match, copy: bool) -> dict[int, Any]:
 def _bind(match: Match, copy: bool, change: Change) -> None:
     replacements = _replacements(match, copy)
     for slot in match.slots:
-        if id(slot.tensor) in replacements:
-            change.set(slot, replacements[id(slot.tensor)])
-    for _, old, new in match.pairs.values():
-        for target, source in parts(old, new) if copy and not old.is_meta else []:
+        x = replacements.get(slot.key, replacements.get(id(slot.tensor), slot.tensor))
+        if x is not slot.tensor:
+            change.set(slot, x)
+        if id(slot.tensor) in match.paired:
+            for owner, name, value in bnb.caches(slot.owner, x):
+                change.set(Slot(slot.key, owner, name, getattr(owner, name)), value)
+    pairs = [*(pair[1:] for pair in match.pairs.values()), *match.composites.values()]
+    for old, new in pairs if copy else []:
+        for target, source in match.writes(old, new):
             if identity(target) != identity(source):
                 change.write(distinct(target), distinct(source, target))
     for owner, old, new in match.extra:
@@ -125,16 +141,17 @@ def attach(
             f"attach takes a torch module, not {type(module).__qualname__!r}. "
             "cudashare.open(name) gives the tensors alone."
         )
-    values = (
-        _core._open_quietly(name, timeout, "torch", None) if copy else _open_live(name, timeout)
-    )
+    with noting_unbuilt() as unbuilt:
+        values = (
+            _core._open_quietly(name, timeout, "torch", None) if copy else _open_live(name, timeout)
+        )
     if not isinstance(values, dict):
         raise InvalidArgumentError(
             f"{name!r} is published as a {type(values).__name__}. Publish a module or a state dict."
         )
     # A publisher that dies before its weights are finished must not leave a half-updated model.
     _core.wait(values)
-    match = Match(module, values, copy)
+    match = Match(module, values, unbuilt, copy)
     match.check(name, strict)
     change = Change(module, bool(match.extra))
 

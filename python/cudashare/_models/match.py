@@ -7,13 +7,17 @@ import sys
 from typing import Any
 
 from .. import _core
+from .._types.tags import Unbuilt
+from .._types.tensors import bare
 from ..errors import InvalidArgumentError
-from . import prefixes
+from . import bnb, composites, prefixes
 from .modules import ATTRIBUTE, modules, slots, unsaved
 from .tensors import (
     UnknownLayoutError,
+    Unusable,
     distinct,
     identity,
+    is_equal,
     is_fractional,
     is_sharded,
     is_tensor,
@@ -21,16 +25,21 @@ from .tensors import (
 )
 
 _MAX_KEYS_SHOWN = 100
+_TIED = "is tied to {!r} here, and differs from it as published"
 
 
 def _storage(x: Any) -> int | None:
-    return int(x.untyped_storage().data_ptr()) if is_tensor(x) else None
+    if not is_tensor(x):
+        return None
+    first = next(iter(composites.dissect(x)[1]), x)
+    return id(x) if composites.is_composite(first) else int(first.untyped_storage().data_ptr())
 
 
 def _shapes(values: dict[Any, Any], keys: list[Any]) -> prefixes.Shapes:
     is_lazy = sys.modules["torch"].nn.parameter.is_lazy
     named = {k: values[k] for k in keys if isinstance(k, str)}
-    return {k: x.shape if is_tensor(x) and not is_lazy(x) else None for k, x in named.items()}
+    shaped = {k for k, x in named.items() if is_tensor(x) and not (is_lazy(x) or x.is_nested)}
+    return {k: bnb.shape(x) if k in shaped else None for k, x in named.items()}
 
 
 def listed(keys: list[str]) -> str:
@@ -41,19 +50,26 @@ def listed(keys: list[str]) -> str:
 class Match:
     """Pairs a module's tensors with published ones, and changes nothing."""
 
-    def __init__(self, module: Any, values: dict[Any, Any], copy: bool) -> None:
+    def __init__(self, module: Any, values: dict[Any, Any], unbuilt: Unbuilt, copy: bool) -> None:
         # This comes first, since FSDP puts its shards back in place of gathered parameters for it.
-        saved = module.state_dict(keep_vars=True)
+        saved = bnb.state_dict(module, to_publish=False)
         self.slots = list(slots(module))
         self.unsaved = unsaved(self.slots, saved)
         # For each of the module's tensors, by id: its key, itself and the published one.
         self.pairs: dict[int, tuple[str, Any, Any]] = {}
+        # By key, where either is composite. Quantising may have ended a tie that the module has.
+        self.composites: dict[str, tuple[Any, Any]] = {}
         self.conflicts: list[str] = []
         extra = {f"{prefix}_extra_state": owner for prefix, owner in modules(module)}
         # The modules that get extra state, each with its present one and the published one.
         self.extra = [(extra[k], saved[k], values[k]) for k in saved if k in extra and k in values]
-        self.held = {id(slot.tensor) for slot in self.slots}
+        # The module that has each tensor, by its id.
+        self.held = {id(slot.tensor): slot.owner for slot in self.slots}
         own = {**{slot.key: slot.tensor for slot in self.slots}, **saved}
+        found = {
+            k: composites.recovered(*unbuilt[id(x)]) for k, x in values.items() if id(x) in unbuilt
+        }
+        values = bnb.assembled({**values, **found}, own)
         # The plain attributes that are views of weights. Any other may be one worker's own state.
         plain = {k for k in own if ATTRIBUTE in k and is_tensor(values.get(k))}
         weights = {_storage(x) for k, x in values.items() if plain and k not in plain}
@@ -61,7 +77,9 @@ class Match:
         for key, old in own.items():
             if key in values and key not in extra and not self._keeps(key, old, values[key]):
                 self._pair(key, old, values[key], copy)
-        absent = [k for k, x in own.items() if k not in values and id(x) not in self.pairs]
+        self._check_ties(values, copy)
+        self.paired = {*self.pairs, *(id(old) for old, _ in self.composites.values())}
+        absent = [k for k, x in own.items() if k not in values and id(x) not in self.paired]
         self.missing = [repr(k) for k in absent if k in saved]
         self.on_meta = [repr(k) for k in absent if k in self.unsaved and own[k].is_meta]
         # A model of transformers lists the obsolete keys that its checkpoints may have.
@@ -76,28 +94,68 @@ class Match:
         """Whether it is the module's own state, or a cache that has another length here."""
         if key not in self.unsaved or old.is_meta or not is_tensor(new):
             return False
-        return bool(old.shape != new.shape or (ATTRIBUTE in key and key not in self.views))
+        is_other = not (old.is_nested or new.is_nested) and old.shape != new.shape
+        return bool(is_other or (ATTRIBUTE in key and key not in self.views))
 
     def _pair(self, key: str, old: Any, new: Any, copy: bool) -> None:
-        first, _, tied = self.pairs.setdefault(id(old), (key, old, new))
+        if is_composite := composites.is_composite(old) or composites.is_composite(new):
+            self.composites[key] = old, new
+        else:
+            # The module's own tensor decides the class.
+            if is_tensor(new) and type(new) is not sys.modules["torch"].Tensor:
+                new = bare(new)
+            first, _, tied = self.pairs.setdefault(id(old), (key, old, new))
         if id(old) not in self.held:
             why = "is made by a state dict hook, and is no tensor of the module"
+            if key.endswith("_packed_params") or getattr(old, "is_quantized", False):
+                why = "is packed by torch.ao in memory that cannot be shared: quantise with torchao"
+        elif isinstance(new, Unusable):
+            why = new.why
         elif not is_tensor(new):
             why = f"is published as a {type(new).__name__}"
         elif sys.modules["torch"].nn.parameter.is_lazy(old):
             why = "is lazy: run the module once first"
+        elif is_composite:
+            why = composites.why_unfit(old, new, self.held[id(old)], copy)
+            why = why or (_why_unwritable(old, self.writes(old, new)) if copy else "")
         elif old.shape != new.shape:
             why = f"has shape {list(old.shape)} here and {list(new.shape)} as published"
         elif is_fractional(old) != is_fractional(new) and key not in self.unsaved:
             why = f"is {old.dtype} here and {new.dtype} as published"
-        elif is_tensor(tied) and identity(tied) != identity(new) and not _equal(tied, new):
-            why = f"is tied to {first!r} here, and differs from it as published"
+        elif is_tensor(tied) and identity(tied) != identity(new) and not is_equal(tied, new):
+            why = _TIED.format(first)
         elif is_sharded(old) and not copy:
             why = "is a DTensor, which cannot become shared memory: copy=True copies its shard"
         else:
-            why = _why_unwritable(old, new) if copy else ""
+            try:
+                why = _why_unwritable(old, parts(old, new)) if copy else ""
+            except UnknownLayoutError as error:
+                why = str(error)
         if why:
             self.conflicts.append(f"{key!r} {why}")
+
+    def _check_ties(self, values: dict[Any, Any], copy: bool) -> None:
+        """A tie can end only where each of its places is given a new tensor by name."""
+        firsts = {at: (key, new) for at, (key, _, new) in self.pairs.items()}
+        unnamed = {id(slot.tensor) for slot in self.slots if slot.key not in values}
+        for key, (old, new) in self.composites.items() if not self.conflicts else ():
+            first, tied = firsts.setdefault(id(old), (key, new))
+            stays = id(old) in unnamed or (copy and not old.is_meta)
+            if stays and tied is not new and not composites.is_same(tied, new):
+                self.conflicts.append(f"{key!r} {_TIED.format(first)}")
+            elif id(old) in unnamed and bnb.is_weight(new) and len(self._layers(old)) > 1:
+                self.conflicts.append(f"{key!r} is quantised, and tied to another kind of layer")
+
+    def _layers(self, x: Any) -> set[type]:
+        return {type(slot.owner) for slot in self.slots if slot.tensor is x}
+
+    def writes(self, old: Any, new: Any) -> list[tuple[Any, Any]]:
+        """The views of the module's memory that `copy=True` writes to, each with its source."""
+        if old.is_meta:
+            return []
+        if not composites.is_composite(old):
+            return parts(old, new)
+        return list(zip(composites.dissect(old, self.held[id(old)])[1], composites.dissect(new)[1]))
 
     def check(self, name: object, strict: bool) -> None:
         found = {"Different": self.conflicts}
@@ -118,15 +176,7 @@ class Match:
         raise InvalidArgumentError("\n".join([f"the module does not match {name!r}.", *lines]))
 
 
-def _equal(a: Any, b: Any) -> bool:
-    return bool(a.dtype == b.dtype and a.shape == b.shape and a.cpu().equal(b.cpu()))
-
-
-def _why_unwritable(old: Any, new: Any) -> str:
-    try:
-        pairs = parts(old, new)
-    except UnknownLayoutError as why:
-        return str(why)
+def _why_unwritable(old: Any, pairs: list[tuple[Any, Any]]) -> str:
     for target, source in [] if old.is_meta else pairs:
         if distinct(target).shape != distinct(source, target).shape:
             return "is expanded here and not as published, so copy=True cannot write to it"

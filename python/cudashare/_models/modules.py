@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from . import bnb
+
 # In the key of a tensor that is neither a parameter nor a buffer. Either side may lack it.
 ATTRIBUTE = "__dict__."
 
@@ -70,6 +72,6 @@ def unsaved(all: Iterable[Slot], saved: dict[str, Any]) -> dict[str, Any]:
 
 def state_of(module: Any) -> dict[str, Any]:
     """Its state dict, and the tensors that a state dict leaves out. The core calls this."""
-    saved = module.state_dict(keep_vars=True)
+    saved = bnb.state_dict(module, to_publish=True)
     others = unsaved(slots(module), saved).items()
     return {**saved, **{k: x for k, x in others if not (ATTRIBUTE in k and x.is_meta)}}

@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._frameworks.adapters import is_instance
+
+
+class Unusable(NamedTuple):
+    """Stands for a published value that no module here can take."""
+
+    why: str
 
 
 def is_tensor(x: object) -> bool:
@@ -19,6 +25,10 @@ def is_fractional(x: Any) -> bool:
 def identity(x: Any) -> tuple[Any, ...]:
     """Equal for tensors that are the same elements of the same memory."""
     return x.data_ptr() or id(x), x.dtype, x.shape, x.stride(), x.is_conj(), x.is_neg()
+
+
+def is_equal(a: Any, b: Any) -> bool:
+    return bool(a.dtype == b.dtype and a.shape == b.shape and a.cpu().equal(b.cpu()))
 
 
 def distinct(x: Any, like: Any = None) -> Any:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import inspect
 import json
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from ..errors import Error, InvalidArgumentError, NotShareableError
@@ -31,6 +33,9 @@ _FACTORIES = {cls.__name__: cls for cls in (list, tuple, dict, set, int, float, 
 
 _registered: dict[type, Kind] = {}
 _warned: set[str] = set()
+# By the id of its parts, each object that has stayed in them: those, its kind, and why.
+Unbuilt = dict[int, tuple[Any, str, str]]
+_unbuilt: contextvars.ContextVar[Unbuilt | None] = contextvars.ContextVar("unbuilt", default=None)
 
 
 class _TensorInContextError(UncarriableError):
@@ -197,24 +202,40 @@ def _make(kind_name: str, name: str, context: Any, parts: Any) -> Any:
     return kind.unflatten(cls, parts, _decode(context))
 
 
+@contextlib.contextmanager
+def noting_unbuilt() -> Iterator[Unbuilt]:
+    """Lists what is opened meanwhile and not rebuilt. For a tensor, that replaces the warning."""
+    unbuilt: Unbuilt = {}
+    before = _unbuilt.set(unbuilt)
+    try:
+        yield unbuilt
+    finally:
+        _unbuilt.reset(before)
+
+
 def rebuild(tag: str, parts: Any, is_intact: bool, is_torch: bool, types: bool) -> tuple[Any, bool]:
     """The object, or else its parts, and whether nothing is lost.
 
     `is_intact` says the same of the parts, and `is_torch` whether their tensors are torch's.
     """
-    name = "an object"
+    name, sent_as, unbuilt = "an object", "", _unbuilt.get()
     try:
         kind, name, context = (_read_short if len(tag) < 1024 else _read)(tag)
         sent_as = context[0] if kind == _OPAQUE else kind
         if (sent_as in _ON_REQUEST and not types) or (sent_as in _OVER_TORCH and not is_torch):
             return parts, True
         if sent_as in _OVER_TORCH and not is_intact:
+            if unbuilt is not None:
+                cause = next((it[2] for it in reversed(unbuilt.values())), "")
+                unbuilt[id(parts)] = parts, sent_as, cause
             return parts, False
         return _make(kind, name, context, parts), True
     except (Error, MemoryError):
         raise
     except Exception as why:
-        if name not in _warned:
+        if unbuilt is not None:
+            unbuilt[id(parts)] = parts, sent_as, str(why)[:400].rstrip(".")
+        if name not in _warned and (unbuilt is None or sent_as not in _OVER_TORCH):
             # Both texts may be a peer's.
             shown, reason = name.replace(":", ".")[:200], str(why)[:400].rstrip(".")
             message = f"{shown} arrives as its plain parts: {reason}."
