@@ -120,7 +120,8 @@ def _nested(buffer: Any, sizes: Any, strides: Any, offsets: Any) -> Any:
     is_even = len(sizes) == len(strides) == len(offsets)
     _check("nested", lambda: is_even and all(map(fits, sizes, strides, offsets)))
     tables = (torch.tensor(it, dtype=torch.int64, device="cpu") for it in (sizes, strides, offsets))
-    return torch._nested_view_from_buffer(buffer, *tables)
+    # Torch 2.1 has it only as an operator.
+    return torch.ops.aten._nested_view_from_buffer(buffer, *tables)
 
 
 def _quantized(int_repr: Any, **quantizer: Any) -> Any:
