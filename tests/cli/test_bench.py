@@ -22,6 +22,7 @@ def test_without_a_gpu_it_runs_the_cpu_parts_and_says_why_it_leaves_out_the_othe
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert {table["part"] for table in report["tables"]} == {
+        "tokens",
         "channels",
         "sizes",
         "peers",
@@ -34,6 +35,9 @@ def test_without_a_gpu_it_runs_the_cpu_parts_and_says_why_it_leaves_out_the_othe
     rows, (ratio, *_) = (tables["A token for 1 KB"][key] for key in ("rows", "ratios"))
     assert ratio["ratio"] == rows[ratio["against"]]["median"] / rows[ratio["of"]]["median"]
     assert all(0 < row["median"] <= row["p99"] for row in rows.values())
+    # The part fails unless a dataclass arrives, with the values that were sent.
+    (ratio,) = tables["A token for four tensors"]["ratios"]
+    assert (ratio["of"], ratio["against"], ratio["target"]) == ("a dataclass", "a dict", 1 / 1.5)
 
 
 def copies(backend, env=None):

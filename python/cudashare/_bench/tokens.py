@@ -17,6 +17,7 @@ import torch
 
 import cudashare
 
+from . import trees
 from .results import Table, Target
 from .run import (
     DEVICE,
@@ -82,6 +83,7 @@ def run_round(
 
 
 def measure(run: Run) -> Iterator[Table]:
+    yield trees.measure(run)
     need_gpu()
     # One frame each: a mapping that another method left open would hide the cost of opening it.
     frames = {name: torch.empty(SHAPE, device="cuda") for name in (OURS, REDUCER, KEPT, FLOOR)}
