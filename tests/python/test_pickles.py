@@ -267,8 +267,8 @@ def test_subclasses_keep_their_memory(sender):
         got = pickle.loads(data)
         [(type(y).__name__, y.data_ptr() == x.data_ptr()) for y in got], storages(got)
     """
-    # The last two lose their class in torch's own pickles too.
-    assert sender(code) == ([("Plain", True), ("Tensor", True), ("Parameter", True)], 1)
+    # The second loses its class in torch's own pickles too.
+    assert sender(code) == ([("Plain", True), ("Tensor", True), ("Weight", True)], 1)
 
 
 @on_cuda
@@ -341,7 +341,12 @@ def test_each_torch_sees_when_its_tensor_is_dropped_and_unites_views(spawn, tmp_
         [peek(y) for y in got], storages(got)
     """
     assert process(code) == ([{1}, {1}, {2}, {2}], 2)
-    assert process("del kept, got; settled()")
+    code = """
+        nested = torch.nested.nested_tensor([torch.ones(1), torch.zeros(2)]).cuda()
+        [row.tolist() for row in pickle.loads(dumps(nested)).cpu().unbind()]
+    """
+    assert process(code) == [[1], [0, 0]]
+    assert process("del kept, got, nested; settled()")
 
 
 @on_host

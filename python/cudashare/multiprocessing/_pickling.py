@@ -12,17 +12,20 @@ import io
 import multiprocessing
 import os
 import pickle
+import pkgutil
 import re
 import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from operator import methodcaller
+from types import MethodType
 from typing import Any
 
 from .. import _core
+from .._call import Call, Reduced, reduce_method
 from ..errors import NotShareableError
-from . import _handover, _tokens
+from . import _handover, _parameters, _tokens
 
 torch: Any = sys.modules.get("torch")
 # Whether tensors go as snapshots.
@@ -35,18 +38,6 @@ _MARK = os.urandom(16).hex().encode()
 _DIGITS = _TOKEN_SIZE - len(_MARK)
 _BLANK = re.compile(rb"%s(\d{%d})" % (_MARK, _DIGITS))
 
-_Reduced = tuple[Any, ...]
-
-
-class _Call:
-    """Loads as the result of a call."""
-
-    def __init__(self, function: Callable[..., Any], *arguments: object) -> None:
-        self.reduced = function, arguments
-
-    def __reduce__(self) -> _Reduced:
-        return self.reduced
-
 
 class _Source:
     """The views of one storage in one pickle, or one array, which has no storage."""
@@ -55,9 +46,9 @@ class _Source:
         self.storage, self.views = storage, dict[int, Any]()
         ticket, *self.others = (b"%s%0*d" % (_MARK, _DIGITS, 3 * number + n) for n in range(3))
         framework = "dlpack" if storage is None else None
-        self.opened = _Call(_opener, ticket, _handover.own_heir(), framework)
+        self.opened = Call(_opener, ticket, _handover.own_heir(), framework)
 
-    def add(self, x: object, layout: tuple[Any, ...] | None) -> _Reduced:
+    def add(self, x: object, layout: tuple[Any, ...] | None) -> Reduced:
         number = len(self.views)
         self.views[number] = x
         return methodcaller("get", number, (*self.others, layout)), (self.opened,)
@@ -125,13 +116,13 @@ class _Output:
             self.sources[key] = _Source(len(self.sources), storage)
         return self.sources[key]
 
-    def reduce_pickled(self, item: Pickled) -> _Reduced:
+    def reduce_pickled(self, item: Pickled) -> Reduced:
         tickets, work = item.hand_on()
         self.tickets += tickets
         self.work += work
         return pickle.loads, (item.data,)
 
-    def reduce_array(self, x: _core.Array) -> _Reduced:
+    def reduce_array(self, x: _core.Array) -> Reduced:
         return self._source(id(x), None).add(x, None)
 
     def reduce_storage(self, storage: Any) -> Any:
@@ -145,26 +136,31 @@ class _Output:
             return self.others[type(storage)](storage)
         whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         get, arguments = self._source(storage._cdata, storage).add(whole, _describe(whole)[1])
-        return methodcaller("untyped_storage"), (_Call(get, *arguments),)
+        return methodcaller("untyped_storage"), (Call(get, *arguments),)
 
     def reduce_tensor(self, x: Any) -> Any:
         other, requires_grad = self.others[type(x)], x.requires_grad
         is_ours = type(x) in (torch.Tensor, torch.nn.Parameter) or other is _torch_reducer()
+        if is_ours and x.is_quantized:
+            # Torch's reducer would lose the scales. This keeps them, and pickles the storage.
+            return x.__reduce_ex__(2)
         reduced = None
         # Torch has its own way for the rest, or its own error.
-        if is_ours and x.is_cuda and not x.is_quantized and (x.is_leaf or not requires_grad):
+        if is_ours and x.is_cuda and (x.is_leaf or not requires_grad):
             reduced = self._reduce_data(x)
         if reduced is None:
             return other(x)
         if type(x) is torch.nn.Parameter:
-            return type(x), (_Call(reduced[0], *reduced[1]), requires_grad)
+            return type(x), (Call(reduced[0], *reduced[1]), requires_grad)
         if requires_grad:
-            return methodcaller("requires_grad_"), (_Call(reduced[0], *reduced[1]),)
+            return methodcaller("requires_grad_"), (Call(reduced[0], *reduced[1]),)
         return reduced
 
-    def _reduce_data(self, x: Any) -> _Reduced | None:
+    def _reduce_data(self, x: Any) -> Reduced | None:
         # It is shared later, and by then a `__getstate__` may have given the original other memory.
-        x = x.detach()
+        # A subclass would reach only the first load.
+        with torch._C.DisableTorchFunctionSubclass():
+            x = x.detach()
         if x.is_nested or x.layout != torch.strided:
             return _reduce_to_parts(x)
         storage, layout = _describe(x)
@@ -195,14 +191,16 @@ def _torch_reducer() -> Any:
     return torch.multiprocessing.reductions.reduce_tensor
 
 
-def _reduce_to_parts(x: Any) -> _Reduced | None:
+def _reduce_to_parts(x: Any) -> Reduced | None:
     """A sparse or nested tensor, by its dense parts. A jagged one does this itself."""
     if x.layout == torch.strided:
         # As CPU tensors, these would load only once, and only while their sender lives.
         tables = x._nested_tensor_size(), x._nested_tensor_strides()
         table = functools.partial(torch.tensor, dtype=torch.int64, device="cpu")
-        lists = (_Call(table, t.tolist()) for t in (*tables, x._nested_tensor_storage_offsets()))
-        return torch._nested_view_from_buffer, (x.values(), *lists)
+        lists = (Call(table, t.tolist()) for t in (*tables, x._nested_tensor_storage_offsets()))
+        # Torch 2.1 has it only as an operator.
+        view = methodcaller("_nested_view_from_buffer", x.values(), *lists)
+        return view, (Call(pkgutil.resolve_name, "torch:ops.aten"),)
     # To check it again, the receiver would have to wait for the GPU.
     options = {"size": tuple(x.shape), "check_invariants": False}
     if x.layout == torch.sparse_coo:
@@ -254,8 +252,8 @@ class Pickled:
         storage, layout = _describe(x)
         ticket, spare, anchor = _tokens.issue({0: x}, storage, copy)
         self.tickets = [ticket]
-        opened = _Call(_opener, ticket, _handover.own_heir(), None)
-        return pickle.dumps(_Call(methodcaller("get", 0, (spare, anchor, layout)), opened))
+        opened = Call(_opener, ticket, _handover.own_heir(), None)
+        return pickle.dumps(Call(methodcaller("get", 0, (spare, anchor, layout)), opened))
 
     def abandon(self) -> None:
         """Unless it is filled, has whoever waits for that fail."""
@@ -275,7 +273,7 @@ class Pickled:
             work.finish()
         return self.data
 
-    def __reduce__(self) -> _Reduced:
+    def __reduce__(self) -> Reduced:
         return pickle.loads, (self.finished(),)
 
     def __del__(self) -> None:
@@ -304,9 +302,13 @@ def hook(opener: Callable[..., Any]) -> None:
         init(self, output, *arguments, **options)
         table = self.dispatch_table
         table[_core.Array], table[Pickled] = output.reduce_array, output.reduce_pickled
+        if getattr(table[MethodType], "__module__", None) == ForkingPickler.__module__:
+            table[MethodType] = reduce_method
         if torch:
             for kind in _tensor_types(tuple(table)):
                 output.others[kind], table[kind] = table[kind], output.reduce_tensor
+            for kind in _parameters.subclasses(torch.nn.Parameter):
+                table.setdefault(kind, _parameters.reduce)
             kind = torch.UntypedStorage
             output.others[kind], table[kind] = table[kind], output.reduce_storage
 
