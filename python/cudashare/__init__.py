@@ -33,6 +33,7 @@ from ._core import (
     wait_published,
     wait_released,
 )
+from ._dumps import dumps
 from ._frameworks import adapters as _adapters  # noqa: F401
 from ._frameworks.empty import empty, empty_like
 from ._frameworks.pool import pool
@@ -86,6 +87,7 @@ __all__ = [
     "attach",
     "cmake_prefix_path",
     "compat",
+    "dumps",
     "empty",
     "empty_cache",
     "empty_like",

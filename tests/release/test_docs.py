@@ -13,7 +13,7 @@ PAGES = [machine.ROOT / "README.md", *sorted((machine.ROOT / "docs").glob("*.md"
 # How many blocks of code the tests below run. The `diff` blocks are those of two examples.
 RUN = {
     "README": 1, "channels": 2, "cpp-and-rust": 3, "frameworks": 2,
-    "migrating": 2, "models": 2, "mpi": 2, "operators": 2, "values": 1,
+    "migrating": 3, "models": 2, "mpi": 2, "operators": 2, "values": 1,
 }  # fmt: skip
 
 
@@ -125,8 +125,21 @@ def test_operators(borrow, camera, tmp_path):
 def test_migrating(spawn):
     parent = spawn()
     parent("import multiprocessing; load, paths = __import__('harness.kit').kit.filled, [3]")
-    for code in blocks("migrating"):
+    for code in blocks("migrating")[:2]:
         assert parent(f"{code}\npeek(images[0])".replace("Pool(4)", "Pool(1)")) == {3}
+
+
+@on_host
+def test_dumps_goes_over_zmq_to_an_unchanged_receiver(owner, reader, tmp_path):
+    if not owner("import importlib.util; bool(importlib.util.find_spec('zmq'))"):
+        pytest.skip("pyzmq is not installed here")
+    sending, receiving = blocks("migrating")[2].split("\n\n")
+    start = "import zmq; socket = zmq.Context.instance().socket(zmq.PAIR); socket.RCVTIMEO = 20000"
+    for process, call in (reader, "bind"), (owner, "connect"):
+        process(f"{start}; socket.{call}(address); None", address=f"ipc://{tmp_path}/s")
+    owner(f"image, model = filled(1), torch.nn.Linear(2, 3)\n{sending}")
+    assert reader(f"{receiving}socket.close(); message['model'].out_features") == 3
+    assert reader("peek(fill(message['image'], 2))") == owner("socket.close(); peek(image)") == {2}
 
 
 @on_sim
