@@ -49,6 +49,10 @@ class Pair(typing.NamedTuple):
     second: object = None
 
 
+class NotedPair(Pair):
+    pass
+
+
 class Color(enum.Enum):
     RED = 1
     NOTHING = None

@@ -57,7 +57,11 @@ def pair(owner, reader):
         process(OBJECTS)
     owner(LAYOUTS)
     owner("t = place(torch.arange(4.0))")
-    return owner, reader
+    yield owner, reader
+    for process in owner, reader:
+        # Some of these objects are cycles.
+        process("clean_up(globals())")
+        process("import gc; gc.collect()")
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -360,3 +364,67 @@ def test_the_tags_of_earlier_releases_keep_their_meaning(pair):
             is_whole, picture(y) == picture(x), list(parts) if type(parts) is dict else None
         """
         assert pair[0](code, tag=tags["tag"]) == (True, True, tags["keys"]), value
+
+
+@on_host
+def test_what_was_shared_before_it_had_a_kind_still_is(pair):
+    owner, _ = pair
+    found = owner("""
+        from pathlib import Path
+        root = Tagged(a=Tagged(), b=Tagged())
+        root['a'].parent = root['b'].parent = root
+        root.large, root.huge = bytes(70 * MIB), 10**5000
+        @dataclasses.dataclass(eq=False)
+        class Net(torch.nn.Module):
+            def __post_init__(self):
+                super().__init__()
+                self.register_buffer('b', t)
+        video = marked(t.to(torch.uint8), fps=2.5, path=Path())
+        scan, loop = marked(t, affine=torch.eye(2), spacing=numpy.ones(2)), marked(t)
+        loop.me = loop
+        token = cudashare.share([root, Net(), video, scan, loop], readers=2)
+        root, net, *arrays = cudashare.open(token, framework='numpy')
+        root, list(net), [one.tolist() for one in arrays]
+    """)
+    assert found == ({"a": {}, "b": {}}, ["b"], [[0, 1, 2, 3]] * 3)
+    assert owner("picture(cudashare.open(token)[3]) == picture(scan)")
+
+
+@on_host
+@pytest.mark.parametrize(
+    "attributes", ["s=numpy.float32(0.5)", "q={'s': 1e-05}", "zero_point=3", "table=numpy.ones(2)"]
+)
+def test_a_subclass_that_may_be_quantised_is_never_a_bare_array(pair, attributes):
+    owner, _ = pair
+    owner(f"token = cudashare.share(x := marked(t.to(torch.int8), {attributes}), readers=2)")
+    assert owner(
+        "type(cudashare.open(token, framework='numpy')), type(cudashare.open(token)) == Marked"
+    ) == (dict, True)
+    code = "cudashare.share(marked(t.to(torch.float8_e5m2), factors=t, hook=print))"
+    owner.refuses(code, "NotShareableError", "x.hook")
+
+
+@on_host
+def test_attributes_of_containers_arrive_and_those_that_are_items_stay_so(pair):
+    owner, reader = pair
+    token = owner("""
+        own, mirror, pair = Tagged(a=t), Tagged(a=t), NotedPair(1)
+        own.__dict__, mirror.a, pair.note = own, t, 'kept'
+        cudashare.share([own, mirror, pair])
+    """)
+    reader("own, mirror, pair = cudashare.open(t, types=True); own['b'] = 2", t=token)
+    assert reader("own.b, mirror.a is mirror['a'], pair.note") == (2, True, "kept")
+
+
+@on_host
+def test_what_torch_itself_makes_opens_and_behaves_alike(pair):
+    owner, reader = pair
+    uses = "x[0].to_dense().tolist(), x[1].to_dense().tolist(), [*x[2].to_padded_tensor(0).shape]"
+    token, expected = owner(f"""
+        torch.manual_seed(0)
+        a = (torch.rand(20, 20) > 0.8).float().to_sparse_csr()
+        rows = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)], layout=torch.jagged)
+        x = [a @ a, torch.ones(2, 4, 6, 3).to_sparse_bsc((2, 3), dense_dim=1), rows]
+        cudashare.share(x), ({uses})
+    """)
+    assert reader(f"x = cudashare.open(t); {uses}", t=token) == expected

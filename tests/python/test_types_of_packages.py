@@ -35,6 +35,9 @@ OBJECTS = {
     "TensorDict": "TensorDict(a=rand(2, 3), b={'c': rand(2)}, note='text', batch_size=[2],"
     " names=['rows'], device=DEVICE).lock_()",
     "a stack of TensorDicts": "lazy_stack([TensorDict(a=rand(n), note=str(n)) for n in (1, 1)])",
+    "entries that are no tensors": "torch.stack([TensorDict(a=rand(1)).set_non_tensor('n', [n, 0])"
+    ".set('z', rand(1)) for n in (1, 2)])",
+    "BatchFeature": "transformers.BatchFeature({'pixel_values': rand(1, 3)})",
     "tensorclass": "Step(image=rand(2, 3), note='text', batch_size=[2])",
     "Image": "tv_tensors.Image(rand(3, 2, 2))",
     "BoundingBoxes": "tv_tensors.BoundingBoxes(rand(1, 4), format='XYWH', canvas_size=(8, 9))",
@@ -49,6 +52,8 @@ USES = {
     "BatchEncoding": "x.input_ids.tolist(), x.to('cpu').n_sequences",
     "TensorDict": "x[1]['b', 'c'].item(), x['note'], x.device.type",
     "a stack of TensorDicts": "x['a'].tolist(), x[1]['note']",
+    "entries that are no tensors": "list(x.keys()), x[1]['n'], x.get('n').batch_size[:1] == (2,)",
+    "BatchFeature": "x.to('cpu').pixel_values.tolist()",
     "tensorclass": "x[1].image.tolist(), x.note",
     "Image": "x.sum().item()",
     "BoundingBoxes": "x.clone().format.name, x.canvas_size",
@@ -84,8 +89,8 @@ def test_it_arrives_whole_and_works(pair, backend, name):
     expected = owner(f"x = {OBJECTS[name]}; picture(x), ({USES[name]})")
     token = owner("cudashare.publish('object', x); w.send(x); cudashare.share(x)")
     for call in (
-        "cudashare.open('object', types=True)",
         "r.recv(10).data",
+        "cudashare.open('object', types=True)",
         "cudashare.open(t, types=True)",
     ):
         code = f"x, heard = said(lambda: {call}); heard, (picture(x), ({USES[name]}))"

@@ -8,10 +8,11 @@ import functools
 import inspect
 import sys
 from collections import OrderedDict
+from collections.abc import Mapping
 from types import MemberDescriptorType
 from typing import Any
 
-from .kind import Flat, Kind, UncarriableError, require
+from .kind import Flat, Kind, UncarriableError, no_way_back, require
 
 BUILT_IN = dict, list, tuple
 
@@ -25,7 +26,9 @@ def plain(x: Any) -> Any:
 
 @functools.lru_cache(1024)
 def _slots(cls: type) -> dict[str, MemberDescriptorType]:
-    members = (item for base in reversed(cls.__mro__) for item in vars(base).items())
+    # What looks like a tuple's slots are its items.
+    bases = () if issubclass(cls, tuple) else reversed(cls.__mro__)
+    members = (item for base in bases for item in vars(base).items())
     return {name: slot for name, slot in members if type(slot) is MemberDescriptorType}
 
 
@@ -73,22 +76,49 @@ def _unflatten_dataclass(cls: type, fields: Any, _: Any) -> Any:
     return furnish(object.__new__(cls), fields)
 
 
-def _unflatten_named_tuple(cls: Any, items: Any, fields: Any) -> Any:
+def _flatten_named_tuple(x: Any) -> Flat:
+    extra = getattr(x, "__dict__", None)
+    return Flat(plain(x), [x._fields, extra] if extra else x._fields)
+
+
+def _unflatten_named_tuple(cls: Any, items: Any, context: Any) -> Any:
+    fields, extra = context if type(context) is list else (context, {})
     require(cls._fields == fields and len(items) == len(fields), "it has other fields here")
-    return tuple.__new__(cls, items)
+    return furnish(tuple.__new__(cls, items), extra)
+
+
+def _state(x: Any, items: Any) -> list[Any] | None:
+    """The attributes that are its items, and the others. None if it is its own `__dict__`."""
+    if getattr(x, "__dict__", None) is x:
+        return None
+    found, keyed = attributes(x), items if type(items) is dict else {}
+    mirrored = {name for name, it in found.items() if name in keyed and keyed[name] is it}
+    return [sorted(mirrored), {name: it for name, it in found.items() if name not in mirrored}]
+
+
+def _restore(x: Any, items: Any, state: Any) -> Any:
+    if state is None:
+        object.__setattr__(x, "__dict__", x)
+        return x
+    mirrored, others = state
+    return furnish(x, {**{name: items[name] for name in mirrored}, **others})
+
+
+def _flatten_subclass(x: Any) -> Flat:
+    return Flat(items := plain(x), _state(x, items))
 
 
 def _unflatten_subclass(cls: Any, items: Any, state: Any) -> Any:
     base: Any = next(base for base in (OrderedDict, *BUILT_IN) if issubclass(cls, base))
     require(issubclass(base, type(items)), "it is another kind of container here")
     if base is tuple:
-        return furnish(tuple.__new__(cls, items), state)
+        return _restore(tuple.__new__(cls, items), items, state)
     x = base.__new__(cls)
     if base is list:
         list.extend(x, items)
     for key, value in items.items() if base is not list else ():
         base.__setitem__(x, key, value)
-    return furnish(x, state)
+    return _restore(x, items, state)
 
 
 def pytree_node(cls: type) -> Any:
@@ -108,7 +138,7 @@ def _flatten_pytree(x: Any) -> Flat:
         items = plain(x)
         if [*map(id, children)] != [*map(id, _values(items))]:
             raise UncarriableError("its children in torch's pytree registry are not its items")
-        return Flat(items, context)
+        return Flat(items, [context, _state(x, items)])
     with_keys = getattr(node, "flatten_with_keys_fn", None)
     keys = [key for key, _ in with_keys(x)[0]] if with_keys else []
     names = [getattr(key, "key", getattr(key, "name", None)) for key in keys]
@@ -120,13 +150,18 @@ def _unflatten_pytree(cls: type, parts: Any, context: Any) -> Any:
     return pytree_node(cls).unflatten_fn(_values(parts), context)
 
 
+def _unflatten_pytree_subclass(cls: type, items: Any, context: Any) -> Any:
+    return _restore(_unflatten_pytree(cls, items, context[0]), items, context[1])
+
+
 DATACLASS = Kind("dataclass", _flatten_dataclass, _unflatten_dataclass, has_fields=True)
-NAMED_TUPLE = Kind("namedtuple", lambda x: Flat(plain(x), x._fields), _unflatten_named_tuple)
+NAMED_TUPLE = Kind("namedtuple", _flatten_named_tuple, _unflatten_named_tuple)
 ORDERED = Kind("ordered", lambda x: Flat(plain(x)), lambda _, items, __: OrderedDict(items))
 PYTREE = Kind("pytree", _flatten_pytree, _unflatten_pytree)
 # These two are rebuilt only for a reader who passes `types=True`.
-SUBCLASS = Kind("subclass", lambda x: Flat(plain(x), attributes(x)), _unflatten_subclass)
-PYTREE_SUBCLASS = PYTREE._replace(name="pytree subclass")
+SUBCLASS = Kind("subclass", _flatten_subclass, _unflatten_subclass)
+PYTREE_SUBCLASS = Kind("pytree subclass", _flatten_pytree, _unflatten_pytree_subclass)
+MAPPING = Kind("mapping", lambda x: Flat(plain(x)), no_way_back, is_untagged=True)
 
 
 def kind_of(cls: type, is_node: bool) -> Kind | None:
@@ -136,6 +171,10 @@ def kind_of(cls: type, is_node: bool) -> Kind | None:
         return NAMED_TUPLE
     if issubclass(cls, BUILT_IN):
         return None if cls in BUILT_IN else PYTREE_SUBCLASS if is_node else SUBCLASS
+    if hasattr(cls, "__dlpack__") or hasattr(cls, "__cuda_array_interface__"):
+        return None
     if is_node:
         return PYTREE
-    return DATACLASS if dataclasses.is_dataclass(cls) else None
+    if dataclasses.is_dataclass(cls):
+        return DATACLASS
+    return MAPPING if issubclass(cls, Mapping) else None

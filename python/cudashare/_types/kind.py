@@ -25,6 +25,8 @@ class Kind(NamedTuple):
     has_fields: bool = False
     # It is rebuilt only over torch's tensors, and only if all of its parts were.
     is_tensor: bool = False
+    # Its parts are all that is meant to arrive.
+    is_untagged: bool = False
 
 
 class UncarriableError(Exception):
@@ -34,6 +36,10 @@ class UncarriableError(Exception):
 def require(condition: object, why: str) -> None:
     if not condition:
         raise ValueError(why)
+
+
+def no_way_back(*_: object) -> None:
+    require(False, "it is never sent as itself")
 
 
 def name_of(cls: type) -> str:

@@ -22,6 +22,7 @@ _COMPRESSED = {
     "sparse_csc": ("ccol_indices", "row_indices"),
     "sparse_bsc": ("ccol_indices", "row_indices"),
 }
+_EXTREMES = "min_seqlen", "max_seqlen"
 _INTEGERS = {"quint8": "uint8", "qint8": "int8", "qint32": "int32"}
 
 
@@ -102,10 +103,33 @@ def _sparse(layout: str, parts: Any, is_coalesced: bool = False) -> Any:
 
     indices = [parts[name] for name in names]
     require(all(one.device == values.device for one in indices), "its parts are on two devices")
-    # Nothing reads or writes its pages.
-    blank = torch.empty(values.shape, dtype=torch.uint8, device="cpu")
-    _check("sparse", lambda: make([one.cpu() for one in indices], blank, True) is not None)
+    copies = [one.cpu() for one in indices]
+    if layout == "sparse_coo":
+        # Nothing reads or writes its pages.
+        blank = torch.empty(values.shape, dtype=torch.uint8, device="cpu")
+        _check("sparse", lambda: make(copies, blank, True) is not None)
+    else:
+        _check("sparse", lambda: _is_compressed(layout, parts["size"], values.shape, *copies))
     return make(indices, values, False)
+
+
+def _is_compressed(layout: str, size: Any, values: Any, *indices: Any) -> bool:
+    """Torch's own check also wants each row sorted, which its own products are not."""
+    (ends, plain), torch = indices, sys.modules["torch"]
+    at, count = ends.dim() - 1, plain.shape[-1]
+    block = values[at + 1 : at + 3] if layout.startswith("sparse_b") else ()
+    steps = list(zip(size[at : at + 2], block or (1, 1)))
+    if len(steps) != 2 or not all(step > 0 and length % step == 0 for length, step in steps):
+        return False
+    lines, width = [length // step for length, step in steps][:: 1 if layout[-1] == "r" else -1]
+    shapes = [(*size[:at], lines + 1), (*size[:at], count)]
+    return bool(
+        [ends.shape, plain.shape, values] == [*shapes, (*shapes[1], *block, *size[at + 2 :])]
+        and ends.dtype == plain.dtype in (torch.int32, torch.int64)
+        and ((ends[..., 0] == 0) & (ends[..., -1] == count)).all()
+        and (ends[..., 1:] >= ends[..., :-1]).all()
+        and ((plain >= 0) & (plain < width)).all()
+    )
 
 
 def _nested(buffer: Any, sizes: Any, strides: Any, offsets: Any) -> Any:
@@ -143,7 +167,9 @@ def _quantized(int_repr: Any, **quantizer: Any) -> Any:
 
 def _flatten_jagged(x: Any) -> Flat:
     parts = {"values": x._values, "offsets": x._offsets, "lengths": x._lengths}
-    return Flat(parts, x._ragged_idx)
+    # Torch pads to the longest row only if it knows that. Later versions keep each in a shape.
+    known: list[Any] = [getattr(x, "_metadata_cache", {}).get(name) for name in _EXTREMES]
+    return Flat(parts, [x._ragged_idx, *(len(n) if hasattr(n, "shape") else n for n in known)])
 
 
 # Torch takes two jagged tensors to have one shape only if they have one object for their offsets.
@@ -155,7 +181,8 @@ def _same_table(x: Any) -> Any:
     return _tables.setdefault(key, x)
 
 
-def _unflatten_jagged(cls: Any, parts: Any, ragged: int) -> Any:
+def _unflatten_jagged(cls: Any, parts: Any, context: Any) -> Any:
+    ragged, shortest, longest = context
     values, offsets, lengths = parts["values"], parts["offsets"], parts["lengths"]
 
     def is_sound() -> bool:
@@ -163,14 +190,18 @@ def _unflatten_jagged(cls: Any, parts: Any, ragged: int) -> Any:
         counts = ends.diff() if lengths is None else lengths.cpu().long()
         is_row = ragged > 0 and ends.dim() == 1 and counts.shape == (len(ends) - 1,)
         is_inside = (ends[:-1] >= 0) & (counts >= 0) & (ends[:-1] <= limit - counts)
-        return bool(is_row and is_inside.all())
+        is_inside &= (counts >= (shortest or 0)) & (longest is None or counts <= longest)
+        return bool(is_row and is_inside.all() and 0 <= ends[-1] <= limit)
 
     _check("jagged", is_sound)
     inner = {"_values": values, "_offsets": _same_table(offsets)}
     if lengths is not None:
         inner["_lengths"] = _same_table(lengths)
-    context = {"requires_grad": False, "ragged_idx": ragged, "metadata_cache": {}}
-    return cls.__tensor_unflatten__(inner, context, None, None)
+    known = {name: n for name, n in zip(_EXTREMES, (shortest, longest)) if n is not None}
+    for name, length in known.items() if hasattr(cls, "_max_seqlen_tensor") else ():
+        inner[f"_{name}_tensor"] = sys.modules["torch"].empty(length, 0, device="cpu")
+    meta = {"requires_grad": False, "ragged_idx": ragged, "metadata_cache": known}
+    return cls.__tensor_unflatten__(inner, meta, None, None)
 
 
 def load_jagged() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from . import tensors
 from .containers import furnish
-from .kind import Flat, Kind, derives, find, name_of, require
+from .kind import Flat, Kind, UncarriableError, derives, find, name_of, no_way_back, require
 
 
 def _flatten_record(x: Any) -> Flat:
@@ -29,34 +29,50 @@ def _flatten_weight(x: Any) -> Flat:
     return tensors.spread(x, state) if is_quantised else Flat(tensors.bare(x), state)
 
 
-def _unflatten_encoding(cls: type, data: Any, sequences: Any) -> Any:
-    state = {"data": dict(data), "_encodings": None, "_n_sequences": sequences}
-    return furnish(object.__new__(cls), state)
+def _flatten_batch(x: Any) -> Flat:
+    """The tokenizer's own results stay behind."""
+    state = {name: None if name in ("data", "_encodings") else it for name, it in vars(x).items()}
+    return Flat(dict(x.data), state)
+
+
+def _unflatten_batch(cls: type, data: Any, state: Any) -> Any:
+    return furnish(object.__new__(cls), {**state, "data": dict(data)})
 
 
 def _flatten_tensordict(x: Any) -> Flat:
     """Its context in the pytree registry holds functions."""
-    others = {key: x.get(key).tolist() for key, _ in x.non_tensor_items()}
-    single = {key: it.data for key, it in x.non_tensor_items() if not hasattr(it, "tensordicts")}
-    parts = {key: single.get(key, others.get(key, it)) for key, it in x.items()}
-    stacked = [key for key in others if key not in single]
+    # The levels of lists in each entry that is no tensor.
+    depths = {key: it.ndim * hasattr(it, "tensordicts") for key, it in x.non_tensor_items()}
+    parts = dict(x.items())
+    for key, depth in depths.items():
+        parts[key] = parts[key].tolist() if depth else parts[key].data
     names = x.names if any(x.names) else None
-    return Flat(parts, [tuple(x.batch_size), names, x.device, x.is_locked, list(single), stacked])
+    return Flat(parts, [tuple(x.batch_size), names, x.device, x.is_locked, depths])
+
+
+def _stacked(items: Any, depth: int) -> Any:
+    package = sys.modules["tensordict"]
+    if not depth:
+        return package.NonTensorData(items, batch_size=[])
+    return package.NonTensorStack(*(_stacked(item, depth - 1) for item in items))
 
 
 def _unflatten_tensordict(cls: Any, parts: Any, context: Any) -> Any:
-    size, names, device, is_locked, single, stacked = context
-    leaves = {key: it for key, it in parts.items() if key not in (*single, *stacked)}
-    require(all(hasattr(it, "is_cuda") for it in leaves.values()), "its parts are not torch's")
+    size, names, device, is_locked, depths = context
     # The tensors may have landed on another device, and must not be copied to this one.
-    devices = {it.device for it in leaves.values()} or {None}
+    devices = {it.device for key, it in parts.items() if key not in depths} or {device}
     device = devices.pop() if device and len(devices) == 1 else None
-    x = cls(leaves, batch_size=size, names=names, device=device)
-    for key in single:
-        x.set_non_tensor(key, parts[key])
-    for key in stacked:
-        x.set(key, sys.modules["tensordict"].NonTensorStack.from_list(parts[key]))
+    x = cls({}, batch_size=size, names=names, device=device)
+    for key, it in parts.items():
+        if depths.get(key) == 0:
+            x.set_non_tensor(key, it)
+        else:
+            x.set(key, _stacked(it, depths[key]) if key in depths else it)
     return x.lock_() if is_locked else x
+
+
+def _unknown(_: object) -> Flat:
+    raise UncarriableError("only its own __init__ could make it")
 
 
 def _flatten_tensorclass(x: Any) -> Flat:
@@ -70,7 +86,7 @@ def _unflatten_tensorclass(cls: Any, parts: Any, _: Any) -> Any:
 
 RECORD = Kind("record", _flatten_record, _unflatten_record, has_fields=True)
 WEIGHT = tensors.ATTRIBUTES._replace(name="weight", flatten=_flatten_weight)
-ENCODING = Kind("encoding", lambda x: Flat(dict(x.data), x.n_sequences), _unflatten_encoding)
+BATCH = Kind("batch", _flatten_batch, _unflatten_batch)
 TENSORDICT = Kind("tensordict", _flatten_tensordict, _unflatten_tensordict, is_tensor=True)
 STACK = Kind(
     "stack",
@@ -83,7 +99,8 @@ _KNOWN = [
     ("bitsandbytes", ["Params4bit", "Int8Params"], WEIGHT),
     ("bitsandbytes", ["QuantState"], RECORD),
     ("transformers", ["Cache", "CacheLayerMixin"], RECORD),
-    ("transformers", ["BatchEncoding"], ENCODING),
+    ("transformers", ["BatchEncoding", "BatchFeature"], BATCH),
+    ("tensordict", ["TensorDictBase"], Kind("unknown", _unknown, no_way_back)),
 ]
 _TENSORDICTS = {"TensorDict": TENSORDICT, "LazyStackedTensorDict": STACK}
 

@@ -36,20 +36,20 @@ def _unflatten_enum(cls: Any, value: Any, name: Any) -> Any:
 def _flatten_numpy(x: Any) -> Flat | None:
     dtype, generic = x.dtype, sys.modules["numpy"].generic
     if dtype.kind in "SU":
-        return Flat(_plain(x), [dtype.kind, None], generic)
+        return Flat(_plain(x), (dtype.kind,), generic)
     if dtype.kind in "mM" or dtype.char in "gG":
         # No scalar of Python's holds all of these.
-        return Flat(str(x), [dtype.str, x.tobytes()], generic)
-    return Flat(x.item(), [dtype.str, None], generic) if dtype.kind in "biufc" else None
+        return Flat(str(x), (dtype.str, x.tobytes().hex()), generic)
+    return Flat(x.item(), (dtype.str,), generic) if dtype.kind in "biufc" else None
 
 
 def _unflatten_numpy(_: type, value: Any, context: Any) -> Any:
-    numpy, (code, raw) = sys.modules["numpy"], context
+    numpy, (code, *raw) = sys.modules["numpy"], context
     require(type(code) is str and code.lstrip("<>|")[:1] in "SUmMbiufc", "it has no such dtype")
     dtype = numpy.dtype(code)
     require(dtype.kind in "SUmMbiufc" and type(value) in (*_BASES, complex), "it is no scalar")
-    if raw is not None:
-        return numpy.frombuffer(raw, dtype).reshape(1)[0]
+    if raw:
+        return numpy.frombuffer(bytes.fromhex(*raw), dtype).reshape(1)[0]
     require(dtype.kind not in "SU" or type(value) in (str, bytes), "it is no text")
     return dtype.type(value)
 

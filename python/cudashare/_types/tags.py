@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from ..errors import Error, InvalidArgumentError, NotShareableError
 from . import containers, layouts, packages, scalars, tensors
+from .context import Encoder, decode
 from .kind import Flat, Kind, UncarriableError, find, name_of, require
 
 T = TypeVar("T")
@@ -21,25 +22,19 @@ T = TypeVar("T")
 # The kind of a tag that only says why its object is plain.
 _OPAQUE = "opaque"
 _ON_REQUEST = containers.SUBCLASS.name, containers.PYTREE_SUBCLASS.name
+_ATTRIBUTED = tensors.ATTRIBUTES.name, packages.WEIGHT.name
 _OVER_TORCH = {
     kind.name
     for module in (layouts, packages, tensors)
     for kind in vars(module).values()
     if isinstance(kind, Kind) and kind.is_tensor
 }
-_CONTAINERS: dict[Any, Any] = {"list": list, "tuple": tuple, "dict": dict}
-# A context may name these, as a `defaultdict`'s does.
-_FACTORIES = {cls.__name__: cls for cls in (list, tuple, dict, set, int, float, str, bool)}
 
 _registered: dict[type, Kind] = {}
 _warned: set[str] = set()
 # By the id of its parts, each object that has stayed in them: those, its kind, and why.
 Unbuilt = dict[int, tuple[Any, str, str]]
 _unbuilt: contextvars.ContextVar[Unbuilt | None] = contextvars.ContextVar("unbuilt", default=None)
-
-
-class _TensorInContextError(UncarriableError):
-    pass
 
 
 def register(cls: type[T], flatten: Callable[[T], Any], unflatten: Callable[..., T]) -> None:
@@ -79,9 +74,12 @@ def _needs_two(function: Callable[..., object]) -> bool:
 
 @functools.lru_cache(1024)
 def _sort(cls: type, is_node: bool) -> Kind | None:
-    if kind := _registered.get(cls) or packages.kind_of(cls) or scalars.kind_of(cls):
+    torch: Any = sys.modules.get("torch")
+    if cls in _registered or (torch and issubclass(cls, torch.nn.Module)):
+        return _registered.get(cls)
+    if kind := packages.kind_of(cls) or scalars.kind_of(cls):
         return kind
-    if issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if torch and issubclass(cls, torch.Tensor):
         return tensors.kind_of(cls)
     return containers.kind_of(cls, is_node)
 
@@ -91,90 +89,49 @@ def _kind_of(cls: type) -> Kind | None:
 
 
 @functools.lru_cache(1024)
-def _bare_tag(kind: str, cls: type) -> str:
-    return json.dumps([kind, name_of(cls), None])
+def _fixed_tag(kind: str, cls: type, context: object) -> str:
+    return json.dumps([kind, name_of(cls), Encoder(_describe).encode(context)])
+
+
+def _describe(x: object) -> tuple[str, str, Any, Any] | None:
+    kind = _kind_of(type(x))
+    if kind is None or kind.is_untagged or (flat := kind.flatten(x)) is None:
+        return None
+    return kind.name, name_of(flat.named or type(x)), flat.context, flat.parts
 
 
 def flatten(x: Any) -> tuple[str | None, Any, bool] | None:
     """Its tag, its parts, and whether those are fields. None leaves it to the core."""
-    kind = _kind_of(type(x))
+    cls: type = type(x)
+    kind = _kind_of(cls)
     if kind is None:
-        return (None, containers.plain(x), False) if isinstance(x, Mapping) else None
+        return None
     try:
         flat = kind.flatten(x)
         if flat is None:
             return None
-        if kind is tensors.AWAITED:
+        if kind.is_untagged:
             return None, flat.parts, False
-        if flat.context is None:
-            return _bare_tag(kind.name, flat.named or type(x)), flat.parts, kind.has_fields
-        tag = [kind.name, name_of(flat.named or type(x)), _encode(flat.context)]
+        if kind.name in _ATTRIBUTED and flat.context:
+            flat = tensors.divide(x, flat, _describe)
+        named, context = flat.named or cls, flat.context
+        is_text = type(context) is tuple and all(type(item) is str for item in context)
+        if context is None or type(context) is str or is_text:
+            return _fixed_tag(kind.name, named, context), flat.parts, kind.has_fields
+        tag = [kind.name, name_of(named), Encoder(_describe).encode(context)]
         return json.dumps(tag), flat.parts, kind.has_fields
-    except (UncarriableError, RecursionError) as why:
-        return _without_context(x, kind, why)
-
-
-def _without_context(x: Any, kind: Kind, why: Exception) -> tuple[str | None, Any, bool]:
-    """What could be shared before it had a kind still can, as it was then."""
-    cls: type = type(x)
-    if kind in (tensors.ATTRIBUTES, packages.WEIGHT):
-        state = kind.flatten(x).context  # type: ignore[union-attr]
-        faults = [_fault(value) for value in state.values()]
-        has_tensor = any(isinstance(fault, _TensorInContextError) for fault in faults)
-        is_carriable = all(not it or isinstance(it, _TensorInContextError) for it in faults)
-        # Its values may mean nothing without those tensors, so then it goes whole or not at all.
-        if has_tensor and (is_carriable or not x.dtype.is_floating_point):
-            return _bare_tag(kind.name, cls), tensors.spread(x, state).parts, True
-        parts = tensors.bare(x)
-    elif isinstance(x, (Mapping, list, tuple)):
-        parts = containers.plain(x)
-    else:
-        raise NotShareableError(
-            f"this {type(x).__qualname__} cannot be shared, since {why}. Describe it with "
-            "cudashare.register(cls, flatten, unflatten), or use cudashare.dumps."
-        )
-    return json.dumps([_OPAQUE, name_of(type(x)), [kind.name, str(why)]]), parts, False
-
-
-def _fault(value: object) -> Exception | None:
-    try:
-        _encode(value)
-    except (UncarriableError, RecursionError) as fault:
-        return fault
-    return None
-
-
-def _encode(x: Any) -> Any:
-    """A context as JSON, in which a list starts with what it stands for."""
-    cls = type(x)
-    if x is None or cls in (bool, int, float, str):
-        return x
-    if cls in containers.BUILT_IN:
-        items = (it for pair in x.items() for it in pair) if cls is dict else x
-        return [cls.__name__, *map(_encode, items)]
-    if cls is bytes:
-        return ["bytes", x.hex()]
-    if cls is type and x in _FACTORIES.values():
-        return ["class", x.__name__]
-    if hasattr(cls, "__dlpack__") or hasattr(cls, "__cuda_array_interface__"):
-        raise _TensorInContextError("what describes it holds a tensor")
-    if flat := flatten(x):
-        return ["tagged", flat[0], _encode(flat[1])]
-    raise UncarriableError(f"what describes it holds an object of type {cls.__qualname__!r}")
-
-
-def _decode(data: Any) -> Any:
-    if type(data) is not list:
-        require(type(data) is not dict, "its tag is damaged")
-        return data
-    what, *rest = data
-    if what == "tagged":
-        tag, parts = rest[0], _decode(rest[1])
-        return parts if tag is None else _make(*_read(tag), parts)
-    if what in ("bytes", "class"):
-        return bytes.fromhex(*rest) if what == "bytes" else _FACTORIES[rest[0]]
-    items = [_decode(item) for item in rest]
-    return dict(zip(items[::2], items[1::2])) if what == "dict" else _CONTAINERS[what](items)
+    except UncarriableError as why:
+        # What could be shared before it had a kind still can, as it was then.
+        if kind.name in _ATTRIBUTED:
+            parts = tensors.bare(x)
+        elif isinstance(x, (Mapping, list, tuple)):
+            parts = containers.plain(x)
+        else:
+            raise NotShareableError(
+                f"this {cls.__qualname__} cannot be shared, since {why}. Describe it with "
+                "cudashare.register(cls, flatten, unflatten), or use cudashare.dumps."
+            ) from None
+        return json.dumps([_OPAQUE, name_of(cls), [kind.name, str(why)]]), parts, False
 
 
 def _read(tag: str) -> tuple[str, str, Any]:
@@ -199,7 +156,7 @@ def _make(kind_name: str, name: str, context: Any, parts: Any) -> Any:
     if kind is None or kind.name != kind_name:
         advice = " Call cudashare.register for it here too" if kind_name == "registered" else ""
         raise TypeError(f"its class is of another kind here than {kind_name}.{advice}")
-    return kind.unflatten(cls, parts, _decode(context))
+    return kind.unflatten(cls, parts, decode(context, _make))
 
 
 @contextlib.contextmanager

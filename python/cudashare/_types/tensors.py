@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import inspect
+import json
+import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from ..errors import NotShareableError
-from .containers import furnish
-from .kind import Flat, Kind, derives, name_of, require
+from .containers import attributes, furnish
+from .context import Encoder, TensorInContextError
+from .kind import Flat, Kind, UncarriableError, derives, name_of, no_way_back, require
 from .layouts import JAGGED, JAGGED_CLASS, LAYOUT
 
 _CONTEXT = "__context__"
+# Signs that a subclass's elements are not its values.
+_HINT, _FRACTION = re.compile("scale|quant|zero_?p", re.IGNORECASE), re.compile(r"\d[.e][-\d]")
 
 
 def bare(x: Any) -> Any:
@@ -23,15 +29,37 @@ def bare(x: Any) -> Any:
 
 def spread(x: Any, state: dict[str, Any]) -> Flat:
     """A dict, which no reader takes for a tensor of values."""
+    if "data" in state:
+        raise NotShareableError(
+            "a tensor with an attribute named data cannot be shared. Rename it."
+        )
     return Flat({"data": bare(x), **state})
 
 
-def _flatten_attributes(x: Any) -> Flat:
-    """`tags` spreads it if an attribute holds a tensor."""
-    state = dict(vars(x))
-    is_whole = not x.dtype.is_complex and not (x.dtype.is_floating_point and x.dtype.itemsize > 1)
-    has_scale = any(isinstance(value, float) for value in state.values())
-    return spread(x, state) if is_whole and has_scale else Flat(bare(x), state)
+def divide(x: Any, flat: Flat, describe: Callable[[Any], Any]) -> Flat:
+    """Leaves the attributes in the tag, where earlier releases see the tensor alone, if it can."""
+    state, is_narrow = flat.context, x.dtype.itemsize == 1 and x.dtype.is_signed
+    is_coded = is_narrow or not (x.dtype.is_floating_point or x.dtype.is_complex)
+    texts, has_tensor, fault = [type(x).__name__, *state], False, None
+    for value in state.values():
+        try:
+            texts.append(json.dumps(Encoder(describe, takes_tensors=False).encode(value)))
+        except TensorInContextError:
+            has_tensor = True
+        except UncarriableError as error:
+            fault = error
+    has_hint = any(map(_HINT.search, texts))
+    has_fraction = is_narrow and any(map(_FRACTION.search, texts))
+    # It goes whole or not at all.
+    if (is_coded and (has_tensor or has_hint or has_fraction)) or (has_tensor and has_hint):
+        return spread(x, state)
+    if fault:
+        raise fault
+    try:
+        Encoder(describe).encode(state)
+    except TensorInContextError:
+        return spread(x, state)
+    return flat
 
 
 def _unflatten_attributes(cls: type, parts: Any, state: Any) -> Any:
@@ -68,15 +96,17 @@ def _refuse_shard(_: object) -> Flat:
     )
 
 
-def _no_way_back(*_: object) -> None:
-    require(False, "it is never sent as itself")
-
-
-ATTRIBUTES = Kind("attributes", _flatten_attributes, _unflatten_attributes, True, is_tensor=True)
+ATTRIBUTES = Kind(
+    "attributes",
+    lambda x: Flat(bare(x), attributes(x)),
+    _unflatten_attributes,
+    True,
+    is_tensor=True,
+)
 WRAPPER = Kind("wrapper", _flatten_wrapper, _unflatten_wrapper, True, is_tensor=True)
-SHARD = Kind("shard", _refuse_shard, _no_way_back)
+SHARD = Kind("shard", _refuse_shard, no_way_back)
 # The result of a collective, which its memory may not have yet.
-AWAITED = Kind("awaited", lambda x: Flat(x.trigger_wait()), _no_way_back)
+AWAITED = Kind("awaited", lambda x: Flat(x.trigger_wait()), no_way_back, is_untagged=True)
 
 
 def kind_of(cls: Any) -> Kind | None:
@@ -88,6 +118,9 @@ def kind_of(cls: Any) -> Kind | None:
         return SHARD
     if derives(cls, "torch", "AsyncCollectiveTensor"):
         return AWAITED
+    # Its attributes name a file, which is not the reader's memory.
+    if derives(cls, "tensordict", "MemoryMappedTensor"):
+        return None
     if name_of(cls) == JAGGED_CLASS:
         return JAGGED
     if hasattr(cls, "__tensor_flatten__") and hasattr(cls, "__tensor_unflatten__"):
