@@ -57,11 +57,7 @@ def pair(owner, reader):
         process(OBJECTS)
     owner(LAYOUTS)
     owner("t = place(torch.arange(4.0))")
-    yield owner, reader
-    for process in owner, reader:
-        # Some of these objects are cycles.
-        process("clean_up(globals())")
-        process("import gc; gc.collect()")
+    return owner, reader
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -414,6 +410,7 @@ def test_attributes_of_containers_arrive_and_those_that_are_items_stay_so(pair):
     """)
     reader("own, mirror, pair = cudashare.open(t, types=True); own['b'] = 2", t=token)
     assert reader("own.b, mirror.a is mirror['a'], pair.note") == (2, True, "kept")
+    reader("del own; gc.collect()")
 
 
 @on_host
