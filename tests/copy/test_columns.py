@@ -69,7 +69,7 @@ MATRIX = """
 
     def packed(x, device=None):
         description, payload = cudashare._core._Outgoing(x, None).stage()
-        incoming = cudashare._core._Incoming(device, None)
+        incoming = cudashare._core._Incoming(device, None, False)
         incoming.expect(description)[:] = payload
         return incoming.unload()
 """

@@ -37,6 +37,7 @@ READER = """
             x, value = cudashare.open(os.read(pipe, 56), timeout=0, copy=checked % 2 == 0 or None)
             assert values(x) == {value}, 'wrong bytes'
             checked += 1
+            open(f'{stop}-progress', 'w').close()
             del x
     checked
 """
@@ -57,10 +58,19 @@ def storm(spawn, folder, rounds, is_careless=False):
     owner = spawn(None, setup=SETUP, container=True)
     owner("None")
     owner.start(OWNER, is_careless=is_careless, **names)
+
+    def await_a_checked_copy():
+        (progress := folder / "stop-progress").unlink(missing_ok=True)
+        deadline = time.monotonic() + 60
+        while not progress.exists():
+            assert time.monotonic() < deadline, "no reader gets a copy"
+            time.sleep(0.02)
+            for process in owner, *readers:
+                process.raise_if_failed()
+
     for _ in range(rounds):
-        time.sleep(chance.uniform(0.05, 0.2))
-        for process in owner, *readers:
-            process.raise_if_failed()
+        await_a_checked_copy()
+        time.sleep(chance.uniform(0, 0.1))
         if (at := chance.randrange(4)) == 3:
             readers[0].stop()
             time.sleep(chance.uniform(0, 0.5))
@@ -68,7 +78,7 @@ def storm(spawn, folder, rounds, is_careless=False):
         else:
             readers[at].kill()
             readers[at] = start(at < 2)
-    time.sleep(1)
+    await_a_checked_copy()
     (folder / "stop").touch()
     owner.result()
     return owner, [reader.result() for reader in readers]

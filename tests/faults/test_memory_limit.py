@@ -65,7 +65,7 @@ def test_a_value_travels_as_bytes_once_there_is_memory(limited):
         """
         def carry():
             description, payload = cudashare._core._Outgoing(value, None).stage()
-            incoming = cudashare._core._Incoming(None, "numpy")
+            incoming = cudashare._core._Incoming(None, "numpy", False)
             incoming.expect(description)[:] = payload
             return incoming.unload()
         """

@@ -301,7 +301,7 @@ def test_a_nested_tensor_that_leaves_its_buffer_is_refused(pair, lie):
         flat = layouts.LAYOUT.flatten(x := nested([[5]], [0]))
         flat.parts.update({lie})
         lying = layouts.LAYOUT._replace(flatten=lambda _: flat)
-        with mock.patch.object(tags, '_kind_of', lambda _: lying):
+        with mock.patch.object(tags, 'kind_of', lambda _: lying):
             token = cudashare.share(x)
         token
     """)
@@ -425,3 +425,20 @@ def test_what_torch_itself_makes_opens_and_behaves_alike(pair):
         cudashare.share(x), ({uses})
     """)
     assert reader(f"x = cudashare.open(t); {uses}", t=token) == expected
+
+
+@on_host
+def test_a_dataclass_that_was_sent_before_follows_a_new_definition_or_registration(spawn):
+    process = spawn(None)
+    process(OBJECTS)
+    process("""
+        import harness.objects as home
+        def trip(x):
+            return cudashare.open(cudashare.share(x))
+        old = Frozen(1)
+        assert [trip(old) for _ in range(3)] == [old] * 3
+        home.Frozen = dataclasses.make_dataclass('Frozen', ['first', 'second'])
+    """)
+    assert process("type(trip(old)) is home.Frozen")
+    process("[trip(Batch(1)) for _ in range(3)]; cudashare.register(Batch, lambda _: 7, Batch)")
+    assert process("trip(Batch(1)).first") == 7

@@ -49,11 +49,11 @@ OBJECTS = {
 # What each must still be able to do.
 USES = {
     "ModelOutput": "x.logits.sum().item(), x.past_key_values.get_seq_length()",
-    "BatchEncoding": "x.input_ids.tolist(), x.to('cpu').n_sequences",
+    "BatchEncoding": "x.input_ids.tolist(), x.n_sequences",
     "TensorDict": "x[1]['b', 'c'].item(), x['note'], x.device.type",
     "a stack of TensorDicts": "x['a'].tolist(), x[1]['note']",
     "entries that are no tensors": "list(x.keys()), x[1]['n'], x.get('n').batch_size[:1] == (2,)",
-    "BatchFeature": "x.to('cpu').pixel_values.tolist()",
+    "BatchFeature": "x.to(DEVICE).pixel_values.tolist()",
     "tensorclass": "x[1].image.tolist(), x.note",
     "Image": "x.sum().item()",
     "BoundingBoxes": "x.clone().format.name, x.canvas_size",

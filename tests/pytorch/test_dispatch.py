@@ -31,7 +31,8 @@ def test_with_no_shim_the_python_calls_work_and_the_operators_raise(without_shim
     bare = without_shim(version)
     assert bare("loaded_shims()") == []
     bare.refuses("torch.ops.cudashare.open('x')", "UnsupportedError", f"torch {version}.", "g++")
-    bare.refuses("cudashare.share(torch.eye(2).to_sparse())", "NotShareableError", "sparse")
+    assert bare("cudashare.open(cudashare.share(torch.eye(2).to_sparse())).is_sparse")
+    bare.refuses("cudashare.share(torch.empty(2, device='meta'))", "NotShareableError", "meta")
     token, expected = owner(
         """
         x = place(torch.arange(12.0))

@@ -5,7 +5,8 @@ into a kind by the same rules, so a tag makes a reader run only what that kind r
 """
 
 from .. import _core
-from .tags import flatten, rebuild, register
+from .shortcuts import flatten, rebuild
+from .tags import register
 
 __all__ = ["flatten", "rebuild", "register"]
 

@@ -25,7 +25,7 @@ def plain(x: Any) -> Any:
 
 
 @functools.lru_cache(1024)
-def _slots(cls: type) -> dict[str, MemberDescriptorType]:
+def slots_of(cls: type) -> dict[str, MemberDescriptorType]:
     # What looks like a tuple's slots are its items.
     bases = () if issubclass(cls, tuple) else reversed(cls.__mro__)
     members = (item for base in bases for item in vars(base).items())
@@ -35,7 +35,7 @@ def _slots(cls: type) -> dict[str, MemberDescriptorType]:
 def attributes(x: object) -> dict[str, Any]:
     found = dict(getattr(x, "__dict__", ()))
     cls: type = type(x)
-    for name, slot in _slots(cls).items():
+    for name, slot in slots_of(cls).items():
         with contextlib.suppress(AttributeError):
             found[name] = slot.__get__(x)
     return found
@@ -45,7 +45,7 @@ def furnish(x: Any, values: dict[str, Any]) -> Any:
     """Sets attributes without running the class's code."""
     require(type(values) is dict and all(type(name) is str for name in values), "it has no fields")
     cls: type = type(x)
-    slots = _slots(cls)
+    slots = slots_of(cls)
     if not slots and values:
         vars(x).update(values)
     for name, value in values.items() if slots else ():
@@ -57,11 +57,11 @@ def furnish(x: Any, values: dict[str, Any]) -> Any:
 
 
 @functools.lru_cache(1024)
-def _required(cls: type) -> frozenset[str]:
+def required_of(cls: type) -> frozenset[str]:
     """A field behind a descriptor keeps its value under another name."""
     names = {field.name for field in dataclasses.fields(cls) if field.init}
     hidden = {name for name in names if hasattr(inspect.getattr_static(cls, name, None), "__set__")}
-    return frozenset(names - (hidden - _slots(cls).keys()))
+    return frozenset(names - (hidden - slots_of(cls).keys()))
 
 
 def _flatten_dataclass(x: object) -> Flat:
@@ -72,7 +72,7 @@ def _flatten_dataclass(x: object) -> Flat:
 
 
 def _unflatten_dataclass(cls: type, fields: Any, _: Any) -> Any:
-    require(fields.keys() >= _required(cls), "it has other fields here")
+    require(fields.keys() >= required_of(cls), "it has other fields here")
     return furnish(object.__new__(cls), fields)
 
 

@@ -31,6 +31,8 @@ _OVER_TORCH = {
 }
 
 _registered: dict[type, Kind] = {}
+# Each forgets what it knows of classes' kinds.
+CACHES: list[Callable[[], None]] = []
 _warned: set[str] = set()
 # By the id of its parts, each object that has stayed in them: those, its kind, and why.
 Unbuilt = dict[int, tuple[Any, str, str]]
@@ -59,7 +61,8 @@ def register(cls: type[T], flatten: Callable[[T], Any], unflatten: Callable[...,
         lambda x: Flat(flatten(x)),
         lambda _, parts, __: unflatten(*parts) if takes_pair else unflatten(parts),
     )
-    _sort.cache_clear()
+    for clear in _sort.cache_clear, *CACHES:
+        clear()
 
 
 def _needs_two(function: Callable[..., object]) -> bool:
@@ -84,7 +87,7 @@ def _sort(cls: type, is_node: bool) -> Kind | None:
     return containers.kind_of(cls, is_node)
 
 
-def _kind_of(cls: type) -> Kind | None:
+def kind_of(cls: type) -> Kind | None:
     return _sort(cls, containers.pytree_node(cls) is not None)
 
 
@@ -94,7 +97,7 @@ def _fixed_tag(kind: str, cls: type, context: object) -> str:
 
 
 def _describe(x: object) -> tuple[str, str, Any, Any] | None:
-    kind = _kind_of(type(x))
+    kind = kind_of(type(x))
     if kind is None or kind.is_untagged or (flat := kind.flatten(x)) is None:
         return None
     return kind.name, name_of(flat.named or type(x)), flat.context, flat.parts
@@ -103,7 +106,7 @@ def _describe(x: object) -> tuple[str, str, Any, Any] | None:
 def flatten(x: Any) -> tuple[str | None, Any, bool] | None:
     """Its tag, its parts, and whether those are fields. None leaves it to the core."""
     cls: type = type(x)
-    kind = _kind_of(cls)
+    kind = kind_of(cls)
     if kind is None:
         return None
     try:
@@ -152,7 +155,7 @@ def _make(kind_name: str, name: str, context: Any, parts: Any) -> Any:
     if cls is None:
         module, _, path = name.partition(":")
         raise ImportError(f"{path} is not imported in this process. Import it from {module} first")
-    kind = _kind_of(cls)
+    kind = kind_of(cls)
     if kind is None or kind.name != kind_name:
         advice = " Call cudashare.register for it here too" if kind_name == "registered" else ""
         raise TypeError(f"its class is of another kind here than {kind_name}.{advice}")
