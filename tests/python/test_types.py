@@ -442,3 +442,11 @@ def test_a_dataclass_that_was_sent_before_follows_a_new_definition_or_registrati
     assert process("type(trip(old)) is home.Frozen")
     process("[trip(Batch(1)) for _ in range(3)]; cudashare.register(Batch, lambda _: 7, Batch)")
     assert process("trip(Batch(1)).first") == 7
+
+
+def test_what_is_not_python_sees_the_plain_parts(pair):
+    owner, reader = pair
+    token = owner("cudashare.share(Frozen(t, marked(t[2:], n=1)))")
+    found = "{k: (type(x).__name__, read(x)) for k, x in torch.ops.cudashare.open_dict(t).items()}"
+    expected = {"first": ("Tensor", [0, 1, 2, 3]), "second": ("Tensor", [2, 3])}
+    assert reader(found, t=token) == expected
