@@ -454,6 +454,23 @@ def test_ctrl_c_ends_a_wait_for_a_message(job):
     assert "KeyboardInterrupt" in job[0].error("mpi.recv(1, comm=world)").kinds
 
 
+def test_a_shared_broadcast_between_equal_pids_tells_the_root_of_its_copy(job):
+    code = """
+        import warnings
+        from unittest import mock
+
+        x = filled(5)
+        pids = mock.patch("os.getpid", lambda: pid or rank)
+        with pids, warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            y = mpi.bcast(x, comm=world, shared=True)
+        peek(fill(x, 6)), world.Barrier()
+        peek(y), [one.category.__name__ for one in said]
+    """
+    assert job(code, pid=1)[:2] == [({5}, ["CopyWarning"]), ({5}, [])]
+    assert job(code, pid=None)[:2] == [({6}, [])] * 2
+
+
 BROADCAST = """
     x = filled(5, size) if rank == 1 else None
     y = mpi.bcast({"x": x, "step": 3}, 1, comm=world, shared=shared)["x"]

@@ -450,3 +450,15 @@ def test_what_is_not_python_sees_the_plain_parts(pair):
     found = "{k: (type(x).__name__, read(x)) for k, x in torch.ops.cudashare.open_dict(t).items()}"
     expected = {"first": ("Tensor", [0, 1, 2, 3]), "second": ("Tensor", [2, 3])}
     assert reader(found, t=token) == expected
+
+
+@machine.on_cuda
+def test_indices_are_checked_once_they_are_finished_whatever_the_stream(pair, gate):
+    owner, reader = pair
+    owner("x = moved(dense.to_sparse()); whole = x._indices().view(-1).view(torch.uint8)")
+    reader("side = torch.cuda.Stream(); y = cudashare.open(t)", t=owner("cudashare.share(x)"))
+    owner("peek(fill(whole, 255)); hold(); fill(whole, 0); x._coalesced_(False); None")
+    # The control: until that work has run, the indices are out of range.
+    assert reader("read(y._indices())[0][0]") == -1
+    opening = "read(cudashare.open(t, stream=side)._indices())"
+    assert gate.blocks(reader, opening, t=owner("cudashare.share(x)")) == [[0] * 3] * 2

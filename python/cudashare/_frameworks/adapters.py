@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from .._core import Array, _OnGpu
-from ..errors import BadTokenError, InvalidArgumentError, NotShareableError
+from ..errors import BadTokenError, CopyWarning, InvalidArgumentError, NotShareableError
 from .memory import Memory
 
 # The dtypes that the array interfaces have, with their kinds and sizes.
@@ -147,7 +147,7 @@ def _to_jax(jax: Any, array: Array) -> Any:
     source: Any = array
     if array.data_ptr() % (64 if array.device == "cpu" else 16) and 0 not in array.shape:
         message = "JAX cannot use memory that starts in the middle of a block, so this is a copy"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warnings.warn(message, CopyWarning, stacklevel=3)
         source = SimpleNamespace(
             __dlpack__=functools.partial(array.__dlpack__, copy=True),
             __dlpack_device__=array.__dlpack_device__,

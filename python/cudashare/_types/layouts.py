@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from .. import _core
 from ..errors import ProtocolError
 from .kind import Flat, Kind, require
 
@@ -41,6 +42,13 @@ def _check(what: str, is_sound: Callable[[], object]) -> None:
         f"the indices of this {what} tensor are out of order or out of range{why}. Its sender is "
         "faulty, or has changed them since it shared them."
     )
+
+
+def _on_cpu(x: Any) -> Any:
+    """It may have been opened on another stream than the current one, which copies it."""
+    if x.is_cuda:
+        _core.wait(x)
+    return x.cpu()
 
 
 def _flatten(x: Any) -> Flat | None:
@@ -103,7 +111,7 @@ def _sparse(layout: str, parts: Any, is_coalesced: bool = False) -> Any:
 
     indices = [parts[name] for name in names]
     require(all(one.device == values.device for one in indices), "its parts are on two devices")
-    copies = [one.cpu() for one in indices]
+    copies = [_on_cpu(one) for one in indices]
     if layout == "sparse_coo":
         # Nothing reads or writes its pages.
         blank = torch.empty(values.shape, dtype=torch.uint8, device="cpu")
@@ -186,8 +194,8 @@ def _unflatten_jagged(cls: Any, parts: Any, context: Any) -> Any:
     values, offsets, lengths = parts["values"], parts["offsets"], parts["lengths"]
 
     def is_sound() -> bool:
-        ends, limit = offsets.cpu().long(), values.shape[ragged - 1]
-        counts = ends.diff() if lengths is None else lengths.cpu().long()
+        ends, limit = _on_cpu(offsets).long(), values.shape[ragged - 1]
+        counts = ends.diff() if lengths is None else _on_cpu(lengths).long()
         is_row = ragged > 0 and ends.dim() == 1 and counts.shape == (len(ends) - 1,)
         is_inside = (ends[:-1] >= 0) & (counts >= 0) & (ends[:-1] <= limit - counts)
         is_inside &= (counts >= (shortest or 0)) & (longest is None or counts <= longest)

@@ -6,14 +6,20 @@ import contextlib
 import functools
 import os
 import socket
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from .. import _core
-from ..errors import InvalidArgumentError, NotShareableError
+from ..errors import CopyWarning, InvalidArgumentError, NotShareableError
 from ._arguments import below, communicator
 from ._buffer import library
 from ._wire import MAX_INLINE, Kind, Message, chunks, offer, poll, unwrap
+
+_EQUAL_PIDS = (
+    "bcast shares a copy of the root's value, so later writes to x do not pass: another rank has "
+    "the root's pid, in a separate container. Start the containers with --pid=host."
+)
 
 
 class _Attempt:
@@ -119,7 +125,10 @@ def _share(group: Any, x: object, options: dict[str, Any], attempt: _Attempt) ->
     if leads and not attempt.error:
         sharing = {"readers": None, "stream": options["stream"]}
         # CUDA cannot open torch's ordinary memory between equal pids.
-        token = attempt(offer, x, **sharing) if pids.count(pids[0]) == 1 else None
+        if pids.count(pids[0]) == 1:
+            token = attempt(offer, x, **sharing)
+        elif options["is_roots_gpu"]:
+            attempt(warnings.warn, _EQUAL_PIDS, CopyWarning, stacklevel=4)
         token = token or attempt(_core.share, x, ttl=None, copy=True, **sharing)
     token, reason = group.bcast((token, str(attempt.error)))
     if token is None:
@@ -178,6 +187,7 @@ def bcast(
                 "types": types,
                 "stream": stream if is_root else None,
             }
+            options["is_roots_gpu"] = is_root and on_gpu
             value = _share(group, value, options, attempt)
     else:
         value = copy(comm, root)
