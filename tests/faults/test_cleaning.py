@@ -106,7 +106,8 @@ def test_a_name_that_another_took_meanwhile_is_neither_overwritten_nor_removed(s
     assert old("[cudashare.open(name, timeout=0) for name in 'ab']") == ["new", "new"]
     assert old("cudashare.Reader('cam', timeout=0).recv(0).data") == 7
     new.kill()
-    assert old("cudashare.open('a')") == "old"
+    # Its service thread may learn of that death a moment after we do.
+    assert old("eventually(lambda: cudashare.open('a') == 'old')")
 
 
 @on_host
