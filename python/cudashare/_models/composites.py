@@ -8,18 +8,14 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from .._types.layouts import COMPRESSED
 from .._types.tensors import ATTRIBUTES, bare
 from . import bnb
 from .tensors import Unusable, identity, is_equal, is_fractional, is_sharded, is_tensor
 
 _SPARSE = {
     "torch.sparse_coo": ("_indices", "_values", "is_coalesced"),
-    **dict.fromkeys(
-        ("torch.sparse_csr", "torch.sparse_bsr"), ("crow_indices", "col_indices", "values")
-    ),
-    **dict.fromkeys(
-        ("torch.sparse_csc", "torch.sparse_bsc"), ("ccol_indices", "row_indices", "values")
-    ),
+    **{f"torch.{layout}": (*indices, "values") for layout, indices in COMPRESSED.items()},
 }
 
 

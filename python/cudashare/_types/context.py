@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _core
+from .._frameworks.adapters import dtype_name
 from ..errors import Error
 from .kind import UncarriableError, require
 
@@ -63,7 +64,7 @@ class Encoder:
             is_small = is_small and not _core._info(x)
         if not (self.takes_tensors and is_small):
             raise TensorInContextError("what describes it holds a tensor")
-        dtype = str(x.dtype).removeprefix("torch.")
+        dtype = dtype_name(x.dtype)
         return [library, dtype, self.encode(tuple(x.shape)), self.encode(x.flatten().tolist())]
 
 
@@ -78,13 +79,9 @@ def decode(data: Any, make: Callable[[str, str, Any, Any], Any]) -> Any:
         return make(kind, name, context, decode(parts, make))
     if what in ("bytes", "class", "int"):
         (text,) = rest
-        return (
-            _FACTORIES[text]
-            if what == "class"
-            else int(text, 16)
-            if what == "int"
-            else bytes.fromhex(text)
-        )
+        if what == "class":
+            return _FACTORIES[text]
+        return int(text, 16) if what == "int" else bytes.fromhex(text)
     items = [decode(item, make) for item in rest]
     if what in ("numpy", "torch"):
         library, (dtype, shape, values) = sys.modules[what], items

@@ -17,7 +17,7 @@ from ..errors import ProtocolError
 from .kind import Flat, Kind, require
 
 JAGGED_CLASS = "torch.nested._internal.nested_tensor:NestedTensor"
-_COMPRESSED = {
+COMPRESSED = {
     "sparse_csr": ("crow_indices", "col_indices"),
     "sparse_bsr": ("crow_indices", "col_indices"),
     "sparse_csc": ("ccol_indices", "row_indices"),
@@ -69,7 +69,7 @@ def _flatten(x: Any) -> Flat | None:
     if layout == "sparse_coo":
         parts = {"indices": x._indices(), "values": x._values(), "size": tuple(x.shape)}
         return Flat(parts, [layout, x.is_coalesced()], torch.Tensor)
-    parts = {name: getattr(x, name)() for name in (*_COMPRESSED[layout], "values")}
+    parts = {name: getattr(x, name)() for name in (*COMPRESSED[layout], "values")}
     return Flat({**parts, "size": tuple(x.shape)}, [layout], torch.Tensor)
 
 
@@ -100,7 +100,7 @@ def _unflatten(_: type, parts: Any, context: Any) -> Any:
 
 def _sparse(layout: str, parts: Any, is_coalesced: bool = False) -> Any:
     torch, values = sys.modules["torch"], parts["values"]
-    names = ["indices"] if layout == "sparse_coo" else _COMPRESSED[layout]
+    names = ["indices"] if layout == "sparse_coo" else COMPRESSED[layout]
 
     def make(indices: list[Any], values: Any, check: bool) -> Any:
         options = {"size": parts["size"], "device": values.device, "check_invariants": check}

@@ -6,6 +6,7 @@ import enum
 import sys
 from typing import Any
 
+from .._frameworks.adapters import dtype_name
 from .kind import Flat, Kind, derives, require
 
 _BASES: tuple[Any, ...] = bool, int, float, str, bytes
@@ -66,7 +67,7 @@ COMPLEX = Kind(
     "complex", lambda x: Flat((x.real, x.imag), None, complex), lambda _, parts, __: complex(*parts)
 )
 _TORCH = {
-    "dtype": Kind("dtype", lambda x: Flat(str(x).removeprefix("torch.")), _unflatten_dtype),
+    "dtype": Kind("dtype", lambda x: Flat(dtype_name(x)), _unflatten_dtype),
     "device": Kind("device", lambda x: Flat(str(x)), lambda cls, text, _: cls(text)),
     "Size": Kind("size", lambda x: Flat(tuple(x)), lambda cls, sizes, _: cls(sizes)),
 }
