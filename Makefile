@@ -21,10 +21,10 @@ TOOLS := .venvs/tools/bin
 # In a directory of its own: its build would replace the library under the running doc tests.
 BUILD_SHIM := target/shim/debug/build-shim
 # These list folders too: a file that is moved or removed changes no time but its folder's.
-RUST_SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src -name '*.rs' -o -type d)
+RUST_SOURCES := Cargo.toml Cargo.lock build.rs cpp/kernel/moves.ptx $(shell find src -name '*.rs' -o -type d)
 SHIM_SOURCES := cpp/shim $(wildcard cpp/shim/*)
 PACKAGE := pyproject.toml setup.py python/_cudashare_command.py $(shell find python/cudashare cpp/include cpp/cmake -name __pycache__ -prune -o -print)
-CPP_SOURCES := $(shell find cpp tests examples benches -name target -prune -o -type f \( -name '*.cpp' -o -name '*.cc' -o -name '*.c' -o -name '*.h' -o -name '*.hpp' \) -print)
+CPP_SOURCES := $(shell find cpp tests examples benches -name target -prune -o -type f \( -name '*.cpp' -o -name '*.cc' -o -name '*.cu' -o -name '*.c' -o -name '*.h' -o -name '*.hpp' \) -print)
 # Where the shims and the wheel go. `make dist` has a directory of its own.
 OUT := build
 WHEEL := $(OUT)/wheel/.built
@@ -36,7 +36,7 @@ TCH := $(if $(filter 2.11,$(TORCH)),.venvs/torch-2.11/.made)
 FEATURES := --features cudarc $(if $(TCH),--features tch)
 WITH_LIBTORCH := LIBTORCH="$$(echo $(CURDIR)/.venvs/torch-2.11/lib/python*/site-packages/torch)"
 
-.PHONY: demo test test-dist rust-test lint venvs dist bench-native profile clean FORCE
+.PHONY: demo test test-dist rust-test lint venvs kernel dist bench-native profile clean FORCE
 # Make does not miss a secondary file while what is made from it is up to date. That suits only
 # this tool. So the stamps have static pattern rules, since a plain pattern would have them deleted.
 .SECONDARY: $(BUILD_SHIM)
@@ -82,6 +82,10 @@ lint: .venvs/tools/.made $(TCH)
 	$(TOOLS)/clang-format --dry-run -Werror $(CPP_SOURCES)
 
 venvs: $(TORCH:%=.venvs/torch-%/.installed)
+
+# The PTX is checked in, so that a build needs no CUDA toolkit.
+kernel: | $(UV)
+	$(UV) run --quiet --no-project --isolated --with nvidia-cuda-nvrtc-cu12==12.0.140 cpp/kernel/compile.py
 
 include cpp/manylinux.mk
 include tests/environments.mk

@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUstreamCaptureMode};
 
-use super::Capability;
 use super::driver::{Driver, call};
+use super::{Capability, Failure};
 use crate::os::PerProcess;
 use crate::{Kind, Result};
 
@@ -33,6 +33,8 @@ pub struct Gpu {
     pub(super) driver: &'static Driver,
     /// The primary context, retained on first use and never released.
     context: PerProcess<usize>,
+    /// Our kernel in that context, or why this driver will never load it.
+    pub(super) kernel: PerProcess<Result<usize, Failure>>,
 }
 
 /// The bits of the capabilities that the driver does not claim for the device.
@@ -74,6 +76,7 @@ impl Gpu {
                     device,
                     driver,
                     context,
+                    kernel: PerProcess::new(),
                 })
             };
             (0..count).map(describe).collect()

@@ -82,6 +82,13 @@ functions! {
     [StreamOps] cuStreamWriteValue64_v2(CUstream, CUdeviceptr, u64, c_uint);
     [StreamOps] cuStreamWaitValue64_v2(CUstream, CUdeviceptr, u64, c_uint);
     cuLaunchHostFunc(CUstream, unsafe extern "C" fn(*mut c_void), *mut c_void);
+    cuModuleLoadData(*mut CUmodule, *const u8);
+    cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
+    cuModuleUnload(CUmodule);
+    cuLaunchKernel(
+        CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream,
+        *mut *mut c_void, *mut *mut c_void
+    );
     cuEventCreate(*mut CUevent, c_uint);
     cuEventRecord(CUevent, CUstream);
     cuEventQuery(CUevent);

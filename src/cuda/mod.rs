@@ -23,6 +23,7 @@ mod peers;
 mod stream;
 pub mod memory;
 mod rows;
+mod kernel;
 
 pub use capability::Capability;
 pub use context::Pushed;
@@ -30,6 +31,7 @@ pub use descriptors::or_shortage;
 pub use device::{Gpu, Place, Scope, Uuid, spell_uuid};
 pub use driver::{Failure, driver_version, is_absent, is_pinned};
 pub use event::Event;
+pub use kernel::Kernel;
 pub use memory::{
     Allocation, Allocator, IpcHandle, IpcMapping, PlainMemory, Registration, buffer_id, extent,
     ipc_handle, reservation,

@@ -174,6 +174,26 @@ impl Stream {
         twin.map_or(Ok(()), |twin| twin.follow_across(self))
     }
 
+    /// Like `enqueue`, for work that only the primary context can do. For another context's stream,
+    /// a stream of the primary one does it, between that stream's earlier and later work.
+    pub(super) fn enqueue_in_primary(
+        self,
+        scope: &Scope,
+        work: impl FnOnce(CUstream) -> Result<(), Failure>,
+    ) -> Result<()> {
+        if self.is_primary() {
+            return Ok(self.enqueue(scope, work)?);
+        }
+        let (relay, twin) = (Self::create(scope, NON_BLOCKING)?, self.twin(scope));
+        let both = || [self].into_iter().chain(twin);
+        let enqueued = (both().try_for_each(|one| relay.follow_across(one)))
+            .and_then(|()| work(relay.raw()))
+            .and_then(|()| both().try_for_each(|one| one.follow_across(relay)));
+        // SAFETY: we own the stream. The driver lets its work run on.
+        let _ = unsafe { call!(scope.driver, cuStreamDestroy_v2(relay.raw())) };
+        Ok(enqueued?)
+    }
+
     /// Whether work on this stream would join a graph capture, or break one.
     pub fn is_capturing(self, _: &Scope) -> Result<bool> {
         self.captures()

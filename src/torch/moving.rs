@@ -52,7 +52,7 @@ pub struct Movable {
 }
 
 /// A storage that is to move.
-struct Move {
+struct StorageMove {
     storage: usize,
     fields: &'static StorageFields,
     place: Place,
@@ -156,7 +156,7 @@ fn refusal(why: &str) -> crate::Error {
     error!(NotShareable, "share_memory_ cannot move a storage of this value: {why}")
 }
 
-impl Move {
+impl StorageMove {
     /// `None` where it is in place. `references` counts those that the caller knows of.
     ///
     /// # Safety
@@ -235,14 +235,14 @@ pub unsafe fn share_memory<E: From<crate::Error>>(
 ) -> Result<(), E> {
     let (_turn, _tidy) = (MovingTurn::take()?, reaper::tidy_guard()?);
     // SAFETY: the caller's promise.
-    let found = storages(tensors).map(|(one, known)| unsafe { Move::of(one, known) });
+    let found = storages(tensors).map(|(one, known)| unsafe { StorageMove::of(one, known) });
     let mut moves: Vec<_> = found.filter_map(Result::transpose).collect::<Result<_>>()?;
     // By address, so that torch's segments fall empty one after another.
     moves.sort_by_key(|one| (one.place.ordinal(), one.range.start));
     if !moves.is_sorted_by(|a, b| a.place != b.place || a.range.end <= b.range.start) {
         Err(refusal("it overlaps another, and the two would come apart. Use views of one."))?;
     }
-    let stream = |of: &[Move]| of[0].place.gpu().map(streams).transpose();
+    let stream = |of: &[StorageMove]| of[0].place.gpu().map(streams).transpose();
     let places = moves.chunk_by(|a, b| a.place == b.place);
     let places: Vec<_> = places.map(|of| Ok((stream(of)?, of))).collect::<Result<_>>()?;
     let streams: Vec<_> = places.iter().filter_map(|(stream, _)| *stream).collect();
@@ -257,7 +257,7 @@ pub unsafe fn share_memory<E: From<crate::Error>>(
 }
 
 /// A copy in flight pins its source too, as does a token that has only just ended.
-fn refuse_pinned(moves: &[Move], streams: &[Stream]) -> Result<()> {
+fn refuse_pinned(moves: &[StorageMove], streams: &[Stream]) -> Result<()> {
     let is_free = || !moves.iter().any(|one| pin::is_pinned(one.storage, one.fields));
     if is_free() {
         return Ok(());
@@ -277,8 +277,8 @@ fn finish(stream: Stream) -> Result<()> {
 }
 
 /// The storages of one place.
-fn move_all(mut moves: &[Move], stream: Option<Stream>) -> Result<()> {
-    let limit = SMALLEST_BATCH.max(moves.iter().map(Move::room).sum::<usize>() / BATCHES);
+fn move_all(mut moves: &[StorageMove], stream: Option<Stream>) -> Result<()> {
+    let limit = SMALLEST_BATCH.max(moves.iter().map(StorageMove::room).sum::<usize>() / BATCHES);
     let mut freed = 0;
     while !moves.is_empty() {
         let mut size = 0;
@@ -298,8 +298,8 @@ fn move_all(mut moves: &[Move], stream: Option<Stream>) -> Result<()> {
 }
 
 /// Returns its size.
-fn move_batch(batch: &[Move], stream: Option<Stream>) -> Result<usize> {
-    let (place, size) = (batch[0].place, batch.iter().map(Move::room).sum());
+fn move_batch(batch: &[StorageMove], stream: Option<Stream>) -> Result<usize> {
+    let (place, size) = (batch[0].place, batch.iter().map(StorageMove::room).sum());
     let block = allocate(place, size)?;
     let kept = || Kept { blocks: [Arc::clone(&block)].into(), ..Kept::default() };
     let lease = Arc::new(Lease::new(kept()));
@@ -308,11 +308,12 @@ fn move_batch(batch: &[Move], stream: Option<Stream>) -> Result<usize> {
     let starts = batch.iter().scan(block.address(), |next, one| {
         Some((one, std::mem::replace(next, *next + one.room())))
     });
-    let pins: Vec<_> = batch.iter().map(Move::pin).collect::<Result<_>>()?;
-    let check =
-        || batch.iter().all(Move::is_unchanged).then_some(()).ok_or_else(|| refusal(CHANGED));
+    let pins: Vec<_> = batch.iter().map(StorageMove::pin).collect::<Result<_>>()?;
+    let check = || {
+        batch.iter().all(StorageMove::is_unchanged).then_some(()).ok_or_else(|| refusal(CHANGED))
+    };
     check()?;
-    for (Move { range, .. }, to) in starts.clone() {
+    for (StorageMove { range, .. }, to) in starts.clone() {
         // SAFETY: the lease keeps the block until the stream has passed, and the pin keeps the
         // bytes. After Ctrl-C torch may free those, but then nothing reads the copy.
         unsafe {

@@ -8,10 +8,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
 
-use super::convert::Float;
 use super::shard::StoredTensor;
 use crate::Result;
-use crate::copy::ALIGNMENT;
+use crate::copy::{ALIGNMENT, Float};
 use crate::cuda::{Place, Stream};
 use crate::lease::reaper;
 use crate::memory::PoolBlock;

@@ -2,7 +2,6 @@
 //!
 //! Every header is checked before memory is taken, and nothing is published until all is loaded.
 
-mod convert;
 mod shard;
 mod checkpoint;
 mod load;
@@ -14,11 +13,11 @@ use indicatif::DecimalBytes;
 
 use crate::Result;
 use crate::cli::output::{fail, say};
+use crate::copy::Float;
 use crate::cuda::{self, Gpu, Place, Stream};
 use crate::os::stop;
 use crate::share::{self, ShareOptions};
 use crate::wire::Name;
-use convert::Float;
 
 #[derive(clap::Args)]
 pub struct ServeOptions {

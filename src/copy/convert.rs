@@ -8,7 +8,8 @@ use crate::wire::Dtype;
 /// Elements at a time.
 const BATCH: usize = 2048;
 
-#[derive(Clone, Copy, PartialEq)]
+/// The kernel knows these by their numbers.
+#[derive(Clone, Copy, PartialEq, Debug)]
 pub enum Float {
     Half,
     Brain,
@@ -47,10 +48,14 @@ impl Float {
         Dtype::from_name(NAMES[self as usize].1[0]).expect("these four are known")
     }
 
+    pub fn size(self) -> usize {
+        [2, 2, 4, 8][self as usize]
+    }
+
     /// `from` and `into` have the same number of elements.
     pub fn convert(self, from: &[u8], to: Self, into: &mut [u8]) {
         let (mut singles, mut halves) = ([0.0; BATCH], [f16::ZERO; BATCH]);
-        let (size, new_size) = (self.dtype().size(), to.dtype().size());
+        let (size, new_size) = (self.size(), to.size());
         for (from, into) in from.chunks(BATCH * size).zip(into.chunks_mut(BATCH * new_size)) {
             let count = from.len() / size;
             let (singles, halves) = (&mut singles[..count], &mut halves[..count]);
