@@ -67,6 +67,8 @@ test-dist: dist build/shim-2.11.built .venvs/torch-2.8/.made .venvs/torch-2.5.0/
 # This also builds the Rust programs that the Python tests run.
 rust-test: $(TCH)
 	$(WITH_LIBTORCH) cargo test --locked $(FEATURES)
+	for no_jit in 0 1; do CUDASIM_NO_JIT=$$no_jit $(WITH_LIBTORCH) tests/sim/run \
+		cargo test --locked $(FEATURES) --lib copy::moves || exit; done
 
 lint: .venvs/tools/.made $(TCH)
 	@(cargo fmt --version && cargo clippy --version) >/dev/null || rustup component add rustfmt clippy

@@ -32,7 +32,16 @@ DEVICE T load(u64 address) {
 
 template <class T>
 DEVICE void store(u64 address, T value) {
-  *static_cast<T*>(__cvta_global_to_generic(address)) = value;
+  if constexpr (sizeof value == 16) {
+    // Left to itself, the compiler stores some packs in four parts.
+    uint4 words;
+    memcpy(&words, &value, sizeof words);
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words.x),
+                 "r"(words.y), "r"(words.z), "r"(words.w)
+                 : "memory");
+  } else {
+    *static_cast<T*>(__cvta_global_to_generic(address)) = value;
+  }
 }
 
 DEVICE float half_to_float(u16 bits) {
@@ -59,7 +68,7 @@ struct alignas(16) Row {
 };
 static_assert(sizeof(Row) == 32, "as in tiles.rs");
 
-// As in torch, every conversion goes through float32, and rounds to the nearest even.
+// As in `convert.rs`, every conversion goes through float32, and rounds to the nearest even.
 struct Half {
   u16 bits;
   DEVICE float get() const { return half_to_float(bits); }

@@ -1,4 +1,7 @@
 //! Converts between floating-point dtypes as torch does: through float32, to the nearest even.
+//!
+//! Torch 2.16 rounds a float64 once, where earlier ones and this round twice. Next to a tie, its
+//! float16 or bfloat16 may thus differ in the last bit.
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};

@@ -38,6 +38,9 @@ constexpr int kDriverVersion = 13020;
 // Queues a stand-in for a kernel of that length.
 Status delay(void* stream, unsigned milliseconds);
 
+// Says that a kernel cannot run.
+Status refuse_kernel();
+
 extern "C" {
 
 Status cuInit(unsigned flags);

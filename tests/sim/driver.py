@@ -188,6 +188,14 @@ def store(stream, address):
         _launch(_kernel(b"store"), stream, address)
 
 
+def counts():
+    """On the simulator, this process's launches of our kernel and its device-to-device copies."""
+    functions = library().cudasim_launches, library().cudasim_device_copies
+    for function in functions:
+        function.restype = c_uint64
+    return tuple(function() for function in functions)
+
+
 def free_bytes():
     return get("cuMemGetInfo_v2", byref(c_uint64()))
 

@@ -1,4 +1,5 @@
-// Kernels can be registered, which every CUDA library does as it loads, but never run.
+// Kernels can be registered, which every CUDA library does as it loads, but never run. The one
+// that runs is in module.cc.
 //
 // The calls ignore their arguments, so they declare none.
 #include <cstdio>
@@ -6,17 +7,14 @@
 #include "runtime.h"
 
 namespace sim {
-namespace {
 
-Status refuse() {
+Status refuse_kernel() {
   std::fputs(
       "cudasim: a kernel was launched, and the simulator runs none. Move data with contiguous "
       "copies, and compute on the CPU.\n",
       stderr);
   return kNotSupported;
 }
-
-}  // namespace
 
 extern "C" {
 
@@ -34,14 +32,11 @@ Status __cudaPushCallConfiguration() { return kSuccess; }
 Status __cudaPopCallConfiguration() { return kSuccess; }
 Status __cudaGetKernel() { return kSuccess; }
 
-Status __cudaLaunchKernel() { return noted(refuse()); }
-Status cudaLaunchKernel() { return noted(refuse()); }
-Status cudaLaunchKernelExC() { return noted(refuse()); }
-Status cudaFuncGetAttributes() { return noted(refuse()); }
-Status cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags() { return noted(refuse()); }
-
-Status cuModuleLoadData() { return refuse(); }
-Status cuLaunchKernel() { return refuse(); }
+Status __cudaLaunchKernel() { return noted(refuse_kernel()); }
+Status cudaLaunchKernel() { return noted(refuse_kernel()); }
+Status cudaLaunchKernelExC() { return noted(refuse_kernel()); }
+Status cudaFuncGetAttributes() { return noted(refuse_kernel()); }
+Status cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags() { return noted(refuse_kernel()); }
 
 }  // extern "C"
 }  // namespace sim

@@ -97,6 +97,8 @@ bool is_lost(Address end, std::initializer_list<const Context*> users) {
   });
 }
 
+std::atomic<std::uint64_t> device_copies;
+
 enum Route { kAnyRoute = 0, kFromDevice = 1, kToDevice = 2, kDeviceToDevice = 3 };
 enum class Timing { kSync, kAsync };
 
@@ -113,6 +115,7 @@ Status copy(Address target, Address source, std::size_t size, void* handle, Rout
     End from(from_context ? *from_context : stream->context, source, size);
     require(!(route & kToDevice && to.pageable) && !(route & kFromDevice && from.pageable));
     const bool on_device = is_device_address(target) && is_device_address(source);
+    device_copies += on_device;
     const bool waits = to.pageable || (timing == Timing::kSync && !on_device);
 
     std::shared_ptr<std::string> staged;
@@ -194,6 +197,8 @@ Status delay(void* handle, unsigned milliseconds) {
 }
 
 extern "C" {
+
+std::uint64_t cudasim_device_copies() { return device_copies; }
 
 Status cuMemcpy(Address to, Address from, std::size_t size) {
   return copy(to, from, size, nullptr, kAnyRoute, Timing::kSync);
