@@ -230,9 +230,9 @@ def test_an_interrupt_at_any_line_leaves_the_old_module_or_the_new_one(trainer, 
 @pytest.mark.parametrize(
     ("theirs", "ours", "phrases"),
     [
-        ("module", "", ["prefix 'module.' of the published keys, 9 would", "submodule 'module'"]),
-        ("", "_orig_mod", ["prefix '_orig_mod.' of the module's", "get_submodule('_orig_mod')"]),
-        ("module.model", "_orig_mod.model", ["'module.' of the pub", "'_orig_mod.' of the mod"]),
+        ("model", "", ["prefix 'model.' of the published keys, 9 would", "removeprefix('model.')"]),
+        ("", "module", ["prefix 'module.' of the module's", "rename=lambda key: 'module.' + key"]),
+        ("module.a.net", "_orig_mod.b.net", ["'a.' of the pub", "'b.' of the mod"]),
     ],
 )
 @on_host
@@ -250,6 +250,8 @@ def test_keys_that_a_prefix_keeps_from_matching_are_told_of_it(
     worker.refuses("cudashare.attach('net', net)", "InvalidArgumentError", *phrases)
     (warning,) = worker("warned(lambda: cudashare.attach('net', net, strict=False))")
     assert all(phrase in warning for phrase in ["no key of 'net' matches", *phrases]), warning
+    advised = warning.partition("pass ")[2].removesuffix(".")
+    assert not worker(f"warned(lambda: cudashare.attach('net', net, {advised}))")
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ PAGES = [machine.ROOT / "README.md", *sorted((machine.ROOT / "docs").glob("*.md"
 # How many blocks of code the tests below run. The `diff` blocks are those of two examples.
 RUN = {
     "README": 1, "channels": 2, "cpp-and-rust": 3, "frameworks": 2,
-    "migrating": 3, "models": 2, "mpi": 2, "operators": 2, "values": 1,
+    "migrating": 3, "models": 3, "mpi": 2, "operators": 2, "values": 1,
 }  # fmt: skip
 
 
@@ -81,7 +81,7 @@ def test_channels(owner, reader):
 def test_models(owner, reader):
     if reader.version != "2.11":
         pytest.skip("`make venvs` installs transformers beside torch 2.11 alone")
-    attaching, pushing = blocks("models")
+    attaching, _, pushing = blocks("models")  # test_wrapped_models.py runs the adapter's.
     publishing, following = pushing.split("\n\n")
     start = """
         from transformers import AutoModelForCausalLM, GPT2Config

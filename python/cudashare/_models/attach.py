@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 
 from .. import _core
 from .._info import info, note_attach
-from .._types.tags import noting_unbuilt
+from .._types.tags import Unbuilt, noting_unbuilt
 from ..errors import CudaError, InvalidArgumentError, NotShareableError
 from . import bnb, composites
 from .change import Change
+from .keys import Rename, check_rename
 from .match import Match, listed
 from .modules import ATTRIBUTE, Slot, slots
 from .tensors import distinct, identity, is_fractional, is_sharded, parts
@@ -120,6 +121,33 @@ def _open_live(name: str | bytes, timeout: float | None) -> Any:
         raise type(error)(f"{error} {advice}") from None
 
 
+def bind(
+    name: object,
+    module: Any,
+    values: dict[Any, Any],
+    unbuilt: Unbuilt,
+    *,
+    copy: bool,
+    strict: bool,
+    rename: Rename | None,
+) -> Match:
+    """Gives the module these opened and finished values, or raises and changes nothing."""
+    check_rename(rename)
+    match = Match(module, values, unbuilt, copy, rename)
+    match.check(name, strict)
+    change = Change(module, bool(match.extra))
+
+    def work() -> None:
+        _bind(match, copy, change)
+        # A filter may turn the warning into an error.
+        if doubts := _doubts(name, module, match):
+            warnings.warn(doubts, stacklevel=5)
+
+    with sys.modules["torch"].no_grad():
+        change.make(work)
+    return match
+
+
 def attach(
     name: str | bytes,
     module: Module,
@@ -127,12 +155,16 @@ def attach(
     copy: bool = False,
     strict: bool = True,
     timeout: float | None = 10.0,
+    rename: Rename | None = None,
 ) -> Module:
     """Binds `module`, usually built on the meta device, to a published module or state dict.
 
     Its tensors become the shared memory, with that memory's device and dtype. `copy=True` copies
     into its present tensors, which keep their addresses; a DTensor gets this rank's shard.
     `strict=False` allows keys that only one side has. `timeout` is the wait for the name to appear.
+    The parts that torch.compile, DDP and activation checkpointing add to keys do not count on
+    either side. `rename` gets each published key without them, and returns the module's key, or
+    None to leave that value out.
     An error changes nothing, and Ctrl-C leaves either the old module or the whole new one.
     """
     torch: Any = sys.modules.get("torch")
@@ -141,6 +173,7 @@ def attach(
             f"attach takes a torch module, not {type(module).__qualname__!r}. "
             "cudashare.open(name) gives the tensors alone."
         )
+    check_rename(rename)
     with noting_unbuilt() as unbuilt:
         values = (
             _core._open_quietly(name, timeout, "torch", None) if copy else _open_live(name, timeout)
@@ -151,21 +184,10 @@ def attach(
         )
     # A publisher that dies before its weights are finished must not leave a half-updated model.
     _core.wait(values)
-    match = Match(module, values, unbuilt, copy)
-    match.check(name, strict)
-    change = Change(module, bool(match.extra))
-
-    def work() -> None:
-        _bind(match, copy, change)
-        # A filter may turn the warning into an error.
-        if doubts := _doubts(name, module, match):
-            warnings.warn(doubts, stacklevel=4)
-
     source = None
     # It may have no tensor at all.
     with contextlib.suppress(InvalidArgumentError):
         source = info(values) if copy else None
-    with torch.no_grad():
-        change.make(work)
+    bind(name, module, values, unbuilt, copy=copy, strict=strict, rename=rename)
     note_attach(module, source)
     return module

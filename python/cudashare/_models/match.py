@@ -11,6 +11,7 @@ from .._types.tags import Unbuilt
 from .._types.tensors import bare
 from ..errors import InvalidArgumentError
 from . import bnb, composites, prefixes
+from .keys import Keys, Rename, as_saved, is_parallel, unwrapped
 from .modules import ATTRIBUTE, modules, slots, unsaved
 from .tensors import (
     UnknownLayoutError,
@@ -35,9 +36,9 @@ def _storage(x: Any) -> int | None:
     return id(x) if composites.is_composite(first) else int(first.untyped_storage().data_ptr())
 
 
-def _shapes(values: dict[Any, Any], keys: list[Any]) -> prefixes.Shapes:
+def _shapes(values: dict[Any, Any]) -> prefixes.Shapes:
     is_lazy = sys.modules["torch"].nn.parameter.is_lazy
-    named = {k: values[k] for k in keys if isinstance(k, str)}
+    named = {k: x for k, x in values.items() if isinstance(k, str)}
     shaped = {k for k, x in named.items() if is_tensor(x) and not (is_lazy(x) or x.is_nested)}
     return {k: bnb.shape(x) if k in shaped else None for k, x in named.items()}
 
@@ -50,29 +51,51 @@ def listed(keys: list[str]) -> str:
 class Match:
     """Pairs a module's tensors with published ones, and changes nothing."""
 
-    def __init__(self, module: Any, values: dict[Any, Any], unbuilt: Unbuilt, copy: bool) -> None:
+    def __init__(
+        self,
+        module: Any,
+        values: dict[Any, Any],
+        unbuilt: Unbuilt,
+        copy: bool,
+        rename: Rename | None = None,
+    ) -> None:
         # This comes first, since FSDP puts its shards back in place of gathered parameters for it.
         saved = bnb.state_dict(module, to_publish=False)
-        self.slots = list(slots(module))
-        self.unsaved = unsaved(self.slots, saved)
+        self.slots = [
+            slot if slot.key in saved else slot._replace(key=as_saved(slot.key, saved))
+            for slot in slots(module)
+        ]
+        # DDP has lists of its module's tensors. They get what those get, and need no keys.
+        inner = {id(slot.tensor) for slot in self.slots if not is_parallel(slot.owner)}
+        self._named = [
+            s for s in self.slots if not (is_parallel(s.owner) and id(s.tensor) in inner)
+        ]
+        self.unsaved = unsaved(self._named, saved)
         # For each of the module's tensors, by id: its key, itself and the published one.
         self.pairs: dict[int, tuple[str, Any, Any]] = {}
         # By key, where either is composite. Quantising may have ended a tie that the module has.
         self.composites: dict[str, tuple[Any, Any]] = {}
         self.conflicts: list[str] = []
-        extra = {f"{prefix}_extra_state": owner for prefix, owner in modules(module)}
+        own = {**{slot.key: slot.tensor for slot in self._named}, **saved}
+        keys = Keys(module, own, values, rename)
+        # For each of the module's keys that is matched, the key in the published dict.
+        self.published_key: dict[str, Any] = {k: p for k, p in keys.published.items() if k in own}
+        whole = {
+            k: composites.recovered(*unbuilt[id(x)]) if id(x) in unbuilt else x
+            for k, x in values.items()
+        }
+        values = {k: values[p] for k, p in keys.published.items()}
+        # A wrapper comes before its module, which has the state if the two have one key.
+        extra = {as_saved(f"{at}_extra_state", saved): owner for at, owner in modules(module)}
         # The modules that get extra state, each with its present one and the published one.
         self.extra = [(extra[k], saved[k], values[k]) for k in saved if k in extra and k in values]
         # The module that has each tensor, by its id.
-        self.held = {id(slot.tensor): slot.owner for slot in self.slots}
-        own = {**{slot.key: slot.tensor for slot in self.slots}, **saved}
-        found = {
-            k: composites.recovered(*unbuilt[id(x)]) for k, x in values.items() if id(x) in unbuilt
-        }
-        values = bnb.assembled({**values, **found}, own)
+        self.held = {id(slot.tensor): slot.owner for slot in self._named}
+        values = bnb.assembled({k: whole[p] for k, p in keys.published.items()}, own)
         # The plain attributes that are views of weights. Any other may be one worker's own state.
         plain = {k for k in own if ATTRIBUTE in k and is_tensor(values.get(k))}
-        weights = {_storage(x) for k, x in values.items() if plain and k not in plain}
+        attributes = {keys.published[k] for k in plain}
+        weights = {_storage(x) for p, x in whole.items() if plain and p not in attributes}
         self.views = {k for k in plain if _storage(values[k]) in weights}
         for key, old in own.items():
             if key in values and key not in extra and not self._keeps(key, old, values[key]):
@@ -83,12 +106,24 @@ class Match:
         self.missing = [repr(k) for k in absent if k in saved]
         self.on_meta = [repr(k) for k in absent if k in self.unsaved and own[k].is_meta]
         # A model of transformers lists the obsolete keys that its checkpoints may have.
-        spare = [ATTRIBUTE, *(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or [])]
-        foreign = [k for k in values if k not in own]
-        self.unexpected = [repr(k) for k in foreign if not any(re.search(p, str(k)) for p in spare)]
-        matched = sum(k in values for k in own)
-        self.is_empty = not matched and bool(values or saved)
-        self.advice = prefixes.advice(_shapes(values, foreign), _shapes(own, absent), matched)
+        obsolete = getattr(unwrapped(module), "_keys_to_ignore_on_load_unexpected", None)
+        spare = [ATTRIBUTE, *(obsolete or [])]
+        foreign = {**keys.foreign, **{keys.published[k]: k for k in values if k not in own}}
+        self.unexpected = [
+            keys.shown(p)
+            for p, k in foreign.items()
+            if not any(re.search(it, str(k)) or re.search(it, str(p)) for it in spare)
+        ]
+        matched = len(self.published_key)
+        self.is_empty = not matched and bool(values or foreign or saved)
+        theirs = _shapes({k: whole[p] for p, k in foreign.items()})
+        ours = _shapes({keys.plain(k): own[k] for k in absent} if theirs else {})
+        self.advice = prefixes.advice(theirs, ours, matched, rename is not None)
+
+    def _conflict(self, key: str, why: str) -> None:
+        published = self.published_key[key]
+        source = "" if published == key else f" (from {published!r})"
+        self.conflicts.append(f"{key!r}{source} {why}")
 
     def _keeps(self, key: str, old: Any, new: Any) -> bool:
         """Whether it is the module's own state, or a cache that has another length here."""
@@ -132,22 +167,22 @@ class Match:
             except UnknownLayoutError as error:
                 why = str(error)
         if why:
-            self.conflicts.append(f"{key!r} {why}")
+            self._conflict(key, why)
 
     def _check_ties(self, values: dict[Any, Any], copy: bool) -> None:
         """A tie can end only where each of its places is given a new tensor by name."""
         firsts = {at: (key, new) for at, (key, _, new) in self.pairs.items()}
-        unnamed = {id(slot.tensor) for slot in self.slots if slot.key not in values}
+        unnamed = {id(slot.tensor) for slot in self._named if slot.key not in values}
         for key, (old, new) in self.composites.items() if not self.conflicts else ():
             first, tied = firsts.setdefault(id(old), (key, new))
             stays = id(old) in unnamed or (copy and not old.is_meta)
             if stays and tied is not new and not composites.is_same(tied, new):
-                self.conflicts.append(f"{key!r} {_TIED.format(first)}")
+                self._conflict(key, _TIED.format(first))
             elif id(old) in unnamed and bnb.is_weight(new) and len(self._layers(old)) > 1:
-                self.conflicts.append(f"{key!r} is quantised, and tied to another kind of layer")
+                self._conflict(key, "is quantised, and tied to another kind of layer")
 
     def _layers(self, x: Any) -> set[type]:
-        return {type(slot.owner) for slot in self.slots if slot.tensor is x}
+        return {type(slot.owner) for slot in self._named if slot.tensor is x}
 
     def writes(self, old: Any, new: Any) -> list[tuple[Any, Any]]:
         """The views of the module's memory that `copy=True` writes to, each with its source."""

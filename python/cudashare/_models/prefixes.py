@@ -1,4 +1,4 @@
-"""Finds the prefix, such as a wrapper's "module.", that keeps two sets of keys from matching."""
+"""Finds the prefix, such as "model.", that keeps two sets of keys from matching."""
 
 from __future__ import annotations
 
@@ -25,18 +25,22 @@ def _swaps(some: Shapes, others: Shapes) -> Iterator[tuple[str, str]]:
                     yield prefix, common
 
 
-def advice(published: Shapes, own: Shapes, to_beat: int) -> str | None:
+def advice(published: Shapes, own: Shapes, to_beat: int, is_renamed: bool) -> str | None:
     """What to do, if another prefix would make more than `to_beat` of these keys match."""
     counts = collections.Counter(_swaps(published, own))
     counts |= collections.Counter(swap[::-1] for swap in _swaps(own, published))
     theirs, ours = max(counts, key=lambda s: (counts[s], -len("".join(s))), default=("", ""))
     if (count := counts[theirs, ours]) <= to_beat:
         return None
-    differences, remedies = [], []
+    differences, result = [], "key"
     if theirs:
-        differences.append(f"the prefix {theirs!r} of the published keys")
-        remedies.append(f"publish the submodule {theirs[:-1]!r} alone")
+        keys = "renamed" if is_renamed else "published"
+        differences.append(f"the prefix {theirs!r} of the {keys} keys")
+        result += f".removeprefix({theirs!r})"
     if ours:
         differences.append(f"the prefix {ours!r} of the module's keys")
-        remedies.append(f"attach to module.get_submodule({ours[:-1]!r})")
-    return f"Without {' and '.join(differences)}, {count} would match: {', and '.join(remedies)}."
+        result = f"{ours!r} + {result}"
+    if not differences:
+        return None
+    remedy = "where rename returns key, return" if is_renamed else "pass rename=lambda key:"
+    return f"Without {' and '.join(differences)}, {count} would match: {remedy} {result}."
