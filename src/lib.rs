@@ -55,6 +55,7 @@ mod copy;
 #[doc(hidden)]
 pub mod torch;
 mod share;
+mod follow;
 mod channel;
 mod shared_stream;
 mod frontend;

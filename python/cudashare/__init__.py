@@ -20,7 +20,6 @@ from ._core import (
     from_pointer,
     open,
     open_ipc_handle,
-    publish,
     record_stream,
     revoke,
     share,
@@ -34,12 +33,14 @@ from ._core import (
     wait_released,
 )
 from ._dumps import dumps
+from ._follow import Follower, follow
 from ._frameworks import adapters as _adapters  # noqa: F401
 from ._frameworks.empty import empty, empty_like
 from ._frameworks.pool import pool
 from ._info import Info, info
 from ._models.attach import attach
 from ._paths import cmake_prefix_path
+from ._publish import publish
 from ._shared_stream import SharedStream
 from ._types import register
 from .errors import (
@@ -67,6 +68,7 @@ __all__ = [
     "CopyWarning",
     "CudaError",
     "Error",
+    "Follower",
     "Frame",
     "Info",
     "InvalidArgumentError",
@@ -91,6 +93,7 @@ __all__ = [
     "empty",
     "empty_cache",
     "empty_like",
+    "follow",
     "from_pointer",
     "info",
     "mpi",

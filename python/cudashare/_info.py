@@ -19,7 +19,8 @@ class Info:
 
     `copied` is whether any of its tensors is not in the memory that was shared, and `reason` is
     why. `route` is how its bytes crossed: "ipc", "vmm" or "host", or several joined by "+". `name`
-    and `version` are those that it was opened by, or None for a token.
+    and `version` are those that it was opened by, or None for a token. `meta` is what that version
+    was published with.
     """
 
     copied: bool
@@ -27,6 +28,7 @@ class Info:
     route: str | None
     name: str | None
     version: int | None
+    meta: Any = dataclasses.field(default=None, hash=False)
 
 
 Info.__module__ = "cudashare"

@@ -1,9 +1,10 @@
-//! The `cudashare` command. Each subcommand has a folder, and `bench` is in Python.
+//! The `cudashare` command. Each subcommand has a file or a folder, and `bench` is in Python.
 //!
-//! No subcommand has a lock, and only `serve` starts threads of its own.
+//! No subcommand has a lock, and only `serve` and `keep` start threads of its own.
 
 mod output;
 mod doctor;
+mod keep;
 mod ls;
 mod serve;
 
@@ -28,6 +29,10 @@ enum Command {
     Ls(ls::LsOptions),
     /// Load safetensors weights into shared memory, and publish them until Ctrl-C
     Serve(serve::ServeOptions),
+    /// Keep the values of publish(keep=True) after their publishers are gone, until Ctrl-C
+    Keep,
+    /// Free names that the keeper has
+    Rm(keep::RmOptions),
     /// Time cudashare on this machine, beside the usual ways
     #[command(disable_help_flag = true)]
     Bench {
@@ -42,6 +47,8 @@ pub fn main(arguments: Vec<OsString>, relaunch: &[OsString]) -> i32 {
         Ok(Arguments { command: Command::Doctor(options) }) => doctor::run(&options, relaunch),
         Ok(Arguments { command: Command::Ls(options) }) => ls::run(&options),
         Ok(Arguments { command: Command::Serve(options) }) => serve::run(&options),
+        Ok(Arguments { command: Command::Keep }) => keep::keep(),
+        Ok(Arguments { command: Command::Rm(options) }) => keep::remove(&options),
         // Its baselines are torch's, so it is written in Python.
         Ok(Arguments { command: Command::Bench { arguments } }) => {
             let mut python = std::process::Command::new(&relaunch[0]);

@@ -21,14 +21,18 @@ mod convert;
 mod tiles;
 mod moves;
 mod block;
+mod canonical;
+mod filling;
 mod relocate;
 mod pointer;
 #[cfg(test)]
 mod tests;
 
 pub use block::{BlockPlan, plan_blocks};
+pub use canonical::{CanonicalBlock, CanonicalLayout, Conversion};
 pub use convert::Float;
 pub use dense::{Access, DenseBuffer};
+pub use filling::Filling;
 pub use finish::spin_while;
 pub use gather::Mover;
 pub use moves::Moves;

@@ -17,7 +17,7 @@ use crate::wire::{Few, Layout, Reach, Tree};
 /// A block has each run at such a boundary, as JAX needs.
 pub const ALIGNMENT: usize = 256;
 /// A copy keeps a tensor's offset, unless the bytes before the tensor would waste more than this.
-const MAX_PADDING: usize = 2 << 20;
+pub(super) const MAX_PADDING: usize = 2 << 20;
 
 /// Where a copy may go, which decides what its padding costs and whether it must be aligned.
 #[derive(Clone, Copy, PartialEq)]

@@ -39,4 +39,4 @@ pub use memory::{
 pub use rows::MAX_PITCH;
 pub use stream::{Address, DeviceWord, Stream};
 pub use support::peers_are_off;
-pub use vmm::{Chunk, HandleTypes, VmmMapping, VmmScope};
+pub use vmm::{Chunk, HandleTypes, HeldChunk, VmmMapping, VmmScope};

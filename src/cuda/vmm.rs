@@ -158,6 +158,26 @@ impl Drop for Chunk<'_> {
     }
 }
 
+/// An imported [`Chunk`] that outlives its scope, and may go to another thread.
+pub struct HeldChunk {
+    gpu: &'static Gpu,
+    handle: u64,
+}
+
+impl From<Chunk<'_>> for HeldChunk {
+    fn from(chunk: Chunk) -> Self {
+        let chunk = std::mem::ManuallyDrop::new(chunk);
+        Self { gpu: chunk.gpu, handle: chunk.handle }
+    }
+}
+
+impl Drop for HeldChunk {
+    fn drop(&mut self) {
+        let _scope = VmmScope::new(self.gpu);
+        drop(Chunk { gpu: self.gpu, handle: self.handle, scope: PhantomData });
+    }
+}
+
 /// The GPU and size of each mapping that peers have access to, by address. The calls under its lock
 /// wait for no GPU work.
 static OPEN_TO_PEERS: Global<BTreeMap<usize, (&'static Gpu, usize)>> = Global::new();
@@ -196,49 +216,79 @@ impl VmmMapping {
     /// Maps chunks with their sizes, whose sum must not overflow. The driver checks each size.
     /// The GPU's peers get the same access as it does.
     pub fn new(
-        &VmmScope { gpu, .. }: &VmmScope,
+        scope: &VmmScope,
         chunks: &[(Chunk, usize)],
         writable: bool,
     ) -> Result<Self, Failure> {
-        let (mut base, size) = (0, chunks.iter().map(|(_, size)| size).sum());
-        // SAFETY: it writes one integer.
-        unsafe { call!(gpu.driver, cuMemAddressReserve(&mut base, size, 0, 0, 0)) }?;
-        let mut next = base as usize;
-        let mut mapping = Self { gpu, range: next..next + size, mapped: Vec::new() };
+        let mut mapping = Self::reserve(scope, chunks.iter().map(|(_, size)| size).sum())?;
+        let mut next = mapping.range.start;
         for (chunk, size) in chunks {
-            // SAFETY: the range is an unused part of our reservation.
-            unsafe { call!(gpu.driver, cuMemMap(next as u64, *size, 0, chunk.handle, 0)) }?;
-            mapping.mapped.push(next..next + size);
+            mapping.map(next..next + size, chunk.handle)?;
             next += size;
         }
+        mapping.grant(writable).map(|()| mapping)
+    }
+
+    /// Addresses with nothing behind them, for `replace`.
+    pub fn reserve(&VmmScope { gpu, .. }: &VmmScope, size: usize) -> Result<Self, Failure> {
+        let mut base = 0;
+        // SAFETY: it writes one integer.
+        unsafe { call!(gpu.driver, cuMemAddressReserve(&mut base, size, 0, 0, 0)) }?;
+        Ok(Self { gpu, range: base as usize..base as usize + size, mapped: Vec::new() })
+    }
+
+    /// Maps one chunk at the end of the range, in place of what was there. After a failure the range
+    /// may be unusable until the next call. No GPU work uses it meanwhile.
+    pub fn replace(&mut self, chunk: &HeldChunk, size: usize, writable: bool) -> crate::Result<()> {
+        assert!(size <= self.range.len());
+        let _scope = VmmScope::new(self.gpu)?;
+        self.unmap();
+        self.map(self.range.end - size..self.range.end, chunk.handle)?;
+        Ok(self.grant(writable)?)
+    }
+
+    /// The addresses are unused ones of the range, next to those that are mapped.
+    fn map(&mut self, at: Range<usize>, handle: u64) -> Result<(), Failure> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.gpu.driver, cuMemMap(at.start as u64, at.len(), 0, handle, 0)) }?;
+        self.mapped.push(at);
+        Ok(())
+    }
+
+    fn grant(&self, writable: bool) -> Result<(), Failure> {
+        let (gpu, base) = (self.gpu, self.mapped[0].start);
+        let size = self.range.end - base;
         let flags = match writable {
             true => CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
             false => CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READ,
         };
-        let grant = |to: &Gpu| set_access(to, base as usize, size, flags);
+        let grant = |to: &Gpu| set_access(to, base, size, flags);
         grant(gpu)?;
         let mut open = OPEN_TO_PEERS.lock();
         for peer in gpu.peers() {
             // A peer that is full, or has run out of connections, must not cost this GPU its memory.
             if grant(peer).is_ok() {
-                open.insert(base as usize, (gpu, size));
+                open.insert(base, (gpu, size));
             }
         }
-        drop(open);
-        Ok(mapping)
+        Ok(())
+    }
+
+    fn unmap(&mut self) {
+        self.mapped.first().inspect(|first| _ = OPEN_TO_PEERS.lock().remove(&first.start));
+        for chunk in self.mapped.drain(..) {
+            // SAFETY: `map` has mapped it.
+            let _ = unsafe { call!(self.gpu.driver, cuMemUnmap(chunk.start as u64, chunk.len())) };
+        }
     }
 }
 
 impl Drop for VmmMapping {
     fn drop(&mut self) {
         let (driver, _scope) = (self.gpu.driver, VmmScope::new(self.gpu));
-        OPEN_TO_PEERS.lock().remove(&self.range.start);
-        // SAFETY: this undoes `new`, as far as it got.
-        unsafe {
-            for chunk in &self.mapped {
-                let _ = call!(driver, cuMemUnmap(chunk.start as u64, chunk.len()));
-            }
-            let _ = call!(driver, cuMemAddressFree(self.range.start as u64, self.range.len()));
-        }
+        self.unmap();
+        // SAFETY: this undoes `reserve`.
+        let _ =
+            unsafe { call!(driver, cuMemAddressFree(self.range.start as u64, self.range.len())) };
     }
 }

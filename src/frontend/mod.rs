@@ -22,6 +22,7 @@ mod memory;
 mod shared_stream;
 mod target;
 mod reader;
+mod follower;
 mod tree;
 mod copies;
 mod writer;
@@ -29,16 +30,17 @@ mod writer;
 mod tests;
 
 pub use crate::channel::{Completion, DEFAULT_DEPTH, Frame, ReaderOptions};
-pub use crate::copy::{Access, DenseBuffer, Payload};
+pub use crate::copy::{Access, Conversion, DenseBuffer, Float, Payload};
 pub use crate::lease::{KeepAlive, SharedKeepAlive};
 pub use crate::share::{
-    COPY_WARNING, Info, OpenOptions, ShareOptions, TIME_TO_APPEAR, info, revoke, stats, unpublish,
-    wait_opened, wait_published, wait_released,
+    BlankSnapshot, COPY_WARNING, Info, OpenOptions, PublishOptions, ShareOptions, TIME_TO_APPEAR,
+    info, info_and_meta, revoke, stats, unpublish, wait_opened, wait_published, wait_released,
 };
 
 pub use crate::tensor::{TORCH_CACHE, empty_cache};
 
 pub use copies::{IncomingCopy, LentBuffer, Neighbourhood, OutgoingCopy, copy_of};
+pub use follower::Follower;
 pub use framework::{Format, TorchRuntime};
 pub use memory::{TensorMemory, share_memory};
 pub use reader::Reader;

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use super::call_streams::CallStreams;
-use super::{StreamChoice, TorchRuntime};
+use super::{Format, StreamChoice, Target, TorchRuntime};
 use crate::Result;
+use crate::cuda::Place;
 use crate::os::room::{self, Meter};
-use crate::share::{self, ShareOptions};
-use crate::tensor::{LocalValue, Storage, refusal};
+use crate::share::{self, BlankSnapshot, PublishOptions, ShareOptions};
+use crate::tensor::{LocalValue, Opened, Receiver, Storage, refusal};
 use crate::wire::{
     Dtype, Layout, MAX_DEPTH, MAX_MANIFEST, MAX_NODES, NODE_ROOM, Name, Node, TENSOR_ROOM, TagText,
     Tree,
@@ -140,7 +141,40 @@ impl ValueBuilder {
     }
 
     pub fn publish(self, name: &Name, options: ShareOptions) -> Result<u64> {
+        self.publish_with(name, (options, PublishOptions::default()))
+    }
+
+    pub fn publish_with(self, name: &Name, options: (ShareOptions, PublishOptions)) -> Result<u64> {
         self.streams.run(|pick| share::publish(name, self.value, options, pick))
+    }
+
+    pub fn tensor_count(&self) -> usize {
+        self.value.tree.tensors.len()
+    }
+
+    /// A tensor of a snapshot that its caller fills. Its storage's number only says what is tied.
+    pub fn blank(&mut self, layout: Layout) -> Result<()> {
+        self.check_room(TENSOR_ROOM + 16 * layout.shape.len())?;
+        self.value.tree.nodes.push(Node::Tensor);
+        self.value.tree.tensors.push(layout);
+        Ok(())
+    }
+
+    /// That snapshot, with its storages in those places, and its tensors to write to.
+    pub fn into_snapshot(
+        self,
+        (name, places): (&Name, &[Place]),
+        (readonly, options): (bool, PublishOptions),
+        target: &Target<impl Format>,
+    ) -> Result<(BlankSnapshot, Opened)> {
+        if !self.value.storages.is_empty() {
+            return Err(refusal("extra state with a tensor in it, beside an iterator,"));
+        }
+        let (tree, pick) = (&self.value.tree, &|gpu| target.stream(gpu));
+        share::check_free(name)?;
+        let snapshot = BlankSnapshot::new(name, (tree, places), (readonly, true, options), pick)?;
+        target.accept(tree, &|_| false)?;
+        target.adopt(snapshot.tensors(pick).map(|tensors| (snapshot, tensors)), |(_, it)| it)
     }
 }
 

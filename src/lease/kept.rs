@@ -19,7 +19,7 @@ pub struct Kept {
     pub blocks: Few<Arc<PoolBlock>>,
     pub holds: Few<Arc<Hold>>,
     pub fences: Few<PeerFence>,
-    /// Only in a lease with a stream, so the reaper drops them, and they may call the driver.
+    /// The reaper drops those of a lease with a stream. Only those may call the driver.
     pub others: Vec<Box<dyn Send + Sync>>,
 }
 

@@ -7,7 +7,7 @@ use super::{KeepAlive, Kept, Owners, PeerFence, StreamList, lease_counter, reape
 use crate::Result;
 use crate::cuda::{Event, Stream};
 use crate::os::{Deadline, Mutex};
-use crate::wire::Name;
+use crate::wire::{EncodedMeta, Name};
 
 /// Counts some leases: those that have a view, and those that have not ended.
 #[derive(Clone, Default)]
@@ -33,14 +33,28 @@ pub fn have_finished(fences: &[PeerFence], copies: &[Arc<Event>]) -> Result<bool
     all.try_fold(true, |all, one| one.map(|one| all && one))
 }
 
+/// The name that a value was opened by, and the version that it is.
+#[derive(Clone)]
+pub struct Publication {
+    pub name: Name,
+    pub version: u64,
+    pub meta: EncodedMeta,
+}
+
+impl Publication {
+    pub fn is_same(&self, other: &Self) -> bool {
+        (&self.name, self.version) == (&other.name, other.version)
+    }
+}
+
 /// It ends once it is dropped and every stream that it was used on has passed.
 pub struct Lease {
     pub kept: Kept,
     /// Where this process's own copies into the memory end.
     pub copies: Vec<Arc<Event>>,
     pub tally: Option<Tally>,
-    /// The name that the value was opened by, and its version.
-    pub published: Option<Box<(Name, u64)>>,
+    /// A follower changes it.
+    pub published: Option<Box<Mutex<Publication>>>,
     /// Its owner allows no reader a copy, which goes for the readers of an onward share too.
     pub forbids_copies: bool,
     streams: Mutex<(StreamList, Owners)>,

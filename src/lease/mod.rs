@@ -29,7 +29,7 @@ pub use connection::OwnerConnection;
 pub use hold::Hold;
 pub use keep_alive::{KeepAlive, SharedKeepAlive};
 pub use kept::{Kept, Owners, Remains, StreamList, lease_count, lease_counter};
-pub use lease::{Lease, Tally, have_finished};
+pub use lease::{Lease, Publication, Tally, have_finished};
 pub use peer_fence::{PeerFence, StreamWait};
 pub use reaper::TidyGuard;
 pub use schedule::tidy_soon;

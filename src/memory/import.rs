@@ -8,9 +8,10 @@ use cudarc::driver::sys::CUresult;
 use super::legacy::{self, explain};
 use super::parts::{Allowance, PartSource};
 use super::segment::Mapping;
-use super::{Part, Remainder, Role, Segment, cache};
+use super::window::Window;
+use super::{Part, Remainder, Role, Segment, Unmapped, cache};
 use crate::cuda::{Capability, Chunk, Failure, Gpu, IpcHandle, Place, VmmMapping, VmmScope};
-use crate::os::{Deadline, Mmap};
+use crate::os::{Deadline, Mmap, Mutex};
 use crate::wire::{Route, SegmentId, SegmentRef};
 use crate::{Error, Kind, Result};
 
@@ -55,6 +56,22 @@ pub fn import_handle(
         SegmentRef { id, route: Route::Ipc { handle, pid: std::process::id() }, readonly: false };
     let mapped = (map.range.clone(), Mapping::gpu(map));
     Ok(cache::insert(imported(&wanted, Place::Gpu(gpu), mapped, Vec::new())))
+}
+
+/// A window for segments like that one, with nothing in it yet.
+pub fn open_window(first: &Unmapped) -> Result<Arc<Segment>> {
+    let (window, range) = Window::like(first)?;
+    let route = if first.place == Place::Host { Route::Host } else { Route::Vmm };
+    let named = SegmentRef { id: Segment::next_id(), route, readonly: first.readonly };
+    let mapped = (range, Mapping::Window(Mutex::new(window)));
+    Ok(cache::insert(imported(&named, first.place, mapped, Vec::new())))
+}
+
+/// Makes a peer's segment this process's own, to give to readers. It maps nothing.
+pub fn keep(route: Route, part: Part) -> Arc<Segment> {
+    let named = SegmentRef { id: Segment::next_id(), route, readonly: false };
+    let unmapped = imported(&named, Place::Host, (0..0, Mapping::gpu(())), vec![part]);
+    cache::insert(Segment { role: Role::Kept, ..unmapped })
 }
 
 fn imported(

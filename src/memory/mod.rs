@@ -13,6 +13,7 @@
 pub mod lent;
 mod identity;
 mod parts;
+mod window;
 mod segment;
 pub mod cache;
 mod foreign;
@@ -24,9 +25,10 @@ mod import;
 
 pub use foreign::export_foreign;
 pub use identity::{own_id, random_id};
-pub use import::{import, import_handle};
+pub use import::{import, import_handle, keep, open_window};
 pub use parts::{Batch, ExportError, Part, Remainder};
-pub use pool::{PoolBlock, is_mappable};
+pub use pool::{PoolBlock, SEGMENT_STEP, is_mappable};
 pub use scratch::Scratch;
 pub use segment::{Role, Segment};
 pub use trim::{keep_bounded, trim, trim_descriptors, trim_of, trim_worn};
+pub use window::{HEAD_ROOM, Unmapped};

@@ -16,7 +16,7 @@ use crate::os::{Fd, Global, Mmap, pages};
 use crate::wire::{Route, SegmentId};
 
 const SMALLEST_BLOCK: usize = 512;
-const SEGMENT_STEP: usize = 2 << 20;
+pub const SEGMENT_STEP: usize = 2 << 20;
 const MAX_BLOCK: usize = 1 << 46;
 
 /// Free blocks by ordinal and size, the latest last, so that spare segments fall idle.
@@ -76,6 +76,16 @@ impl PoolBlock {
                 cache::get(id, false).map(|segment| Self::new(segment, offset, size))
             })
         })
+    }
+
+    /// A free block that is alone in its segment. `size` is a multiple of `SEGMENT_STEP`.
+    pub fn reuse_whole(place: Place, size: usize) -> Option<Self> {
+        let mut lists = FREE.lock();
+        let blocks = lists.get_mut(&(place.ordinal(), size))?;
+        let whole = |id| cache::get(id, false).filter(|segment| segment.range.len() < 2 * size);
+        let found =
+            blocks.iter().enumerate().rev().find_map(|(at, &(id, _))| Some((at, whole(id)?)));
+        found.map(|(at, segment)| Self::new(segment, blocks.remove(at).1, size))
     }
 
     /// A block of a new segment, which has room for `count` at least.

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::parts::PartSource;
-use super::{Part, own_id};
+use super::window::Window;
+use super::{Part, Unmapped, own_id};
 use crate::Result;
 use crate::cuda::{Place, Registration, Scope};
 use crate::os::{Mmap, Mutex};
@@ -19,12 +20,19 @@ pub enum Role {
     Foreign,
     /// A mapping of what a peer sent.
     Imported,
+    /// A keeper's. It is a descriptor alone, so its place and range mean nothing.
+    Kept,
 }
 
 /// What unmaps a segment on drop.
 pub(super) enum Mapping {
     Host(Arc<Mmap>, Mutex<Option<Registration>>),
-    Gpu { _owned: Box<dyn Send + Sync>, source: Option<PartSource> },
+    Gpu {
+        _owned: Box<dyn Send + Sync>,
+        source: Option<PartSource>,
+    },
+    /// It is never pinned, since the driver would go on reading the earlier pages.
+    Window(Mutex<Window>),
 }
 
 impl Mapping {
@@ -73,6 +81,18 @@ impl Segment {
 
     pub fn is_own(&self) -> bool {
         self.role != Role::Imported
+    }
+
+    /// Whether other memory may come to lie at its addresses.
+    pub fn is_window(&self) -> bool {
+        matches!(self.mapping, Mapping::Window(_))
+    }
+
+    /// Maps a segment like the one that this window was made for. No GPU work uses the window.
+    pub fn show(&self, next: &Unmapped) -> Result<()> {
+        let Mapping::Window(window) = &self.mapping else { unreachable!("it is a window") };
+        assert!((self.place, self.range.len()) == (next.place, next.shown.len()));
+        window.lock().show(next)
     }
 
     /// Set where its parts were not kept.

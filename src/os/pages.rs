@@ -42,6 +42,23 @@ pub fn check(file: &Fd, size: usize) -> Result<()> {
     Ok(())
 }
 
+/// A sealed file with those bytes.
+pub fn holding(name: &str, bytes: &[u8]) -> Result<Fd> {
+    let file = create(name, bytes.len())?;
+    rustix::io::pwrite(&file, bytes, 0).doing("write a memory file").map(|_| file)
+}
+
+/// The first `size` bytes of a peer's sealed file.
+pub fn read(file: &Fd, size: usize) -> Result<Vec<u8>> {
+    check(file, size)?;
+    let mut bytes = vec![0; size];
+    rustix::io::pread(file, &mut bytes[..], 0).doing("read a memory file").map(|_| bytes)
+}
+
+fn access(writable: bool) -> ProtFlags {
+    if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ }
+}
+
 /// A shared mapping of part of a memory file.
 #[derive(Debug)]
 pub struct Mmap {
@@ -57,13 +74,37 @@ impl Mmap {
 
     /// Of a file that may shrink, after which an access would raise `SIGBUS`.
     pub fn unchecked(file: &Fd, offset: usize, size: usize, writable: bool) -> Result<Self> {
-        let access = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
         let anywhere = std::ptr::null_mut();
         // SAFETY: the kernel picks an unused range.
         let address = unsafe {
-            mm::mmap(anywhere, size, access, MapFlags::SHARED, file.as_fd(), offset as u64)
+            mm::mmap(
+                anywhere,
+                size,
+                access(writable),
+                MapFlags::SHARED,
+                file.as_fd(),
+                offset as u64,
+            )
         };
         Ok(Self { address: address.doing(format_args!("map {size} bytes"))? as usize, size })
+    }
+
+    /// Addresses with nothing behind them, for `replace`.
+    pub fn reserve(size: usize) -> Result<Self> {
+        let (anywhere, flags) = (std::ptr::null_mut(), MapFlags::PRIVATE | MapFlags::NORESERVE);
+        // SAFETY: the kernel picks an unused range.
+        let address = unsafe { mm::mmap_anonymous(anywhere, size, ProtFlags::empty(), flags) };
+        Ok(Self { address: address.doing(format_args!("map {size} bytes"))? as usize, size })
+    }
+
+    /// Puts another file's bytes at the same addresses, in one step.
+    pub fn replace(&mut self, file: &Fd, offset: usize, writable: bool) -> Result<()> {
+        check(file, offset.saturating_add(self.size))?;
+        let (at, flags) = (self.address as *mut _, MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: the range is ours, and no borrow of it is left.
+        unsafe { mm::mmap(at, self.size, access(writable), flags, file.as_fd(), offset as u64) }
+            .doing(format_args!("map {} bytes", self.size))
+            .map(drop)
     }
 
     pub fn address(&self) -> usize {

@@ -29,6 +29,8 @@ pub const FOLLOWER: &str = "follower";
 pub const VALUE: &str = "value";
 pub const SEEN: &str = "seen";
 pub const CHANNEL: &str = "channel";
+/// The link of the directory's one keeper.
+pub const KEEPER: &str = "keeper";
 pub(super) const DRAFT: &str = "draft-";
 
 static DIRECTORY: PerProcess<Directory> = PerProcess::new();

@@ -31,7 +31,7 @@ impl Drop for DirectoryLock {
 }
 
 impl Directory {
-    /// Serialises the removal of dead processes' links. It is held for microseconds.
+    /// Serialises changes to the links of the dead and of the keeper. It is held for microseconds.
     fn lock(&self, deadline: Deadline) -> Result<DirectoryLock> {
         let directory = self.making(|| Ok(self.open()?)).doing(format_args!("open {self}"))?;
         loop {
@@ -114,6 +114,28 @@ impl Directory {
             own.insert(link.into(), text.into());
         }
         Ok(is_set)
+    }
+
+    /// Makes a link ours if it is that of a process that yields it, with a text made from the old
+    /// one. Returns whether it did.
+    pub fn take_link(
+        &self,
+        link: &str,
+        yielders: &[PeerId],
+        text: impl FnOnce(&str) -> String,
+    ) -> Result<bool> {
+        let (mut own, _lock) = (self.own_links.lock(), self.lock(Deadline::after(TIME_TO_LOCK))?);
+        let old = self.read_owned_link(link)?.filter(|(holder, _)| yielders.contains(holder));
+        let Some(text) = old.map(|(_, old)| text(&old)) else { return Ok(false) };
+        self.replace_link(link, &text).inspect(|_| _ = own.insert(link.into(), text))
+    }
+
+    /// Like `remove_link`, for a link that another process may take meanwhile.
+    pub fn remove_yielded_link(&self, link: &str) {
+        let (mut own, _lock) = (self.own_links.lock(), self.lock(Deadline::after(TIME_TO_LOCK)));
+        if own.remove(link).is_some() && self.is_ours(link) {
+            self.remove(link);
+        }
     }
 
     pub fn remove_link(&self, link: &str) {

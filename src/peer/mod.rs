@@ -17,6 +17,7 @@ mod beacons;
 mod index;
 pub mod directory;
 mod links;
+mod watch;
 pub mod upkeep;
 pub mod report;
 mod reply;
@@ -26,9 +27,12 @@ mod listener;
 mod request_socket;
 
 pub use beacons::Beacon;
-pub use directory::{CHANNEL, Directory, FOLLOWER, PEER, SEEN, VALUE};
+pub use directory::{CHANNEL, Directory, FOLLOWER, KEEPER, PEER, SEEN, VALUE};
 pub use listener::listen;
 pub use reply::reply;
 pub use report::command_of;
 pub use request_socket::{RequestSocket, TIME_TO_ANSWER, bad_answer, owner_gone};
-pub use service::{COPIERS, ChannelHandler, JoinRequest, ReaderHandler, Service, TRIMS, Watched};
+pub use service::{
+    COPIERS, ChannelHandler, JoinRequest, KEEPERS, ReaderHandler, Service, TRIMS, Watched,
+};
+pub use watch::LinkWatch;

@@ -1,9 +1,9 @@
 //! Gathers this process's report, and carries one in a sealed memory file.
 
+use crate::Result;
 use crate::memory::{Role, cache};
 use crate::os::{Fd, Hooks, pages, room};
 use crate::wire::{ChannelReport, Report, encode};
-use crate::{Doing, Result};
 
 const MAX_SIZE: u64 = 64 << 20;
 /// The most that a byte of a report takes once it is decoded.
@@ -31,17 +31,12 @@ pub fn to_file(channels: Vec<ChannelReport>) -> Result<Fd> {
         }
     });
     PARTS.all().for_each(|add| add(&mut report));
-    let bytes = encode(&report)?;
-    let file = pages::create("cudashare-report", bytes.len())?;
-    rustix::io::pwrite(&file, &bytes, 0).doing("write a report").map(|_| file)
+    pages::holding("cudashare-report", &encode(&report)?)
 }
 
 /// `None` if it is not a report, or too large a one for this process's memory.
 pub fn from_file(file: &Fd) -> Option<Report> {
     let size = u64::try_from(rustix::fs::fstat(file).ok()?.st_size).ok()?.min(MAX_SIZE);
-    pages::check(file, size as usize).ok()?;
     room::ensure(size as usize * GROWTH).ok()?;
-    let mut bytes = vec![0; size as usize];
-    rustix::io::pread(file, &mut bytes[..], 0).ok()?;
-    Report::decode(&bytes)
+    Report::decode(&pages::read(file, size as usize).ok()?)
 }

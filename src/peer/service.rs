@@ -18,8 +18,8 @@ use crate::os::{
 };
 use crate::protocol::{Holds, fence};
 use crate::wire::{
-    ChannelReport, CopyRequest, KnownRequests, MEETING_VERSION, Mode, PeerId, Reply, Request,
-    message,
+    ChannelReport, CopyRequest, KeeperRequest, KnownRequests, MEETING_VERSION, Mode, PeerId, Reply,
+    Request, message,
 };
 use crate::{Doing, Result};
 
@@ -59,6 +59,9 @@ pub static TRIMS: Hooks<fn(PeerId)> = Hooks::none();
 
 /// Takes over a connection that has asked for a copy, with that request's number. It must not block.
 pub static COPIERS: Hooks<fn(Socket, u32, CopyRequest)> = Hooks::none();
+
+/// Makes this process a keeper. It takes over a connection like the above, with what came on it.
+pub static KEEPERS: Hooks<fn(Socket, u32, KeeperRequest, Vec<Fd>)> = Hooks::none();
 
 enum Party {
     /// With the requests that it knows, once it is welcomed. It is never hung up on, whatever it
@@ -211,7 +214,8 @@ impl Service {
             ) => match with_room(|| owner.admit(key, reader)) {
                 Ok(holds) => {
                     known = Some(knows);
-                    let ([table, fences], knows) = (owner.pages(), KnownRequests::OURS);
+                    let ([table, fences], keeper) = (owner.pages(), KEEPERS.all().next());
+                    let knows = keeper.map_or(KnownRequests::OURS, |_| KnownRequests::KEEPERS);
                     let welcome =
                         Reply::Welcome { version: MEETING_VERSION, owner: own_id(), knows };
                     send(welcome, &[table, fences, holds.file()].map(Fd::as_fd));
@@ -259,6 +263,15 @@ impl Service {
                     return None;
                 }
                 None => refuse("it has made no token"),
+            },
+            (Some(Request::Keeper(request)), None, _) => match KEEPERS.all().next() {
+                Some(_) if message.lost_files => refuse("it is out of descriptors: see ulimit -n"),
+                Some(serve) => {
+                    let _ = epoll::delete(&self.epoll, &socket);
+                    serve(socket, number, request, message.files);
+                    return None;
+                }
+                None => refuse("it is no keeper"),
             },
             _ => refuse("it did not understand the request, or did not expect it"),
         }

@@ -16,10 +16,12 @@ use crate::memory::{ExportError, PoolBlock, Segment};
 use crate::os::{Deadline, debug, room, step};
 use crate::owner::{Export, Owner};
 use crate::protocol::MAX_BODY;
-use crate::tensor::{BlockRequest, Claim, LocalValue, Numbering, PickStream, Storage, View};
+use crate::tensor::{
+    BlockRequest, Claim, LocalValue, Numbering, PickStream, Storage, View, allocate,
+};
 use crate::wire::{
-    Body, Cause, EntryId, Few, GpuRef, Label, MAX_MANIFEST, Manifest, Notes, PeerId, Route,
-    SegmentId, SegmentRef, StorageRef, TENSOR_ROOM, Token, encode,
+    Body, Cause, EntryId, Few, GpuRef, Label, MAX_MANIFEST, Manifest, Name, Node, Notes, PeerId,
+    Route, SegmentId, SegmentRef, StorageRef, TENSOR_ROOM, Token, encode,
 };
 
 /// Where a value's storages go.
@@ -47,13 +49,13 @@ impl Placement {
 pub struct ManifestBuilder {
     owner: &'static Owner,
     placement: Placement,
-    manifest: Manifest,
-    notes: Notes,
+    pub(super) manifest: Manifest,
+    pub(super) notes: Notes,
     /// That of the first storage that is copied.
     cause: Option<Cause>,
     /// The GPU that a frame's readers copy it back to.
     detour: Option<&'static Gpu>,
-    export: Export,
+    pub(super) export: Export,
     /// One for each of the manifest's devices, unless everything goes to the CPU.
     streams: Few<Stream>,
     segments: Numbering<(SegmentId, bool)>,
@@ -62,7 +64,7 @@ pub struct ManifestBuilder {
     /// Those whose fences have been inherited, by address and place, since many views share one.
     leases: BTreeMap<(usize, i32), Weak<Lease>>,
     plans: Few<BlockPlan>,
-    body: Vec<u8>,
+    pub(super) body: Vec<u8>,
     _tidy: TidyGuard,
 }
 
@@ -129,6 +131,19 @@ impl ManifestBuilder {
         Ok(this)
     }
 
+    /// One of a published value, whose caller describes it.
+    pub(super) fn for_name(name: &Name, readonly: bool) -> Result<Self> {
+        let export = Export::of_token(None, u64::MAX, Some(Arc::new(name.clone())));
+        let (mut nothing, placement) = (LocalValue::default(), Placement::default());
+        nothing.tree.nodes.push(Node::None);
+        Self::new(nothing, Placement { readonly, ..placement }, export, &|_| unreachable!())
+    }
+
+    /// Opens the entry, with a block of the pool if it needs one.
+    pub(super) fn open_in_pool(&mut self, spill: Option<BlockRequest>) -> Result<Token> {
+        self.open(spill.map(|request| allocate(request.place, request.size)).transpose()?)
+    }
+
     /// The unfinished fences of earlier owners, whose values this one is made of.
     pub fn inherited(&self) -> &[PeerFence] {
         &self.export.kept.fences
@@ -164,10 +179,7 @@ impl ManifestBuilder {
         if !self.export.is_frame {
             debug!("{}", explain(&self.manifest, copied, self.cause));
         }
-        for (device, stream) in self.manifest.devices.iter_mut().zip(&self.streams) {
-            device.fence = self.owner.fences.signal_unless_idle(*stream)?;
-            self.export.fences.extend(device.fence);
-        }
+        self.signal()?;
         for StorageRef { device, size, .. } in &self.manifest.storages {
             self.export.memory.add(device.map(|at| self.manifest.devices[at as usize].uuid), *size);
         }
@@ -177,6 +189,21 @@ impl ManifestBuilder {
         self.body = encode(&label.map_or(Body::Inline(manifest), |l| Body::Frame(manifest, l)))?;
         self.notes.types = self.manifest.tree.types.take();
         self.notes.meta_types = label.and_then(|label| label.meta.as_ref()?.types.clone());
+        self.annotate()
+    }
+
+    #[inline]
+    pub(super) fn signal(&mut self) -> Result<()> {
+        for (device, stream) in self.manifest.devices.iter_mut().zip(&self.streams) {
+            device.fence = self.owner.fences.signal_unless_idle(*stream)?;
+            self.export.fences.extend(device.fence);
+        }
+        Ok(())
+    }
+
+    /// Ends the body, and asks for a block if an entry cannot hold it.
+    #[inline]
+    pub(super) fn annotate(&mut self) -> Result<Option<BlockRequest>> {
         if self.notes != Notes::default() {
             self.body.extend(encode(&self.notes)?);
         }
@@ -224,12 +251,12 @@ impl ManifestBuilder {
 
     /// The stream that orders what comes from there, once `device` has picked it. A copy between
     /// GPUs runs on its source's, so that later work there does not overtake it.
-    fn stream(&self, from: Place) -> Option<Stream> {
+    pub(super) fn stream(&self, from: Place) -> Option<Stream> {
         let gpu = from.gpu().or(self.destination(from).gpu())?;
         self.streams.iter().copied().find(|stream| stream.gpu == gpu)
     }
 
-    fn device(&mut self, from: Place, streams: PickStream) -> Result<Option<u32>> {
+    pub(super) fn device(&mut self, from: Place, streams: PickStream) -> Result<Option<u32>> {
         let to = self.destination(from).gpu();
         let Some(gpu) = from.gpu().or(to) else { return Ok(None) };
         if let Some(index) = self.streams.iter().position(|stream| stream.gpu == gpu) {
@@ -252,13 +279,7 @@ impl ManifestBuilder {
         if storage.range.is_empty() {
             return Ok(None);
         }
-        let has_no_view = storage.view.as_ref().is_none_or(|view| view.backing.is_none());
-        if has_no_view && !self.placement.is_on_request {
-            storage.view = View::to_share(&storage.range);
-        }
-        if let Some(view) = &storage.view {
-            self.inherit_fences(view)?;
-        }
+        self.recognise(&mut storage)?;
         let Placement { copy, readonly, .. } = self.placement;
         match (copy, storage.place) {
             (Some(true), _) => return Ok(Some((storage, Cause::Asked))),
@@ -284,10 +305,20 @@ impl ManifestBuilder {
         Ok(None)
     }
 
+    /// Finds out whether the storage is a view of ours, and if so goes behind its unfinished work.
+    #[inline]
+    pub(super) fn recognise(&mut self, storage: &mut Storage) -> Result<()> {
+        let has_no_view = storage.view.as_ref().is_none_or(|view| view.backing.is_none());
+        if has_no_view && !self.placement.is_on_request {
+            storage.view = View::to_share(&storage.range);
+        }
+        storage.view.as_ref().map_or(Ok(()), |view| self.inherit_fences(view))
+    }
+
     /// The value may have been opened on another stream than ours, which then has yet to wait.
     fn inherit_fences(&mut self, view: &View) -> Result<()> {
         let key = (Arc::as_ptr(&view.lease) as usize, view.place.ordinal());
-        let is_one_of_many = self.manifest.storages.len() > 1;
+        let is_one_of_many = self.manifest.storages.len() != 1;
         if is_one_of_many && self.leases.insert(key, Arc::downgrade(&view.lease)).is_some() {
             return Ok(());
         }
@@ -321,15 +352,34 @@ impl ManifestBuilder {
     }
 
     fn locate(&mut self, index: usize, segment: Arc<Segment>, range: Range<usize>) {
-        let readonly = self.placement.readonly || segment.readonly;
         let (offset, size) = ((range.start - segment.range.start) as u64, range.len() as u64);
-        let number = self.segments.number((segment.id, readonly), || {
+        let number = self.segment(segment);
+        let storage = &mut self.manifest.storages[index];
+        (storage.segment, storage.offset, storage.size) = (Some(number), offset, size);
+    }
+
+    /// Its number in the manifest.
+    #[inline]
+    pub(super) fn segment(&mut self, segment: Arc<Segment>) -> u32 {
+        let readonly = self.placement.readonly || segment.readonly;
+        self.segments.number((segment.id, readonly), || {
             let (id, route) = (segment.id, route_of(&segment, readonly));
             self.manifest.segments.push(SegmentRef { id, route, readonly });
             self.export.kept.segments.push(segment);
+        })
+    }
+
+    /// Keeps what a copy reads from until the fences have passed.
+    pub(super) fn read_from(&mut self, storage: Storage) {
+        // Where a claim keeps the memory, the lease stays the caller's to end. So a frame that is
+        // copied on no longer counts as held, and the sweeper marks no other context's stream.
+        let is_frame = storage.view.iter().any(|view| view.lease.tally.is_some());
+        let claimed = (storage.view.as_ref().and_then(|view| view.backing.as_ref()))
+            .filter(|(_, claim)| is_frame || matches!(claim, Claim::Block(_) | Claim::Hold(_)));
+        self.export.sources.push(match claimed.cloned() {
+            Some(backing) => Box::new(backing),
+            None => Box::new(storage),
         });
-        let storage = &mut self.manifest.storages[index];
-        (storage.segment, storage.offset, storage.size) = (Some(number), offset, size);
     }
 
     /// Tells the caller and the readers which tensors are copied, and why.
@@ -355,15 +405,7 @@ impl ManifestBuilder {
             if let Some(((segment, _), stream)) = backing.zip(stream) {
                 segment.pin(&stream.gpu.enter()?)?;
             }
-            // Where a claim keeps the memory, the lease stays the caller's to end. So a frame that is
-            // copied on no longer counts as held, and the sweeper marks no other context's stream.
-            let is_frame = storage.view.iter().any(|view| view.lease.tally.is_some());
-            let claimed = backing
-                .filter(|(_, claim)| is_frame || matches!(claim, Claim::Block(_) | Claim::Hold(_)));
-            self.export.sources.push(match claimed.cloned() {
-                Some(backing) => Box::new(backing),
-                None => Box::new(storage),
-            });
+            self.read_from(storage);
         }
         let fit = if self.export.is_frame { Fit::AnyDevice } else { Fit::SameDevice };
         let is_pinned = self.placement.lent && self.destination(Place::Host) != Place::Host;

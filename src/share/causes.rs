@@ -69,6 +69,11 @@ fn words(cause: Cause) -> (&'static str, &'static str, &'static str) {
             "this process cannot see the GPU that it is on",
             "add that GPU to CUDA_VISIBLE_DEVICES, or to the container's --gpus",
         ),
+        Cause::Followed => (
+            "followed",
+            "it is followed, so its addresses show another version after each update",
+            "share what cudashare.open(name) gives",
+        ),
         Cause::Other => {
             ("other", "its owner could not share it in place", "see the owner's warning")
         }

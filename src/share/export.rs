@@ -9,7 +9,7 @@ use crate::os::Deadline;
 use crate::owner::Export;
 use crate::protocol::MAX_OPENS;
 use crate::tensor::{BlockRequest, LocalValue, PickStream, allocate};
-use crate::wire::{Name, Token};
+use crate::wire::{EncodedMeta, Name, Token};
 
 #[derive(Clone, Copy, Debug)]
 pub struct ShareOptions {
@@ -33,9 +33,9 @@ impl ShareOptions {
     };
 }
 
-/// `name` is what `ls` lists it under.
+/// `published` has the name that `ls` lists it under.
 pub fn share(
-    name: Option<Arc<Name>>,
+    published: Option<(&Name, &EncodedMeta)>,
     value: LocalValue,
     ShareOptions { readers, ttl, copy, readonly, binds_readers }: ShareOptions,
     streams: PickStream,
@@ -48,13 +48,15 @@ pub fn share(
         ),
     });
     let deadline = Deadline::seconds("ttl", ttl)?.at;
+    let name = published.map(|(name, _)| Arc::new(name.clone()));
     let export = Export::of_token(opens.transpose()?, deadline, name);
     let forbids_copies = binds_readers && copy == Some(false);
     let placement = Placement { copy, readonly, forbids_copies, ..Placement::default() };
     offer_copies();
     let mut builder = ManifestBuilder::new(value, placement, export, streams)?;
+    published.inspect(|&(_, meta)| builder.notes.of_name.meta = meta.clone());
     let find = |request: BlockRequest| allocate(request.place, request.size);
     let blocks = builder.requests().map(find).collect::<Result<_>>()?;
-    let spill = builder.fill(blocks, None)?.map(find).transpose()?;
-    builder.open(spill)
+    let spill = builder.fill(blocks, None)?;
+    builder.open_in_pool(spill)
 }

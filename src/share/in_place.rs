@@ -86,6 +86,11 @@ fn export(gpu: &'static Gpu, range: &Range<usize>) -> Result<Arc<Segment>, Expor
 /// A dead owner will never reuse its memory, but some kinds cannot be opened without it.
 fn pass_on(segment: &Segment, claim: &Claim) -> Result<Claim, ExportError> {
     match claim {
+        _ if segment.is_window() => Err(refusal(
+            Cause::Followed,
+            "this tensor is followed, so its addresses show another version after each update. Use \
+             share(x, copy=True), or share what cudashare.open(name) gives.",
+        )),
         Claim::Block(_) => Ok(claim.clone()),
         Claim::Hold(hold) if !hold.owner.is_dead() => Ok(claim.clone()),
         _ if matches!(segment.route, Route::Ipc { .. }) => Err(refusal(

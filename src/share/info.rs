@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::causes::{is_unexpected, reason};
 use crate::Result;
 use crate::tensor::Storage;
+use crate::wire::EncodedMeta;
 
 /// How a value came to this process.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -26,6 +27,10 @@ pub struct Info {
 
 /// Storages that are not cudashare's are passed over.
 pub fn info(storages: &[Storage]) -> Result<Info> {
+    info_and_meta(storages).map(|(info, _)| info)
+}
+
+pub fn info_and_meta(storages: &[Storage]) -> Result<(Info, EncodedMeta)> {
     let views: Vec<_> = storages.iter().flat_map(Storage::views).collect();
     if views.is_empty() {
         bail!(
@@ -39,12 +44,14 @@ pub fn info(storages: &[Storage]) -> Result<Info> {
     let routes: BTreeSet<_> = views.iter().filter_map(|view| view.route()).collect();
     let routes: Vec<_> = routes.into_iter().map(|route| route.name()).collect();
     let mut names = views.iter().filter_map(|view| view.lease.published.as_deref());
-    let published = names.next().filter(|&first| names.all(|other| other == first));
-    Ok(Info {
+    let first = names.next().map(|first| first.lock().clone());
+    let published = first.filter(|first| names.all(|other| other.lock().is_same(first)));
+    let info = Info {
         copied: cause.is_some(),
         reason: cause.map(reason),
         route: (!routes.is_empty()).then(|| routes.join("+")),
-        name: published.map(|(name, _)| name.as_str().into()),
-        version: published.map(|&(_, version)| version),
-    })
+        name: published.as_ref().map(|it| it.name.as_str().into()),
+        version: published.as_ref().map(|it| it.version),
+    };
+    Ok((info, published.map(|it| it.meta).unwrap_or_default()))
 }

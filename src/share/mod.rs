@@ -5,6 +5,9 @@
 //! is `open`: hold, check, map, enqueue the waits, spend an open. A refusal therefore spends
 //! nothing. What a reader cannot map (`reach`), it asks the owner to copy (`stand_in`, `copier`).
 //!
+//! A name's snapshot (`snapshot`) has a way out of its own, since it is made again and again: the
+//! layout is canonical, and its `recipe` is remembered. `keeping` hands one to the `keeper`.
+//!
 //! It runs on callers' threads, and on the copiers'. Lock order: the published names or the versions that were given,
 //! then the directory's locks. An old token is revoked after both are released, since that may take
 //! the GIL.
@@ -22,6 +25,12 @@ mod description;
 mod streams;
 mod copier;
 mod export;
+mod names;
+mod keeping;
+mod keeper;
+mod recipe;
+mod pushes;
+mod snapshot;
 mod publish;
 mod reach;
 mod opening;
@@ -33,10 +42,13 @@ pub use causes::COPY_WARNING;
 pub use description::Description;
 pub use explain::{describe, explain};
 pub use export::{ShareOptions, share};
-pub use info::{Info, info};
-pub use open::{OpenOptions, TIME_TO_APPEAR, open};
+pub use info::{Info, info, info_and_meta};
+pub use keeper::Keeper;
+pub use keeping::{live_keeper, require_keeper};
+pub use names::not_published;
+pub use open::{OpenOptions, TIME_TO_APPEAR, open, open_held};
 pub use opening::{Inquiry, Opening};
-pub use publish::{check_free, publish, unpublish};
+pub use publish::{BlankSnapshot, PublishOptions, check_free, publish, unpublish};
 pub use stats::stats;
 pub use tokens::{revoke, wait_opened, wait_released};
-pub use versions::{Listing, highest, wait_published};
+pub use versions::{Listing, highest, note, wait_published};

@@ -9,14 +9,14 @@ use super::causes::{announce, is_unexpected, remedy, why};
 use super::opening::Delivery;
 use super::reach::{Hindrance, Landing, Reached, reach};
 use super::stand_in::{Asking, Mended, await_copy, patience};
-use super::{Description, Inquiry, Opening, publish};
+use super::{Description, Inquiry, Opening, names};
 use crate::cuda::{Gpu, Place, Stream};
-use crate::lease::{Hold, Kept, Lease, OwnerConnection, PeerFence, reaper};
-use crate::os::{Deadline, shortage};
+use crate::lease::{Hold, Kept, Lease, OwnerConnection, PeerFence, Publication, reaper};
+use crate::os::{Deadline, Mutex, shortage};
 use crate::peer::Directory;
 use crate::protocol::MAX_BODY;
 use crate::tensor::{Claim, Opened, Receiver};
-use crate::wire::{Cause, Fence, Few, Manifest, PeerId, StorageRef, Token, TokenOrName};
+use crate::wire::{Cause, Fence, Few, Manifest, Name, PeerId, StorageRef, Token, TokenOrName};
 use crate::{Error, Kind, Result};
 
 /// The seconds that every interface waits, by default, for a name or a writer to appear.
@@ -43,16 +43,28 @@ impl OpenOptions {
 pub fn open(source: &TokenOrName, options: OpenOptions, receiver: &dyn Receiver) -> Result<Opened> {
     let deadline = Deadline::seconds("timeout", options.timeout)?;
     let (_tidy, call) = (reaper::tidy_guard()?, Call { options, deadline, receiver });
-    let open = |token: Token| shortage::retrying(|| call.open(token));
+    let open = |token: Token, named| shortage::retrying(|| call.open(token, named));
     let delivery = match source {
-        TokenOrName::Token(token) => open(*token),
-        TokenOrName::Name(name) => publish::resolve(name, deadline, |token, version| {
-            let mut delivery = open(token)?;
-            delivery.lease.published = Some(Box::new((name.clone(), version)));
-            Ok(delivery)
-        }),
+        TokenOrName::Token(token) => open(*token, None),
+        TokenOrName::Name(name) => {
+            names::resolve(name, deadline, |token, version| open(token, Some((name, version))))
+        }
     };
     Ok(delivery?.into_views().0)
+}
+
+/// Opens a version of a name that is held, and may have been replaced since. `body` is the whole
+/// of its entry's.
+pub fn open_held(
+    (hold, body): (&Arc<Hold>, &[u8]),
+    named: (&Name, u64),
+    options: OpenOptions,
+    receiver: &dyn Receiver,
+) -> Result<Opened> {
+    let deadline = Deadline::seconds("timeout", options.timeout)?;
+    let (_tidy, call) = (reaper::tidy_guard()?, Call { options, deadline, receiver });
+    let deliver = || call.deliver(hold, Description::read_whole(body)?, Some(named));
+    Ok(shortage::retrying(deliver)?.into_views().0)
 }
 
 /// An owner that cannot be found has exited, unless it uses another directory.
@@ -79,14 +91,27 @@ struct Call<'a> {
 }
 
 impl Call<'_> {
-    fn open(&self, token: Token) -> Result<Delivery> {
-        let &Self { options: OpenOptions { copy, device, .. }, deadline, receiver } = self;
+    fn open(&self, token: Token, named: Option<(&Name, u64)>) -> Result<Delivery> {
+        let deadline = self.deadline;
         let connection = OwnerConnection::to(token.entry.owner, deadline)
             .map_err(|error| explain_absence(token, error))?;
         let (hold, mut buffer) = (Arc::new(Hold::raise(connection, token.entry)?), [0; MAX_BODY]);
-        let (owner, (body, seen)) = (&hold.owner, hold.read(&mut buffer)?);
+        let (body, seen) = hold.read(&mut buffer)?;
+        let description = Description::read(body, &|id| hold.owner.fetch_parts(id, deadline))?;
+        let delivery = self.deliver(&hold, description, named)?;
+        hold.take(seen).map(|()| delivery)
+    }
+
+    #[inline]
+    fn deliver(
+        &self,
+        hold: &Arc<Hold>,
+        Description { manifest, notes, .. }: Description,
+        named: Option<(&Name, u64)>,
+    ) -> Result<Delivery> {
+        let &Self { options: OpenOptions { copy, device, .. }, deadline, receiver } = self;
+        let owner = &hold.owner;
         let fetch = |id| owner.fetch_parts(id, deadline);
-        let Description { manifest, notes, .. } = Description::read(body, &fetch)?;
         let landing = Landing::new(&manifest, device, receiver)?;
         let goal = |storage: u32| landing.goal(manifest.storages[storage as usize].device);
         let accepted = receiver.accept(&manifest.tree, &|x| goal(x.storage) != Place::Host);
@@ -110,14 +135,17 @@ impl Call<'_> {
         let stays = copy != Some(true) && (device.is_none() || manifest.storages.iter().all(stays));
         self.allow_owners_copies(&causes)?;
         let mut delivery = if is_mapped && stays {
-            Opening { manifest, gpus, goals: Few::new(), causes, receiver }
-                .arrive(&hold, inquiry)?
+            Opening { manifest, gpus, goals: Few::new(), causes, receiver }.arrive(hold, inquiry)?
         } else {
             self.allow_copy(&manifest, &landing, &reached, (notes.forbids_copies, may_ask))?;
-            self.copy(&hold, (manifest, causes), (&landing, &reached), inquiry)?
+            self.copy(hold, (manifest, causes), (&landing, &reached), inquiry)?
         };
         delivery.lease.forbids_copies = notes.forbids_copies;
-        hold.take(seen).map(|()| delivery)
+        delivery.lease.published = named.map(|(name, version)| {
+            let (name, meta) = (name.clone(), notes.of_name.meta);
+            Box::new(Mutex::new(Publication { name, version, meta }))
+        });
+        Ok(delivery)
     }
 
     fn warn(&self, causes: impl Iterator<Item = Cause>) -> Result<()> {
@@ -161,9 +189,10 @@ impl Call<'_> {
             storage.size > 0 && landing.source(storage.device) != Some(landing.goal(storage.device))
         };
         match hindrances(reached).next() {
-            Some(Hindrance { error, .. }) if !may_ask && ban.is_empty() => {
-                Err(error.clone().and("With a later cudashare, its owner would make a copy."))
-            }
+            Some(Hindrance { error, .. }) if !may_ask && ban.is_empty() => Err(error.clone().and(
+                "Its owner makes no copy: it is the keeper, which has no CUDA, or needs a later \
+                     cudashare.",
+            )),
             Some(Hindrance { error, .. }) if !may_ask => Err(error
                 .clone()
                 .and(format_args!("No copy is made, since {ban}. The token is not spent."))),

@@ -1,117 +1,211 @@
-//! Names. Each is a link in the directory that carries a version and an unlimited token.
+//! Publishing a value under a name: in place, as a snapshot, or through the keeper.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Listing, ShareOptions, highest, share};
-use crate::os::{Deadline, Global};
-use crate::owner::Owner;
+use super::copier::offer_copies;
+use super::recipe::{Outline, Recipe};
+use super::snapshot::Snapshot;
+use super::{Listing, ShareOptions, keeping, names, pushes, share};
+use crate::Result;
+use crate::copy::{CanonicalLayout, Conversion};
+use crate::cuda::Place;
+use crate::lease::{Kept, Lease};
+use crate::memory::{PoolBlock, own_id, trim_worn};
+use crate::os::room;
 use crate::peer::{Directory, VALUE};
-use crate::tensor::{LocalValue, PickStream};
-use crate::wire::{Name, Token};
-use crate::{Error, Kind, Result};
+use crate::tensor::{Claim, LocalValue, Located, Opened, PickStream, View};
+use crate::wire::{Cause, Dtype, EncodedMeta, Name, TENSOR_ROOM, Token, Tree};
 
+/// What only `publish` takes. The last two make a snapshot.
 #[derive(Default)]
-struct Published {
-    /// It outlasts `unpublish`, so that a name's versions keep rising.
-    version: u64,
-    token: Option<Token>,
+pub struct PublishOptions {
+    pub meta: EncodedMeta,
+    pub conversion: Option<Conversion>,
+    pub keep: bool,
 }
-
-/// By link. The lock also keeps changes to the directory from overlapping.
-static NAMES: Global<BTreeMap<String, Published>> = Global::new();
 
 /// Any number of opens are allowed, until it is replaced or withdrawn.
 pub fn publish(
     name: &Name,
     value: LocalValue,
-    options: ShareOptions,
+    (sharing, options): (ShareOptions, PublishOptions),
     streams: PickStream,
 ) -> Result<u64> {
-    let link = name.file(VALUE);
-    let is_ours = NAMES.lock().get(&link).is_some_and(|ours| ours.token.is_some());
-    // Read first: the first share of a process clears what the dead left behind.
-    let inherited = if is_ours { 0 } else { highest(Directory::get()?, name)? };
-    let options = ShareOptions { readers: None, ttl: None, ..options };
-    let token = share(Some(Arc::new(name.clone())), value, options, streams)?;
-    let owner = Owner::get()?;
-    let installed = install(name, &link, token, inherited);
-    let (version, replaced) = installed.inspect_err(|_| owner.revoke(token.entry))?;
-    replaced.inspect(|old| owner.revoke(old.entry));
+    let (floor, PublishOptions { meta, conversion, keep }) = (names::floor(name)?, options);
+    let needs_snapshot = keep || conversion.is_some();
+    if needs_snapshot && sharing.copy == Some(false) {
+        bail!(
+            InvalidArgument,
+            "`dtype` and `keep` make a snapshot, which copy=False forbids. Leave `copy` out."
+        );
+    }
+    if !(needs_snapshot
+        || sharing.copy == Some(true) && pushes::deserves_segments(name, &value.tree))
+    {
+        let sharing = ShareOptions { readers: None, ttl: None, ..sharing };
+        let version =
+            install(name, share(Some((name, &meta)), value, sharing, streams)?, &meta, floor);
+        return version.inspect(|_| pushes::forget(name));
+    }
+    keep.then(keeping::require_keeper).transpose()?;
+    let known =
+        pushes::recipe(name).filter(|it| it.fits(&value.tree, &value.storages, &conversion));
+    let (recipe, storages) = match known {
+        Some(recipe) => (recipe, value.storages),
+        None => {
+            let (tree, storages) = value.checked()?;
+            (Arc::new(Recipe::new(tree, &storages, conversion)?), storages)
+        }
+    };
+    let mut snapshot = Snapshot::begin(name, &recipe.outline, sharing.readonly, streams)?;
+    snapshot.fill(&recipe, storages)?;
+    let push = Push { name: name.clone(), floor, meta, keep, cause: Some(Cause::Asked) };
+    push.finish(snapshot, &recipe.outline, Some(Arc::clone(&recipe)))
+}
+
+fn install(name: &Name, token: Token, meta: &EncodedMeta, floor: u64) -> Result<u64> {
+    let directory = Directory::get()?;
+    let keeper = keeping::keeper_of(directory, name).ok().flatten();
+    let version = names::install(name, (token, meta), floor, keeper.as_slice())?;
+    let version = version.ok_or_else(|| names::taken(name, directory))?;
+    keeper.inspect(|&keeper| keeping::tell_of_successor(directory, keeper, name, version));
     Ok(version)
 }
 
-fn taken(name: &Name, directory: &Directory) -> Error {
-    error!(
-        NameTaken,
-        "{name} is published by another live process in {directory}. Unpublish it there, end that \
-         process, or choose another name."
-    )
+/// What becomes of a snapshot once it is filled.
+struct Push {
+    name: Name,
+    floor: u64,
+    meta: EncodedMeta,
+    keep: bool,
+    cause: Option<Cause>,
 }
 
-/// For a caller who has published nothing, and would rather know before long work.
+impl Push {
+    fn finish(
+        self,
+        mut snapshot: Snapshot,
+        outline: &Outline,
+        recipe: Option<Arc<Recipe>>,
+    ) -> Result<u64> {
+        let Self { name, floor, meta, keep, cause } = self;
+        if !keep {
+            offer_copies();
+            let token = snapshot.open(outline, &meta, cause)?;
+            let version = install(&name, token, &meta, floor);
+            return version.inspect(|_| pushes::remember(&name, recipe, Some(token.entry)));
+        }
+        let version = snapshot.hand_over((&name, floor), outline, &meta, cause);
+        trim_worn();
+        let directory = Directory::get()?;
+        let version = version?.ok_or_else(|| names::taken(&name, directory))?;
+        pushes::remember(&name, recipe, None);
+        names::withdraw(&name, version, Directory::remove_link).map(|_| version)
+    }
+}
+
+/// A snapshot that its caller fills. Dropping it publishes nothing.
+pub struct BlankSnapshot {
+    snapshot: Snapshot,
+    outline: Outline,
+    layout: CanonicalLayout,
+    push: Push,
+}
+
+impl BlankSnapshot {
+    /// `places` are those of the tree's storages, which only say what is tied. `is_copy` is what
+    /// `info` tells its readers.
+    pub fn new(
+        name: &Name,
+        (tree, places): (&Tree, &[Place]),
+        (readonly, is_copy, PublishOptions { meta, keep, .. }): (bool, bool, PublishOptions),
+        streams: PickStream,
+    ) -> Result<Self> {
+        let floor = names::floor(name)?;
+        keep.then(keeping::require_keeper).transpose()?;
+        tree.check(|index| places.get(index).and(Some(1 << 46)))
+            .map_err(|why| error!(NotShareable, "this value cannot be shared: {why}"))?;
+        room::ensure(tree.room() + tree.tensors.len() * TENSOR_ROOM)?;
+        // Addresses at which no two storages overlap.
+        let (mut starts, mut end) = (Vec::new(), 0usize);
+        for (&place, reach) in places.iter().zip(tree.reaches(places.len())) {
+            starts.push((place, end));
+            end = (end + reach.map_or(0, |reach| reach.bytes.end)).next_multiple_of(256);
+            if end >= 1 << 62 {
+                bail!(InvalidArgument, "these tensors are more memory than any machine has");
+            }
+        }
+        let layout = CanonicalLayout::new(tree, &starts, None);
+        let outline = Outline::of(&layout)?;
+        let snapshot = Snapshot::begin(name, &outline, readonly, streams)?;
+        let push =
+            Push { name: name.clone(), floor, meta, keep, cause: is_copy.then_some(Cause::Asked) };
+        Ok(Self { snapshot, outline, layout, push })
+    }
+
+    pub fn block(&self, place: Place) -> Option<&Arc<PoolBlock>> {
+        self.snapshot.blocks.iter().find(|block| block.segment.place == place)
+    }
+
+    /// Each tensor's dtype, and the offset of its first element in its block.
+    pub fn positions(&self) -> impl Iterator<Item = (&Dtype, usize)> {
+        self.layout.tree.tensors.iter().map(|tensor| {
+            let bytes = &self.layout.storages[tensor.storage as usize].1;
+            (&tensor.dtype, tensor.first_element(bytes.as_ref().map_or(0, |bytes| bytes.start)))
+        })
+    }
+
+    /// Its tensors, to write to on those streams.
+    pub fn tensors(&self, streams: PickStream) -> Result<Opened> {
+        let lease =
+            Arc::new(Lease::new(Kept { blocks: self.snapshot.blocks.clone(), ..Kept::default() }));
+        for &gpu in &self.outline.gpus {
+            lease.use_on(streams(gpu)?);
+        }
+        let locate = |(place, bytes): &(Place, Option<_>)| -> Located {
+            let Some((block, bytes)) = self.block(*place).zip(bytes.clone()) else {
+                return (*place, 0..0, None);
+            };
+            let backing = (Arc::clone(&block.segment), Claim::Block(Arc::clone(block)));
+            (*place, block.addresses(bytes), Some(backing))
+        };
+        let view = |storage| View::create(locate(storage), Arc::clone(&lease));
+        Ok(Opened {
+            tree: self.layout.tree.clone(),
+            views: self.layout.storages.iter().map(view).collect(),
+        })
+    }
+
+    /// The writes are finished, or enqueued on the streams that it was made with.
+    pub fn publish(self) -> Result<u64> {
+        self.push.finish(self.snapshot, &self.outline, None)
+    }
+}
+
+/// For a caller who would rather know before long work.
 pub fn check_free(name: &Name) -> Result<()> {
     let directory = Directory::get()?;
-    match Listing::read(directory, &name.file(VALUE))? {
-        Some(listing) if !directory.is_gone(listing.publisher) => Err(taken(name, directory)),
+    let holder = Listing::read(directory, &name.file(VALUE))?.map(|listing| listing.publisher);
+    match holder.filter(|&holder| holder != own_id() && !directory.is_gone(holder)) {
+        Some(_) if keeping::keeper_of(directory, name)?.is_none() => {
+            Err(names::taken(name, directory))
+        }
         _ => Ok(()),
     }
 }
 
-/// Points the name at the token. Returns its version, and the token that it replaced.
-fn install(name: &Name, link: &str, token: Token, inherited: u64) -> Result<(u64, Option<Token>)> {
-    let (directory, mut names) = (Directory::get()?, NAMES.lock());
-    let ours = names.entry(link.into()).or_default();
-    let version = ours.version.max(inherited) + 1;
-    let text = format!("{version} {} {}", token.text(), name.as_str());
-    if !directory.set_link(link, &text)? {
-        return Err(taken(name, directory));
-    }
-    ours.version = version;
-    Ok((version, ours.token.replace(token)))
-}
-
+/// Withdraws a name of this process, or of the keeper.
 pub fn unpublish(name: &Name) -> Result<()> {
-    let (link, mut names) = (name.file(VALUE), NAMES.lock());
-    let Some(token) = names.get_mut(&link).and_then(|ours| ours.token.take()) else {
+    pushes::forget(name);
+    let (directory, was_ours) =
+        (Directory::get()?, names::withdraw(name, 0, Directory::remove_link)?);
+    let keeper = keeping::keeper_of(directory, name)?.filter(|_| !was_ours);
+    if !(was_ours || keeper.map_or(Ok(false), |keeper| keeping::remove(keeper, name))?) {
         bail!(
             NotFound,
-            "this process has not published {name}. Only its publisher can unpublish it."
+            "this process has not published {name}, and no keeper in {directory} has it. Only its \
+             publisher can unpublish it."
         );
-    };
-    Directory::get()?.remove_link(&link);
-    drop(names);
-    Owner::get()?.revoke(token.entry);
+    }
     Ok(())
-}
-
-/// Calls `open` with the name's token and version, waiting for one whose publisher is alive.
-pub fn resolve<T>(
-    name: &Name,
-    deadline: Deadline,
-    open: impl Fn(Token, u64) -> Result<T>,
-) -> Result<T> {
-    let (directory, link) = (Directory::get()?, name.file(VALUE));
-    let mut ended = None;
-    let attempt = || {
-        // A token that was replaced under us is followed at once, even with no time left.
-        while let Some(Listing { token, version, .. }) = Listing::read(directory, &link)?
-            .filter(|listing| Some(&listing.token) != ended.as_ref())
-        {
-            match open(Token::parse(&token)?, version) {
-                Err(error) if error.kind == Kind::NotFound => ended = Some(token),
-                other => return other.map(Some),
-            }
-        }
-        Ok(None)
-    };
-    deadline.until(attempt)?.ok_or_else(|| {
-        error!(
-            NotFound,
-            "no live process has published the name {name} in {directory}. Check the name, give a \
-             longer timeout, and give both processes the same CUDASHARE_DIR (for containers: \
-             --ipc=host, or -v cudashare:/cudashare -e CUDASHARE_DIR=/cudashare). If this was \
-             meant as a token, those start with \"cudashare:\"."
-        )
-    })
 }

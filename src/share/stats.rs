@@ -10,7 +10,7 @@ pub fn stats() -> [(&'static str, usize); 9] {
     let (mut ipc, mut vmm, mut host, mut mapped, mut segments, mut pooled) = (0, 0, 0, 0, 0, 0);
     cache::for_each(|segment| {
         let (count, bytes) = match (segment.role, &segment.route) {
-            (Role::Foreign, _) => return,
+            (Role::Foreign | Role::Kept, _) => return,
             (Role::Pooled, _) => (&mut segments, &mut pooled),
             (Role::Imported, Route::Ipc { .. } | Route::Private) => (&mut ipc, &mut mapped),
             (Role::Imported, Route::Vmm) => (&mut vmm, &mut mapped),

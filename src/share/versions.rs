@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use crate::Result;
 use crate::memory::own_id;
 use crate::os::{Deadline, Global};
-use crate::peer::{Directory, SEEN, VALUE, listen};
+use crate::peer::{Directory, LinkWatch, SEEN, VALUE, listen};
 use crate::wire::{Name, PeerId};
 
 /// The highest version that this process was given, by the link that says so.
@@ -23,7 +23,7 @@ pub struct Listing {
     pub name: Option<String>,
 }
 
-fn version(text: &str) -> Option<u64> {
+pub(super) fn version(text: &str) -> Option<u64> {
     text.parse().ok().filter(|&version| version < 1 << 62)
 }
 
@@ -49,7 +49,8 @@ pub fn highest(directory: &Directory, name: &Name) -> Result<u64> {
     Ok(highest)
 }
 
-fn note(directory: &Directory, name: &Name, version: u64) -> Result<()> {
+/// Has a later publisher continue above that version.
+pub fn note(directory: &Directory, name: &Name, version: u64) -> Result<()> {
     listen()?;
     let (mut given, link) = (GIVEN.lock(), format!("{}-{}", name.file(SEEN), own_id()));
     if given.get(&link).is_none_or(|&known| known < version) {
@@ -73,7 +74,7 @@ pub fn wait_published(name: &Name, after: i64, timeout: Option<f64>) -> Result<u
         dead = directory.is_gone(publisher).then_some(publisher);
         Ok(dead.is_none().then_some(version))
     };
-    let Some(version) = deadline.until(later)? else {
+    let Some(version) = LinkWatch::until(directory, &link, deadline, later)? else {
         bail!(
             Timeout,
             "no live process published a version of {name} above {after} in {directory} in time. \

@@ -6,7 +6,7 @@ use super::reclaim::{free_idle, make_room_on_gpu};
 use super::{Opened, Receiver, View, ViewHandle};
 use crate::cuda::{Place, Stream};
 use crate::lease::reaper;
-use crate::memory::{PoolBlock, trim_worn};
+use crate::memory::{PoolBlock, SEGMENT_STEP, trim_worn};
 use crate::os::shortage;
 use crate::owner::Owner;
 use crate::wire::{Layout, Tree};
@@ -14,29 +14,46 @@ use crate::{Kind, Result};
 
 /// Empties every cache before it fails.
 pub fn allocate(place: Place, size: usize) -> Result<Arc<PoolBlock>> {
-    allocate_among(place, size, 1).or_else(|error| {
-        match error.kind {
-            Kind::Cuda => make_room_on_gpu()?,
-            Kind::Resource => free_idle(),
-            _ => return Err(error),
-        }
-        shortage::retrying(|| allocate_among(place, size, 1))
-    })
+    with_room(|| allocate_among(place, size, 1))
+}
+
+/// Like `allocate`, for a block that is alone in its segment.
+pub fn allocate_whole(place: Place, size: usize) -> Result<Arc<PoolBlock>> {
+    let size = size.max(1).checked_next_multiple_of(SEGMENT_STEP).unwrap_or(size);
+    with_room(|| find(|| PoolBlock::reuse_whole(place, size), (place, size, 1)))
 }
 
 /// Takes back what readers and streams have finished with before it makes a segment, with room for
 /// `count` such blocks.
 pub fn allocate_among(place: Place, size: usize, count: usize) -> Result<Arc<PoolBlock>> {
+    find(|| PoolBlock::reuse(place, size), (place, size, count))
+}
+
+fn with_room(find: impl Fn() -> Result<Arc<PoolBlock>>) -> Result<Arc<PoolBlock>> {
+    find().or_else(|error| {
+        match error.kind {
+            Kind::Cuda => make_room_on_gpu()?,
+            Kind::Resource => free_idle(),
+            _ => return Err(error),
+        }
+        shortage::retrying(&find)
+    })
+}
+
+fn find(
+    reuse: impl Fn() -> Option<PoolBlock>,
+    (place, size, count): (Place, usize, usize),
+) -> Result<Arc<PoolBlock>> {
     let reclaimed = || {
         reaper::reap_now(&[]);
         Owner::existing().inspect(|owner| owner.sweep_for_memory());
-        PoolBlock::reuse(place, size)
+        reuse()
     };
     let create = || {
         trim_worn();
         PoolBlock::create(place, size, count)
     };
-    PoolBlock::reuse(place, size).or_else(reclaimed).map_or_else(create, Ok).map(Arc::new)
+    reuse().or_else(reclaimed).map_or_else(create, Ok).map(Arc::new)
 }
 
 /// Memory that a step of a call needs. Its caller finds it: in the pool, or in a channel's slots.

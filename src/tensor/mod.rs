@@ -17,7 +17,7 @@ mod allocate;
 mod wrap;
 mod wait;
 
-pub use allocate::{BlockRequest, allocate, allocate_among, empty};
+pub use allocate::{BlockRequest, allocate, allocate_among, allocate_whole, empty};
 pub use numbering::Numbering;
 pub use reclaim::{SPARE_BLOCKS, TORCH_CACHE, empty_cache, free_mappings};
 pub use value::{LocalValue, Opened, PickStream, Receiver, Storage, refusal};

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{EntryId, Fence, Few, Manifest, PeerId, StorageRef, Types, at_most, codec};
+use super::{EntryId, Fence, Few, Manifest, NameNotes, PeerId, StorageRef, Types, at_most, codec};
 
 /// Segments past this number are copied even if the reader could map them, so that a request fits
 /// a packet.
@@ -27,12 +27,13 @@ pub enum Cause {
     Driver,
     EqualPids,
     InvisibleGpu,
+    Followed,
     /// One that only a later release knows.
     Other = 255,
 }
 
 impl Cause {
-    pub const ALL: [Self; 13] = {
+    pub const ALL: [Self; 14] = {
         use Cause::*;
         [
             Asked,
@@ -47,6 +48,7 @@ impl Cause {
             Driver,
             EqualPids,
             InvisibleGpu,
+            Followed,
             Other,
         ]
     };
@@ -70,6 +72,8 @@ pub struct Notes {
     pub types: Types,
     #[serde(deserialize_with = "codec::appended")]
     pub meta_types: Types,
+    #[serde(deserialize_with = "codec::appended", skip_serializing_if = "NameNotes::is_default")]
+    pub of_name: NameNotes,
 }
 
 impl Notes {

@@ -43,6 +43,18 @@ pub enum Request {
     /// The only kind of request on its connection, which the owner may close between two. Answered
     /// by `Copied` or `NotCopied`.
     Copy(CopyRequest),
+    /// The last request on a connection to a keeper. Answered by `Kept` or `NotKept`.
+    Keeper(KeeperRequest),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum KeeperRequest {
+    /// Publish a finished snapshot, with a version above `after`, even if `publisher` has the name.
+    /// It comes with a sealed memory file that holds the body, and a descriptor for each segment.
+    /// `sizes` are those of all of these.
+    Keep { name: String, publisher: PeerId, after: u64, sizes: Vec<u64> },
+    /// Let go of the name, unless its version is above that.
+    Remove { name: String, up_to: u64 },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -97,6 +109,11 @@ pub enum Reply {
         by_driver: bool,
         why: String,
     },
+    Kept {
+        version: u64,
+    },
+    /// Another live process has the name, or the keeper does not have it.
+    NotKept,
 }
 
 /// Which frames of a channel a reader gets.
@@ -115,6 +132,8 @@ pub struct KnownRequests(pub u64);
 
 impl KnownRequests {
     pub const OURS: Self = Self(0b1111_1111);
+    /// A keeper's. It has no CUDA, and so makes no copy.
+    pub const KEEPERS: Self = Self(0b1_0111_1111);
 
     /// Whether it has `Copy`, which takes too long to encode just for that.
     pub fn has_copy(self) -> bool {
@@ -169,6 +188,7 @@ mod tests {
                 after: Default::default(),
                 stands_in: true,
             }),
+            Request::Keeper(KeeperRequest::Remove { name: String::new(), up_to: 0 }),
         ];
         for (bit, request) in all.iter().enumerate() {
             assert!(
@@ -176,7 +196,7 @@ mod tests {
             );
             assert_eq!(KnownRequests(1 << bit).has_copy(), matches!(request, Request::Copy(_)));
         }
-        assert_eq!(KnownRequests::OURS.0, (1 << all.len()) - 1);
+        assert_eq!(KnownRequests::OURS.0 | KnownRequests::KEEPERS.0, (1 << all.len()) - 1);
     }
 
     #[test]

@@ -17,10 +17,13 @@ mod token;
 mod name;
 mod types;
 mod tree;
+mod paths;
 mod label;
+mod meta;
 mod manifest;
 mod copying;
 mod body;
+mod halves;
 pub mod message;
 mod report;
 
@@ -32,13 +35,15 @@ pub use bounded::{Few, at_most, bounded};
 pub use codec::{appended, decode, encode};
 pub use copying::{Cause, CopyRequest, MAX_FENCES_AHEAD, MAX_GPUS_OFFERED, Notes};
 pub use dtype::{DlType, Dtype};
+pub use halves::{Contents, Head};
 pub use label::{Label, Meta};
 pub use layout::{Dims, Layout, MAX_DIMENSIONS};
 pub use manifest::{
     FENCE_WORDS, Fence, GpuRef, MAX_MANIFEST, Manifest, Route, RouteKind, SegmentId, SegmentRef,
     StorageRef,
 };
-pub use message::{KnownRequests, MEETING_VERSION, Mode, Reply, Request};
+pub use message::{KeeperRequest, KnownRequests, MEETING_VERSION, Mode, Reply, Request};
+pub use meta::{EncodedMeta, NameNotes};
 pub use name::{Name, Pattern, TokenOrName, decode_text};
 pub use report::{ChannelReport, EntryReport, MemoryUse, ReaderReport, Report, Subject};
 pub use token::{EntryId, PREFIX, PeerId, Token};

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Few, Mode, PeerId};
+use super::{EncodedMeta, Few, Mode, PeerId, appended};
 use crate::cuda::{Place, Uuid};
 
 /// A manifest's most GPUs, and the CPU. Summing is quadratic in their number.
@@ -84,6 +84,9 @@ pub struct Report {
     pub mapped: BTreeMap<PeerId, MemoryUse>,
     pub entries: BTreeMap<Subject, EntryReport>,
     pub channels: Vec<ChannelReport>,
+    /// By the names that have one.
+    #[serde(deserialize_with = "appended", skip_serializing_if = "BTreeMap::is_empty")]
+    pub metas: BTreeMap<String, EncodedMeta>,
 }
 
 impl Report {

@@ -180,8 +180,8 @@ def pending(stream=None):
 
 
 def told(x):
-    """The fields of `info`, in their order."""
-    return dataclasses.astuple(cudashare.info(x))
+    """The fields of `info`, in their order, up to `meta`."""
+    return dataclasses.astuple(cudashare.info(x))[:5]
 
 
 def timed(work):

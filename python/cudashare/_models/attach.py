@@ -121,6 +121,14 @@ def _open_live(name: str | bytes, timeout: float | None) -> Any:
         raise type(error)(f"{error} {advice}") from None
 
 
+def state_dict_of(name: object, value: object) -> dict[Any, Any]:
+    if not isinstance(value, dict):
+        raise InvalidArgumentError(
+            f"{name!r} is published as a {type(value).__name__}. Publish a module or a state dict."
+        )
+    return value
+
+
 def bind(
     name: object,
     module: Any,
@@ -178,10 +186,7 @@ def attach(
         values = (
             _core._open_quietly(name, timeout, "torch", None) if copy else _open_live(name, timeout)
         )
-    if not isinstance(values, dict):
-        raise InvalidArgumentError(
-            f"{name!r} is published as a {type(values).__name__}. Publish a module or a state dict."
-        )
+    values = state_dict_of(name, values)
     # A publisher that dies before its weights are finished must not leave a half-updated model.
     _core.wait(values)
     source = None

@@ -108,6 +108,15 @@ def _statistics(layer: Any, made: dict[int, Any]) -> dict[str, Any]:
     return found
 
 
+def quantised_keys(state: dict[Any, Any]) -> list[str]:
+    """The keys of a state dict's quantised weights, and of their statistics."""
+    found = []
+    for key in [key for key in state if isinstance(key, str) and key.endswith((*_SETTINGS, "SCB"))]:
+        weight = key.rpartition(".quant_state.")[0]
+        found += [weight, *(f"{weight}.{name}" for name in _STATISTICS)] if weight else [key]
+    return [key for key in found if key in state]
+
+
 def assembled(values: dict[Any, Any], own: Container[str]) -> dict[Any, Any]:
     """With each weight's statistics inside it, unless the module has tensors of their keys."""
     values = dict(values)

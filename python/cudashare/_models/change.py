@@ -89,7 +89,7 @@ class Change:
             # Extra state goes back to modules that have their old tensors again.
             undo = [restore, *self._undo_states, restore, *self._undo_tensors]
             if errors := _insist(self._last if is_final else undo):
-                warnings.warn(f"attach may have left a part changed: {errors[0]!r}", stacklevel=3)
+                warnings.warn(f"attach may have left a part changed: {errors[0]!r}", stacklevel=4)
             raise
 
     def _attributes(self) -> Callable[[], None]:

@@ -23,11 +23,22 @@ class Slot(NamedTuple):
     within: tuple[Any, ...] = ()
 
     def get(self) -> Any:
-        value = getattr(self.owner, self.attribute)
+        value = (
+            self.owner._buffers[self.attribute]
+            if self._is_leaf()
+            else getattr(self.owner, self.attribute)
+        )
         return value[self.within[0]] if self.within else value
 
+    def _is_leaf(self) -> bool:
+        """Whether it is a buffer of a bare module. One that stands for a tree has any names."""
+        is_bare = type(self.owner) is sys.modules["torch"].nn.Module
+        return is_bare and self.attribute in self.owner._buffers
+
     def set(self, x: Any) -> None:
-        if not self.within:
+        if self._is_leaf():
+            self.owner._buffers[self.attribute] = x
+        elif not self.within:
             setattr(self.owner, self.attribute, x)
         else:
             items, (at,) = getattr(self.owner, self.attribute), self.within

@@ -27,6 +27,13 @@ def identity(x: Any) -> tuple[Any, ...]:
     return x.data_ptr() or id(x), x.dtype, x.shape, x.stride(), x.is_conj(), x.is_neg()
 
 
+def storage_of(x: Any) -> int:
+    """Equal for the views of one storage, on the meta device too."""
+    is_dense = is_tensor(x) and x.layout == sys.modules["torch"].strided and not x.is_nested
+    has_own = is_dense and not hasattr(type(x), "__tensor_flatten__")
+    return int(x.untyped_storage()._cdata) if has_own else id(x)
+
+
 def is_equal(a: Any, b: Any) -> bool:
     return bool(a.dtype == b.dtype and a.shape == b.shape and a.cpu().equal(b.cpu()))
 

@@ -4,6 +4,7 @@
 //! listed.
 
 mod ask;
+mod meta;
 mod survey;
 mod table;
 

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::ask::{self, Answer, Presence};
+use super::meta;
 use crate::cuda::spell_uuid;
 use crate::peer::{Directory, VALUE, command_of};
-use crate::share::Listing;
+use crate::share::{Listing, live_keeper};
 use crate::wire::{ChannelReport, MemoryUse, Name, PeerId, ReaderReport, Report, Subject};
 use crate::{Result, channel};
 
@@ -55,6 +56,9 @@ pub struct ValueRow {
     #[serde(flatten)]
     pub size: Size,
     pub readers: Option<usize>,
+    /// Its publisher is the keeper.
+    pub kept: bool,
+    pub meta: Option<serde_json::Value>,
 }
 
 #[derive(Serialize)]
@@ -136,11 +140,13 @@ impl Answers {
     }
 
     /// `None` if its publisher is dead.
-    fn value(&self, link: String, listing: Listing) -> Option<ValueRow> {
+    fn value(&self, link: String, listing: Listing, keeper: Option<PeerId>) -> Option<ValueRow> {
         let report = self.0.get(&listing.publisher)?.report.as_ref().ok();
         let name = listing.name.unwrap_or(link);
         let entries = report.and_then(|report| report.entries.get(&Subject::Value(name.clone())));
         Some(ValueRow {
+            kept: keeper == Some(listing.publisher),
+            meta: report.and_then(|report| meta::to_json(report.metas.get(&name)?)),
             name,
             version: listing.version,
             publisher: self.who(listing.publisher),
@@ -208,10 +214,11 @@ impl Survey {
             let live = report.channels.iter().filter(|c| !c.closed || !c.readers.is_empty());
             survey.channels.extend(live.map(|told| answers.channel(id, &told.name, Some(told))));
         }
+        let keeper = live_keeper(directory)?;
         for hash in directory.list(VALUE)? {
             let link = format!("{VALUE}-{hash}");
             let listing = Listing::read(directory, &link)?;
-            survey.names.extend(listing.and_then(|listing| answers.value(link, listing)));
+            survey.names.extend(listing.and_then(|listing| answers.value(link, listing, keeper)));
         }
         let silent = |(name, (id, _)): (Name, (PeerId, u64))| {
             answers.0.get(&id)?.report.is_err().then(|| answers.channel(id, name.as_str(), None))

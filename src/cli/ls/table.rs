@@ -49,9 +49,11 @@ fn process(row: &ProcessRow) -> [String; 7] {
     [who(&row.who), status.into(), gpus, bytes(shared), bytes(mapped), known(row.tokens), command]
 }
 
-fn value(row: &ValueRow) -> [String; 6] {
+fn value(row: &ValueRow) -> [String; 8] {
     let ([gpus, bytes], version) = (size(&row.size), row.version.to_string());
-    [row.name.clone(), version, who(&row.publisher), gpus, bytes, known(row.readers)]
+    let kept = if row.kept { "kept" } else { "no" }.into();
+    let meta = known(row.meta.as_ref().map(|meta| format!("{:.MAX_COMMAND$}", meta.to_string())));
+    [row.name.clone(), version, who(&row.publisher), gpus, bytes, known(row.readers), kept, meta]
 }
 
 fn channel(row: &ChannelRow) -> [String; 8] {
@@ -103,7 +105,7 @@ pub fn render(survey: &Survey) -> String {
         return format!("No process uses {directory}. CUDASHARE_DIR chooses another directory.");
     }
     let processes = ["PID", "STATUS", "GPU", "SHARES", "MAPS", "TOKENS", "COMMAND"];
-    let names = ["NAME", "VERSION", "PUBLISHER", "GPU", "SIZE", "READERS"];
+    let names = ["NAME", "VERSION", "PUBLISHER", "GPU", "SIZE", "READERS", "KEPT", "META"];
     let channels =
         ["CHANNEL", "WRITER", "GPU", "SLOTS", "FRAMES", "PER SECOND", "DROPPED", "READERS"];
     [

@@ -6,20 +6,21 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressStyle};
 
 use super::shard::StoredTensor;
 use crate::Result;
-use crate::copy::{ALIGNMENT, Float};
-use crate::cuda::{Place, Stream};
-use crate::lease::reaper;
+use crate::copy::Float;
+use crate::cuda::{Event, Gpu, Place, Stream};
 use crate::memory::PoolBlock;
 use crate::os::{Deadline, stop};
-use crate::tensor::{LocalValue, Storage, View, ViewHandle, allocate};
-use crate::wire::{Layout, Node};
+use crate::share::BlankSnapshot;
+use crate::tensor::allocate;
+use crate::wire::{Dtype, Layout, Node, Tree};
 
-const PIECE: usize = 4 << 20;
-const THREADS: Range<usize> = 4..8;
+/// Small, since pinning a MiB takes as long as uploading 50.
+const PIECE: usize = 1 << 20;
+const THREADS: Range<usize> = 4..14;
 
 /// Some elements of one tensor.
 struct Portion<'a> {
@@ -39,69 +40,98 @@ impl Portion<'_> {
     }
 }
 
+/// Neighbouring portions that span at most `PIECE` bytes of the block, and where the last ends.
 #[derive(Default)]
 struct Plan<'a> {
-    tensors: Vec<(&'a str, Layout, Range<usize>)>,
-    /// Neighbouring parts that span at most `PIECE` bytes of the block.
     pieces: Vec<Vec<Portion<'a>>>,
     size: usize,
 }
 
 impl<'a> Plan<'a> {
-    fn add(&mut self, tensor: &'a StoredTensor, wanted: Option<Float>) {
+    /// Tensors are added in the order of their `start`s.
+    fn add(&mut self, tensor: &'a StoredTensor, dtype: &Dtype, start: usize) {
         let stored = &tensor.layout.dtype;
-        let conversion = Float::of(stored).zip(wanted).filter(|(from, to)| from != to);
-        let dtype = conversion.map_or(stored.clone(), |(_, to)| to.dtype());
+        let conversion = Float::of(stored).zip(Float::of(dtype)).filter(|(from, to)| from != to);
         let (count, step) = (tensor.size / stored.size(), PIECE / dtype.size());
-        let start = self.size.next_multiple_of(ALIGNMENT);
         for first in (0..count).step_by(step) {
             let bytes = |at, size| at + first * size..at + count.min(first + step) * size;
             let (from, to) = (bytes(0, stored.size()), bytes(start, dtype.size()));
             let part = Portion { tensor, conversion, from, to };
+            self.size = part.to.end;
             match self.pieces.last_mut() {
                 Some(piece) if part.to.end - piece[0].to.start <= PIECE => piece.push(part),
                 _ => self.pieces.push(vec![part]),
             }
         }
-        self.size = start + count * dtype.size();
-        let layout = Layout { dtype, ..tensor.layout.clone() };
-        self.tensors.push((&tensor.key, layout, start..self.size));
+    }
+}
+
+/// Pinned room for two pieces, so that one is read while the other is uploaded.
+struct Staging {
+    block: Arc<PoolBlock>,
+    stream: Stream,
+    /// The end of each half's upload, and the half whose turn it is.
+    uploads: [Option<Event>; 2],
+    turn: usize,
+}
+
+impl Drop for Staging {
+    /// Both ends of an upload outlive it.
+    fn drop(&mut self) {
+        let _ = self.finish();
+    }
+}
+
+impl Staging {
+    fn new(gpu: &'static Gpu) -> Result<Self> {
+        let (scope, block) = (gpu.enter()?, allocate(Place::Host, 2 * PIECE)?);
+        // The driver would take these page faults under a lock that all the threads need.
+        // SAFETY: the block is ours alone.
+        unsafe { (block.address() as *mut u8).write_bytes(0, 2 * PIECE) };
+        block.segment.pin(&scope)?;
+        Ok(Self { block, stream: Stream::create_apart(&scope)?, uploads: [None, None], turn: 0 })
+    }
+
+    /// The address of a half that is free.
+    fn take(&mut self) -> Result<usize> {
+        self.turn ^= 1;
+        self.uploads[self.turn].take().map(|upload| upload.wait(Deadline::FOREVER)).transpose()?;
+        Ok(self.block.address() + self.turn * PIECE)
+    }
+
+    fn finish(&self) -> Result<()> {
+        self.stream.finish(&self.stream.gpu.enter()?, Deadline::FOREVER).map(drop)
     }
 }
 
 /// One thread's way into the block.
 struct Lane<'a> {
     block: &'a PoolBlock,
-    upload: Option<(Arc<PoolBlock>, Stream)>,
+    staging: Option<Staging>,
     scratch: Vec<u8>,
 }
 
 impl<'a> Lane<'a> {
     fn new(block: &'a PoolBlock) -> Result<Self> {
-        let mut upload = None;
-        if let Some(gpu) = block.segment.place.gpu() {
-            let (scope, staging) = (gpu.enter()?, allocate(Place::Host, PIECE)?);
-            staging.segment.pin(&scope)?;
-            upload = Some((staging, Stream::create_for_good(&scope)?));
-        }
-        Ok(Self { block, upload, scratch: Vec::new() })
+        let staging = block.segment.place.gpu().map(Staging::new).transpose()?;
+        Ok(Self { block, staging, scratch: Vec::new() })
     }
 
-    /// Returns how many bytes of the block it has filled.
+    /// Returns how many bytes of the block it has filled, or will have at `Staging::finish`.
     fn carry(&mut self, piece: &[Portion]) -> Result<usize> {
         let (start, end) = (piece[0].to.start, piece[piece.len() - 1].to.end);
         let (target, size) = (self.block.address() + start, end - start);
-        let address = self.upload.as_ref().map_or(target, |(staging, _)| staging.address());
-        // SAFETY: pieces do not overlap and fit the staging block, and no one else has either yet.
+        let address = self.staging.as_mut().map_or(Ok(target), Staging::take)?;
+        // SAFETY: pieces do not overlap and fit a staging half, and no one else uses either.
         let bytes = unsafe { std::slice::from_raw_parts_mut(address as *mut u8, size) };
         for part in piece {
             part.read(&mut bytes[part.to.start - start..part.to.end - start], &mut self.scratch)?;
         }
-        if let Some((_, stream)) = self.upload {
+        if let Some(Staging { stream, uploads, turn, .. }) = &mut self.staging {
             let (scope, to) = (stream.gpu.enter()?, (self.block.segment.place, target));
-            // SAFETY: both blocks outlive the copy, which is awaited here.
+            // SAFETY: both blocks outlive the staging, whose drop waits for the copy.
             unsafe { stream.transfer(&scope, to, (Place::Host, address), size) }?;
-            stream.finish(&scope, Deadline::FOREVER)?;
+            uploads[*turn] = Some(stream.mark(&scope)?);
         }
         Ok(size)
     }
@@ -120,7 +150,7 @@ fn fill(block: &PoolBlock, plan: &Plan) -> Result<()> {
             }
             bar.inc(lane.carry(piece)? as u64);
         }
-        Ok(())
+        lane.staging.as_ref().map_or(Ok(()), Staging::finish)
     };
     let end_the_others = |_: &_| next.store(plan.pieces.len(), Ordering::Relaxed);
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -134,27 +164,23 @@ fn fill(block: &PoolBlock, plan: &Plan) -> Result<()> {
     outcome
 }
 
-/// Returns a dict of the tensors, the memory that it lies in, and that memory's size.
-pub fn load(
-    tensors: &[StoredTensor],
-    dtype: Option<Float>,
-    place: Place,
-) -> Result<(LocalValue, ViewHandle, usize)> {
-    let (mut plan, _tidy) = (Plan::default(), reaper::tidy_guard()?);
-    tensors.iter().for_each(|tensor| plan.add(tensor, dtype));
-    let block = allocate(place, plan.size).map_err(|error| {
-        let size = DecimalBytes(plan.size as u64);
-        error.and(format_args!("The weights need {size}: try another --device or --dtype."))
-    })?;
-    fill(&block, &plan)?;
-    let (memory, mut value) =
-        (View::of_block(plan.size, Arc::clone(&block)), LocalValue::default());
-    value.tree.nodes.push(Node::Dict(tensors.len() as u32));
-    for (key, layout, range) in plan.tensors {
-        let range = block.addresses(range);
-        value.tree.nodes.push(Node::Str(key.into()));
-        // SAFETY: the range lies in the block, which the handle keeps.
-        value.push_tensor(layout, unsafe { Storage::new(place, range, Box::new(memory.clone())) });
+/// A dict of the tensors, each with a storage of its own.
+pub fn describe(tensors: &[StoredTensor], wanted: Option<Float>) -> Tree {
+    let mut tree = Tree { nodes: [Node::Dict(tensors.len() as u32)].into(), ..Tree::default() };
+    for (storage, StoredTensor { key, layout, .. }) in (0..).zip(tensors) {
+        let dtype = Float::of(&layout.dtype).and(wanted).map_or(layout.dtype.clone(), Float::dtype);
+        tree.nodes.extend([Node::Str(key.as_str().into()), Node::Tensor]);
+        tree.tensors.push(Layout { storage, dtype, ..layout.clone() });
     }
-    Ok((value, memory, plan.size))
+    tree
+}
+
+/// Fills a snapshot of what `describe` gave. Returns its size.
+pub fn load(tensors: &[StoredTensor], snapshot: &BlankSnapshot, place: Place) -> Result<usize> {
+    let Some(block) = snapshot.block(place) else { return Ok(0) };
+    let mut targets: Vec<_> = tensors.iter().zip(snapshot.positions()).collect();
+    targets.sort_by_key(|&(_, (_, start))| start);
+    let mut plan = Plan::default();
+    targets.into_iter().for_each(|(tensor, (dtype, start))| plan.add(tensor, dtype, start));
+    fill(block, &plan).map(|()| plan.size)
 }

@@ -4,6 +4,7 @@
 
 mod shard;
 mod checkpoint;
+mod config;
 mod load;
 
 use std::path::PathBuf;
@@ -16,7 +17,7 @@ use crate::cli::output::{fail, say};
 use crate::copy::Float;
 use crate::cuda::{self, Gpu, Place, Stream};
 use crate::os::stop;
-use crate::share::{self, ShareOptions};
+use crate::share::{self, BlankSnapshot, PublishOptions};
 use crate::wire::Name;
 
 #[derive(clap::Args)]
@@ -34,6 +35,9 @@ pub struct ServeOptions {
     /// Map the weights read-only in the workers
     #[arg(long)]
     readonly: bool,
+    /// Hand the weights to `cudashare keep`, and exit
+    #[arg(long)]
+    keep: bool,
 }
 
 pub fn run(options: &ServeOptions) -> i32 {
@@ -50,7 +54,8 @@ pub fn run(options: &ServeOptions) -> i32 {
 fn serve(options: &ServeOptions) -> Result<()> {
     let (name, start) = (Name::parse(options.name.as_bytes())?, Instant::now());
     share::check_free(&name)?;
-    let tensors = checkpoint::read(&options.path)?;
+    let keep = options.keep.then(share::require_keeper).transpose()?.is_some();
+    let (tensors, meta) = (checkpoint::read(&options.path)?, config::read(&options.path)?);
     let reading = start.elapsed();
     let default = || if cuda::is_absent() { "cpu" } else { "cuda" };
     let place = Place::parse(options.device.as_deref().unwrap_or_else(default), Gpu::current)?;
@@ -58,16 +63,25 @@ fn serve(options: &ServeOptions) -> Result<()> {
     place.gpu().map(Gpu::enter).transpose()?;
 
     let start = Instant::now();
-    let (value, _memory, bytes) = load::load(&tensors, options.dtype, place)?;
-    // It stays in place. A worker that cannot map it may ask for a copy.
-    let sharing = ShareOptions { readonly: options.readonly, ..ShareOptions::DEFAULT };
-    share::publish(&name, value, sharing, &|gpu| Ok(Stream::legacy(gpu)))?;
-    let said = say(format_args!(
-        "Serving {name} on {place}: {} tensors, {}, loaded in {:.3} s. Ctrl-C ends it.",
-        tensors.len(),
-        DecimalBytes(bytes as u64),
-        (reading + start.elapsed()).as_secs_f64()
-    ));
+    let (tree, places) = (load::describe(&tensors, options.dtype), vec![place; tensors.len()]);
+    let publishing = (options.readonly, false, PublishOptions { meta, conversion: None, keep });
+    let snapshot =
+        BlankSnapshot::new(&name, (&tree, &places), publishing, &|gpu| Ok(Stream::legacy(gpu)));
+    let snapshot = snapshot.map_err(|error| {
+        let sizes = tree.tensors.iter().map(|it| it.reach().map_or(0, |bytes| bytes.end as u64));
+        let size = DecimalBytes(sizes.fold(0, u64::saturating_add));
+        error.and(format_args!("The weights need {size}: try another --device or --dtype."))
+    })?;
+    let bytes = load::load(&tensors, &snapshot, place)?;
+    snapshot.publish()?;
+    let (count, size) = (tensors.len(), DecimalBytes(bytes as u64));
+    let seconds = (reading + start.elapsed()).as_secs_f64();
+    let loaded = format!("{name} on {place}: {count} tensors, {size}, loaded in {seconds:.3} s.");
+    if keep {
+        let said = say(format_args!("Kept {loaded} `cudashare rm` frees it."));
+        return said.map(drop).or_else(|error| share::unpublish(&name).and(Err(error)));
+    }
+    let said = say(format_args!("Serving {loaded} Ctrl-C ends it."));
     // Whoever started the server may be waiting for that line.
     if said.is_ok() {
         stop::wait(Duration::MAX);

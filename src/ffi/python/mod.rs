@@ -23,6 +23,7 @@ mod array;
 mod framework;
 mod path;
 mod types;
+mod exempt;
 mod pack;
 mod buffer;
 mod shared_stream;
@@ -32,6 +33,8 @@ mod create;
 mod frame;
 mod channel;
 mod packed;
+mod publishing;
+mod follower;
 mod sharing;
 
 use std::ffi::OsString;
@@ -90,10 +93,13 @@ mod _core {
     #[pymodule_export]
     use super::current_gpu::_OnGpu;
     #[pymodule_export]
+    use super::follower::_Follower;
+    #[pymodule_export]
+    use super::publishing::{_Snapshot, _float_name, _publish};
+    #[pymodule_export]
     use super::sharing::{
-        _info, _is_readonly, _open_quietly, _share_in_place, empty_cache, open, publish,
-        record_stream, revoke, share, stats, unpublish, wait, wait_opened, wait_published,
-        wait_released,
+        _info, _is_readonly, _open_quietly, _share_in_place, empty_cache, open, record_stream,
+        revoke, share, stats, unpublish, wait, wait_opened, wait_published, wait_released,
     };
     #[pymodule_export]
     use super::{

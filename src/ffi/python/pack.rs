@@ -7,6 +7,7 @@ use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyT
 
 use super::array::Array;
 use super::dlpack;
+use super::exempt::Exemptions;
 use super::interface::Interface;
 use super::objects::{Object, Reference, adapters, utf8};
 use super::path::TreePath;
@@ -47,6 +48,8 @@ struct Walker<'py> {
     /// The objects that it is inside the parts of.
     flattening: usize,
     path: TreePath,
+    /// Set where floats are converted.
+    exemptions: Option<Exemptions<'py>>,
 }
 
 pub fn builder(stream: Option<&Object>) -> PyResult<ValueBuilder> {
@@ -60,6 +63,17 @@ pub fn pack(x: &Object, stream: Option<&Object>) -> PyResult<ValueBuilder> {
 pub fn pack_into(builder: ValueBuilder, x: &Object) -> PyResult<ValueBuilder> {
     let mut walker = Walker::new(builder, None);
     walker.add_root(x).map(|()| walker.builder)
+}
+
+/// Like `pack`, with the numbers of the tensors whose dtype must not be converted.
+pub fn pack_to_convert(
+    x: &Object,
+    stream: Option<&Object>,
+) -> PyResult<(ValueBuilder, Vec<usize>)> {
+    let mut walker = Walker::new(builder(stream)?, None);
+    walker.exemptions = Some(Exemptions::new(x.py())?);
+    walker.add_root(x)?;
+    Ok((walker.builder, walker.exemptions.map(|it| it.tensors).unwrap_or_default()))
 }
 
 /// Like `pack`, for what must be one tensor.
@@ -84,7 +98,8 @@ fn torch_of(x: &Object, class: fn(&Torch) -> &Py<PyType>) -> PyResult<Option<&'s
 impl<'py> Walker<'py> {
     fn new(builder: ValueBuilder, leaves: Option<Leaves<'py>>) -> Self {
         daemon::protect();
-        Self { builder, leaves, meter: Meter::default(), flattening: 0, path: TreePath::default() }
+        let (meter, flattening, path, exemptions) = Default::default();
+        Self { builder, leaves, meter, flattening, path, exemptions }
     }
 
     /// A refusal says where in the tree it is.
@@ -92,8 +107,22 @@ impl<'py> Walker<'py> {
         self.add(x).map_err(|error| self.path.explain(x.py(), error))
     }
 
-    /// Tensors, scalars and containers of the plain types run no Python code.
     fn add(&mut self, x: &Object<'py>) -> PyResult<()> {
+        let first = self.builder.tensor_count();
+        self.add_any(x)?;
+        if let Some(exemptions) = &mut self.exemptions {
+            exemptions.passed(x, first..self.builder.tensor_count());
+        }
+        Ok(())
+    }
+
+    fn exempt(&mut self, rule: &str, x: &Object<'py>) -> PyResult<()> {
+        self.exemptions.as_mut().map_or(Ok(()), |exemptions| exemptions.ask(rule, x))
+    }
+
+    /// Tensors, scalars and containers of the plain types run no Python code.
+    #[inline]
+    fn add_any(&mut self, x: &Object<'py>) -> PyResult<()> {
         match Torch::get().filter(|torch| torch.is_plain(x)) {
             Some(torch) => match torch_tensor(torch, x) {
                 Ok(tensor) => self.push(x, tensor, Some(torch)),
@@ -113,6 +142,7 @@ impl<'py> Walker<'py> {
             if let Some(tag) = tag {
                 self.builder.tag(&tag.to_cow()?)?;
             }
+            self.exempt("in_object", x)?;
             self.flattening += 1;
             match parts.cast_exact::<PyDict>() {
                 Ok(fields) => self.add_dict(fields, are_fields),
@@ -133,13 +163,16 @@ impl<'py> Walker<'py> {
         } else if let Ok(tuple) = x.cast::<PyTuple>() {
             self.add_items(Node::Tuple, tuple)
         } else if torch_of(x, |torch| &torch.module)?.is_some() {
-            self.add(&x.py().import("cudashare._models.modules")?.call_method1("state_of", (x,))?)
+            let state =
+                x.py().import("cudashare._models.modules")?.call_method1("state_of", (x,))?;
+            self.exempt("in_module", &state).and_then(|()| self.add(&state))
         } else {
             self.add_tensor(x)
         }
     }
 
     fn add_dict(&mut self, dict: &Bound<'py, PyDict>, are_fields: bool) -> PyResult<()> {
+        self.exemptions.as_mut().map_or(Ok(()), |exemptions| exemptions.ask_of_dict(dict))?;
         let items = items(&dict.as_mapping().items()?)?;
         self.builder.begin(Node::Dict, items.len())?;
         for item in items {

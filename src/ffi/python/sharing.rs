@@ -7,6 +7,7 @@ use pyo3::types::PyDict;
 use super::framework::{place, target};
 use super::objects::{Object, adapters, parse};
 use super::pack::{leaves, pack};
+use super::publishing::decode_meta;
 use super::streams::given;
 use super::unpack::{unpack, unpack_as};
 use crate::frontend::{self, Info, OpenOptions, ShareOptions};
@@ -103,8 +104,8 @@ pub fn _open_quietly<'py>(
 #[pyfunction]
 pub fn _info<'py>(x: &Object<'py>) -> PyResult<Object<'py>> {
     let storages: Vec<_> = leaves(x, true)?.into_iter().map(|(.., storage)| storage).collect();
-    let Info { copied, reason, route, name, version } = frontend::info(&storages)?;
-    (copied, reason, route, name, version).into_bound_py_any(x.py())
+    let (Info { copied, reason, route, name, version }, meta) = frontend::info_and_meta(&storages)?;
+    (copied, reason, route, name, version, decode_meta(x.py(), &meta)?).into_bound_py_any(x.py())
 }
 
 /// Ends a token of this process early. Holders keep what they opened.
@@ -140,25 +141,7 @@ pub fn wait(x: &Object, timeout: Option<f64>) -> PyResult<()> {
     Ok(x.py().detach(move || tensor::wait(&storages, timeout))?)
 }
 
-/// Lets any number of processes open `x` by name, and returns its version.
-///
-/// Publishing again replaces the value in one step, and holders keep the old one.
-#[pyfunction]
-#[pyo3(signature = (name, x, *, copy=None, readonly=false, stream=None))]
-pub fn publish(
-    name: &Object,
-    x: &Object,
-    copy: Option<bool>,
-    readonly: bool,
-    stream: Option<&Object>,
-) -> PyResult<u64> {
-    let name = parse(name, Name::parse)?;
-    let value = pack(x, stream)?;
-    let options = ShareOptions { copy, readonly, ..ShareOptions::DEFAULT };
-    Ok(x.py().detach(|| value.publish(&name, options))?)
-}
-
-/// Withdraws a name that this process published. Holders keep what they opened.
+/// Withdraws a name that this process published, or that the keeper has. Holders keep what they opened.
 #[pyfunction]
 pub fn unpublish(name: &Object) -> PyResult<()> {
     let parsed = parse(name, Name::parse)?;

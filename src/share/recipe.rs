@@ -1,0 +1,87 @@
+//! All that making a snapshot takes but its memory, which is remembered from one push to the next.
+
+use std::ops::Range;
+
+use crate::Result;
+use crate::copy::{CanonicalLayout, Conversion, Filling};
+use crate::cuda::{Address, Gpu, Place};
+use crate::os::room;
+use crate::tensor::Storage;
+use crate::wire::{Contents, Few, MemoryUse, Node, StorageRef, TENSOR_ROOM, Tree, Types};
+
+/// A snapshot as its readers see it.
+pub struct Outline {
+    /// In the order of the manifest's devices, and of its segments.
+    pub gpus: Few<&'static Gpu>,
+    pub blocks: Few<(Place, usize)>,
+    pub contents: Contents,
+    pub types: Types,
+    pub memory: MemoryUse,
+}
+
+impl Outline {
+    pub fn of(CanonicalLayout { tree, blocks, storages }: &CanonicalLayout) -> Result<Self> {
+        let blocks: Few<_> = blocks.iter().map(|block| (block.place, block.size)).collect();
+        let (mut gpus, mut memory) = (Few::new(), MemoryUse::default());
+        blocks.iter().for_each(|&(place, size)| memory.add_at(place, size));
+        let describe = |(place, bytes): &(Place, Option<Range<usize>>)| {
+            let device = place.gpu().map(|gpu| {
+                gpus.extend((!gpus.contains(&gpu)).then_some(gpu));
+                gpus.iter().take_while(|&&other| other != gpu).count() as u32
+            });
+            let segment = blocks.iter().position(|(at, _)| at == place).filter(|_| bytes.is_some());
+            let (segment, bytes) = (segment.map(|at| at as u32), bytes.clone().unwrap_or_default());
+            StorageRef {
+                device,
+                segment,
+                origin: None,
+                offset: bytes.start as u64,
+                size: bytes.len() as u64,
+            }
+        };
+        let contents = Contents::new(&storages.iter().map(describe).collect::<Vec<_>>(), tree)?;
+        Ok(Self { gpus, blocks, contents, types: tree.types.clone(), memory })
+    }
+}
+
+pub struct Recipe {
+    pub outline: Outline,
+    /// One for each block.
+    pub fillings: Vec<Filling>,
+    source: Tree,
+    storages: Vec<(Place, Range<usize>)>,
+    conversion: Option<Conversion>,
+}
+
+/// Unlike `==`, it tells -0.0 from 0.0, and takes a NaN for itself.
+fn is_same(nodes: (&Node, &Node)) -> bool {
+    match nodes {
+        (Node::Float(a), Node::Float(b)) => a.to_bits() == b.to_bits(),
+        (a, b) => a == b,
+    }
+}
+
+impl Recipe {
+    /// The tree is checked.
+    pub fn new(source: Tree, storages: &[Storage], conversion: Option<Conversion>) -> Result<Self> {
+        room::ensure(source.room() + source.tensors.len() * TENSOR_ROOM)?;
+        let starts: Vec<Address> = storages.iter().map(|it| (it.place, it.range.start)).collect();
+        let layout = CanonicalLayout::new(&source, &starts, conversion.as_ref());
+        let outline = Outline::of(&layout)?;
+        let fillings = layout.blocks.into_iter().map(Filling::new).collect::<Result<_>>()?;
+        let storages = storages.iter().map(|it| (it.place, it.range.clone())).collect();
+        Ok(Self { outline, fillings, source, storages, conversion })
+    }
+
+    /// Whether every key, scalar, layout and address is what it was made for.
+    pub fn fits(&self, tree: &Tree, storages: &[Storage], conversion: &Option<Conversion>) -> bool {
+        let Tree { nodes, tensors, types } = &self.source;
+        (tensors, types, &self.conversion) == (&tree.tensors, &tree.types, conversion)
+            && nodes.len() == tree.nodes.len()
+            && nodes.iter().zip(&tree.nodes).all(is_same)
+            && storages
+                .iter()
+                .map(|it| (it.place, it.range.clone()))
+                .eq(self.storages.iter().cloned())
+    }
+}

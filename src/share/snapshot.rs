@@ -1,0 +1,127 @@
+//! A snapshot in the making: its blocks, the copies into them, and its entry.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use super::recipe::{Outline, Recipe};
+use super::{ManifestBuilder, keeping, pushes};
+use crate::Result;
+use crate::cuda::Place;
+use crate::memory::PoolBlock;
+use crate::os::{Deadline, debug};
+use crate::owner::Owner;
+use crate::protocol::{Progress, incomplete};
+use crate::tensor::{PickStream, Storage, allocate_whole, wait_finished};
+use crate::wire::{Cause, EncodedMeta, Few, Head, Name, NameNotes, Token};
+
+pub struct Snapshot {
+    builder: ManifestBuilder,
+    pub blocks: Few<Arc<PoolBlock>>,
+}
+
+impl Snapshot {
+    /// Takes the memory, once the name's earlier snapshots allow it.
+    pub fn begin(
+        name: &Name,
+        outline: &Outline,
+        readonly: bool,
+        streams: PickStream,
+    ) -> Result<Self> {
+        let mut builder = ManifestBuilder::for_name(name, readonly)?;
+        for &gpu in &outline.gpus {
+            builder.device(Place::Gpu(gpu), streams)?;
+            builder.stream(Place::Gpu(gpu)).map_or(Ok(()), |stream| stream.refuse_capture())?;
+        }
+        pushes::await_turn(name)?;
+        let blocks = outline.blocks.iter().map(|&(place, size)| allocate_whole(place, size));
+        let blocks: Few<_> = blocks.collect::<Result<_>>()?;
+        for block in &blocks {
+            builder.segment(Arc::clone(&block.segment));
+            builder.export.kept.blocks.push(Arc::clone(block));
+        }
+        Ok(Self { builder, blocks })
+    }
+
+    /// Copies on the CPU, and enqueues the GPUs' copies. The recipe fits these storages.
+    pub fn fill(&mut self, recipe: &Arc<Recipe>, mut storages: Few<Storage>) -> Result<()> {
+        let builder = &mut self.builder;
+        debug!("shares {} storages as a copy, which copy=True asks for", storages.len());
+        let mut with_bytes = storages.iter_mut().filter(|storage| !storage.range.is_empty());
+        with_bytes.try_for_each(|storage| builder.recognise(storage))?;
+        if storages.iter().any(|storage| storage.view.is_some()) {
+            storages.into_iter().for_each(|storage| builder.read_from(storage));
+        } else {
+            builder.export.sources.push(Box::new(storages));
+        }
+        builder.export.sources.push(Box::new(Arc::clone(recipe)));
+        // The CPU's block is the first, and is filled while the GPUs work.
+        for (filling, block) in recipe.fillings.iter().zip(&self.blocks).rev() {
+            // SAFETY: the export keeps the block, the sources and the recipe until the fences pass.
+            unsafe { filling.run(block, builder.stream(block.segment.place)) }?;
+        }
+        if recipe.outline.gpus.is_empty() {
+            builder.export.sources.clear();
+        }
+        Ok(())
+    }
+
+    fn describe(&mut self, outline: &Outline, meta: &EncodedMeta, cause: Option<Cause>) {
+        let notes = &mut self.builder.notes;
+        notes.set_causes(cause.map(Some).into_iter());
+        (notes.types, notes.of_name) =
+            (outline.types.clone(), NameNotes { is_snapshot: true, meta: meta.clone() });
+    }
+
+    /// Opens its entry, behind the streams' work so far.
+    pub fn open(
+        &mut self,
+        outline: &Outline,
+        meta: &EncodedMeta,
+        cause: Option<Cause>,
+    ) -> Result<Token> {
+        self.describe(outline, meta, cause);
+        let builder = &mut self.builder;
+        builder.signal()?;
+        builder.export.memory = outline.memory.clone();
+        builder.body = outline.contents.body(&Head::of(&builder.manifest))?;
+        let spill = builder.annotate()?;
+        builder.open_in_pool(spill)
+    }
+
+    /// Waits until it is finished, and gives it to the keeper for good. Returns the version, or
+    /// `None` if another live process has the name.
+    pub fn hand_over(
+        mut self,
+        (name, floor): (&Name, u64),
+        outline: &Outline,
+        meta: &EncodedMeta,
+        cause: Option<Cause>,
+    ) -> Result<Option<u64>> {
+        if self.blocks.iter().any(|block| block.segment.parts.is_empty()) {
+            bail!(
+                Unsupported,
+                "this driver lacks VMM, and its other memory ends with its process, so it cannot be \
+                 kept. Leave `keep` out, or publish from the CPU. See `cudashare doctor`."
+            );
+        }
+        let (owner, inherited) = (Owner::get()?, self.builder.inherited().to_vec());
+        // No one learns of this entry. It keeps the sources for as long as the GPU reads them.
+        let entry = self.open(outline, meta, cause)?.entry;
+        let fences: Few<_> =
+            self.builder.manifest.devices.iter_mut().filter_map(|it| it.fence.take()).collect();
+        let progress = || owner.fences.page.progress_of_all(fences.iter().copied());
+        let ended =
+            Deadline::FOREVER.until(|| Ok(Some(progress()).filter(|&it| it != Progress::Pending)));
+        owner.revoke(entry);
+        ended?.filter(|&it| it == Progress::Finished).ok_or_else(incomplete)?;
+        wait_finished(&inherited, &[], Deadline::FOREVER)?;
+
+        let builder = &mut self.builder;
+        builder.manifest.inherited.clear();
+        builder.body = outline.contents.body(&Head::of(&builder.manifest))?;
+        builder.annotate()?;
+        self.blocks.iter().for_each(|block| block.retire());
+        let segments: Few<_> = self.blocks.iter().map(|block| Arc::clone(&block.segment)).collect();
+        keeping::hand_over(name, floor, &builder.body, &segments)
+    }
+}
