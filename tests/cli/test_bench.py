@@ -26,9 +26,10 @@ def test_without_a_gpu_it_runs_the_cpu_parts_and_says_why_it_leaves_out_the_othe
         "channels",
         "sizes",
         "peers",
+        "weights",
         "importing",
     }
-    assert list(report["skipped"]) == ["tokens", "copies", "queues", "mpi", "models"]
+    assert list(report["skipped"]) == ["tokens", "copies", "queues", "mpi", "models", "weights"]
     assert all("needs a GPU" in why for why in report["skipped"].values())
     tables = {table["title"]: table for table in report["tables"]}
     assert {"A token for 1 MB", "1 writer and 2 reading", "2 writing and 1 reader"} < set(tables)
@@ -67,6 +68,69 @@ def test_where_unshare_is_refused_equal_pids_are_left_out_with_the_reason(backen
     targets, skipped = copies(backend, {**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}"})
     assert list(targets) == ["A frame to a reader with no GPU"]
     assert "pid namespaces" in skipped["copies"]
+
+
+def weights(backend, env=None):
+    done = bench("weights", "--json", *QUICK, on=backend, env=env)
+    assert done.stdout, done.stderr
+    report = json.loads(done.stdout)
+    return done, report, {table["title"]: table for table in report["tables"]}
+
+
+def test_weights_are_timed_against_their_targets_and_say_that_they_are_scaled_down(backend):
+    done, report, tables = weights(backend)
+    assert done.returncode == 0 and not report["failed"], done.stderr
+    few = "291 tensors of 1 MB (scaled down from 13.5 GB)"
+    many = "10,000 tensors of 3 MB (scaled down from 4 GB)"
+    ways = ["a dict", "a dict, with no pause", "a dict, after a rest", "a module"]
+    for model, slack, rows in (
+        (few, 1.5, ways),
+        (many, 5, [*ways, "a dict, converted from float32"]),
+    ):
+        pushes = tables[f"{model}, until a waiting worker has them"]
+        ratios = [(ratio["of"], ratio["against"], ratio["target"]) for ratio in pushes["ratios"]]
+        assert ratios == [(row, "a flat copy", 1 / slack) for row in rows]
+        assert all(f"publish: {row}" in pushes["rows"] for row in rows)
+        pause, held = (
+            tables[f"{model}, the {what}"] for what in ("worker's pause", "trainer's snapshots")
+        )
+        has_reducer = model == few or backend != "host"
+        assert [ratio["target"] for ratio in pause["ratios"]] == [30] * has_reducer
+        limits = {limit["of"]: limit["most"] for limit in pause["limits"] + held["limits"]}
+        assert limits == {"update": 2, "at the peak": 2, "at rest": 1}
+        assert 1 <= held["rows"]["at rest"]["median"] < held["rows"]["at the peak"]["median"]
+    if backend == "host":
+        assert "needs a GPU" in report["skipped"]["weights"]
+    else:
+        ratio = tables["Loading 1,000 tensors of 1 MB (scaled down from 4 GB)"]["ratios"][-1]
+        assert (ratio["of"], ratio["against"], ratio["target"]) == (
+            "serve",
+            "a pinned upload",
+            0.85,
+        )
+
+
+# Once in each process, a module is published with the values of another push.
+WRONG_PUSH = """
+import cudashare
+
+def publish(name, x, *, meta, right=cudashare.publish, **options):
+    if not isinstance(x, dict) and meta["turn"] == 2:
+        cudashare.publish, meta = right, {"turn": 1}
+    return right(name, x, meta=meta, **options)
+
+cudashare.publish = publish
+"""
+
+
+def test_wrong_weights_fail_their_row_and_the_command_but_no_other_row(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(WRONG_PUSH)
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.getenv("PYTHONPATH")]))
+    done, report, tables = weights("host", {**os.environ, "PYTHONPATH": path})
+    assert done.returncode == 1 and "push 1 arrived as" in done.stderr
+    assert report["failed"]["weights"].endswith("13.5 GB), a module: the worker has ended")
+    assert len(tables) == 6
+    assert sum("a module" in table["rows"] for table in tables.values()) == 1
 
 
 def test_bad_arguments_are_clear_errors():

@@ -14,9 +14,20 @@ from typing import Any
 
 import cudashare
 
-from .results import UnavailableError, render, summary
+from .results import FailedError, UnavailableError, render, summary
 
-PARTS = ["tokens", "channels", "sizes", "copies", "peers", "queues", "mpi", "models", "importing"]
+PARTS = [
+    "tokens",
+    "channels",
+    "sizes",
+    "copies",
+    "peers",
+    "queues",
+    "mpi",
+    "models",
+    "weights",
+    "importing",
+]
 
 
 def positive(text: str) -> int:
@@ -34,7 +45,7 @@ def arguments() -> argparse.Namespace:
     for flag, default, meaning in [
         ("--rounds", 3, "turns that each method takes"),
         ("--frames", 200, "frames in a turn; the slower parts take a share of them"),
-        ("--max-mb", 1000, "the largest tensor of the sizes and copies parts"),
+        ("--max-mb", 14_000, "the largest tensor of sizes and copies, or model of weights"),
         ("--max-peers", 16, "the most writers or readers of the peers part"),
     ]:
         parser.add_argument(
@@ -69,7 +80,7 @@ def main() -> None:
             print(text, flush=True)
 
     say(", ".join(f"{key} {value or 'none'}" for key, value in machine.items()))
-    tables, skipped = [], {}
+    tables, skipped, failed = [], {}, {}
     for part in dict.fromkeys(options.parts or PARTS):
         try:
             for table in importlib.import_module(f"{__package__}.{part}").measure(run):
@@ -78,12 +89,19 @@ def main() -> None:
         except UnavailableError as why:
             skipped[part] = str(why)
             say(f"\nLeft out of {part}: {why}.")
+        except FailedError as why:
+            failed[part] = str(why)
+            continue
         except EOFError:
             sys.exit(f"A process of the {part} part has failed. Run `cudashare doctor`.")
         if DEVICE == "cuda":
             torch.cuda.empty_cache()
     if options.json:
-        print(json.dumps({"machine": machine, "tables": tables, "skipped": skipped}, indent=2))
+        report = {"machine": machine, "tables": tables, "skipped": skipped, "failed": failed}
+        print(json.dumps(report, indent=2))
+    if failed:
+        whys = (f"Failed in {part}: {why}." for part, why in failed.items())
+        sys.exit(f"{' '.join(whys)} Run `cudashare doctor`.")
 
 
 if __name__ == "__main__":

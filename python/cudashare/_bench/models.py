@@ -1,22 +1,15 @@
-"""4 GB of tensors handed to another process, and loaded by `cudashare serve`.
+"""4 GB of tensors handed to another process.
 
 The reader is new to the memory in every round, but has met the owner and has started CUDA.
 """
 
 from __future__ import annotations
 
-import importlib.util
 import pickle
-import re
-import shutil
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -99,34 +92,6 @@ def per_tensor(tables: dict[int, Table]) -> Table:
     return Table("A model, for each tensor", samples, targets)
 
 
-def measure_loading(run: Run) -> Table:
-    """Both read from the page cache, and neither counts the start of CUDA."""
-    from safetensors.torch import load_file, save_file
-
-    def load(name: str) -> list[float]:
-        torch.cuda.empty_cache()
-        if name == "load_file":
-            return [timed(lambda: len(load_file(path, device="cuda")))[1]]
-        start = "import sys, _cudashare_command as c; sys.exit(c.main())"
-        command = [sys.executable, "-c", start, "serve", run.prefix, path]
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
-            try:
-                said = re.search(rb"loaded in ([\d.]+) s", next(server.stdout or iter(()), b""))
-                if not said:
-                    raise SystemExit("`cudashare serve` did not load the file.")
-                check(last(cudashare.open(run.prefix)["layer.999.weight"]), 1000)
-            finally:
-                server.terminate()
-        settle()
-        return [1000 * float(said[1])]
-
-    with tempfile.TemporaryDirectory() as folder:
-        title, path = "Loading 1,000 tensors", str(Path(folder, "model.safetensors"))
-        save_file(make(1000), path)
-        samples = run.turns(title, ["serve", "load_file"], load)
-    return Table(title, samples, [Target("serve", "load_file", 1)], "ms")
-
-
 def measure(run: Run) -> Iterator[Table]:
     need_gpu()
     if free_bytes() < 3 * BYTES:
@@ -136,8 +101,3 @@ def measure(run: Run) -> Iterator[Table]:
             hand_over(pipe, name, make(10, 4000))
         tables = {count: measure_tree(run, pipe, count) for count in (1000, 10_000)}
     yield from (*tables.values(), per_tensor(tables))
-    if not importlib.util.find_spec("safetensors"):
-        raise UnavailableError("loading a file needs the safetensors package")
-    if shutil.disk_usage(tempfile.gettempdir()).free < 1.1 * BYTES:
-        raise UnavailableError("loading a file needs 4.4 GB in the temporary directory")
-    yield measure_loading(run)

@@ -22,10 +22,16 @@ class Table(NamedTuple):
     samples: dict[str, list[float]]
     targets: Sequence[Target] = ()
     unit: str = "µs"
+    # The most that a row's median should be, to two decimals.
+    limits: Sequence[tuple[str, float]] = ()
 
 
 class UnavailableError(Exception):
     """Says why a part cannot run on this machine."""
+
+
+class FailedError(Exception):
+    """Says which rows went wrong, in a part whose other rows still count."""
 
 
 def summary(table: Table) -> dict[str, Any]:
@@ -44,7 +50,12 @@ def summary(table: Table) -> dict[str, Any]:
             ratio = rows[baseline]["median"] / rows[ours]["median"]
             met = None if target is None else ratio >= target
             ratios.append(dict(of=ours, against=baseline, ratio=ratio, target=target, met=met))
-    return {"title": table.title, "unit": table.unit, "rows": rows, "ratios": ratios}
+    limits = [
+        dict(of=name, most=most, met=round(rows[name]["median"], 2) <= most)
+        for name, most in table.limits
+        if name in rows
+    ]
+    return dict(title=table.title, unit=table.unit, rows=rows, ratios=ratios, limits=limits)
 
 
 def render(table: dict[str, Any]) -> str:
@@ -56,4 +67,8 @@ def render(table: dict[str, Any]) -> str:
         verdict = "met" if row["met"] else "MISSED"
         target = f" (target {row['target']:.3g}: {verdict})" if row["target"] else ""
         lines.append(f"  {row['of']}: {row['ratio']:.2f} times as fast as {row['against']}{target}")
+    for row in table["limits"]:
+        median, verdict = table["rows"][row["of"]]["median"], "met" if row["met"] else "MISSED"
+        target = f"(target {row['most']:.3g} at most: {verdict})"
+        lines.append(f"  {row['of']}: {median:.2f} {table['unit']} {target}")
     return "\n".join(lines)

@@ -102,6 +102,11 @@ def need_gpu() -> None:
         raise UnavailableError("it needs a GPU, and torch sees none")
 
 
+def synchronize() -> None:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+
+
 def free_ram() -> int:
     with open("/proc/meminfo") as lines:
         return next(int(line.split()[1]) << 10 for line in lines if line.startswith("MemAvail"))
