@@ -18,11 +18,7 @@ STEPS = 200
 
 
 def build() -> nn.Module:
-    model = nn.Sequential(nn.Linear(64, 512), nn.Tanh(), nn.Linear(512, 1))
-    # Both travel with the weights, so that the worker can check what it got.
-    model.register_buffer("step", torch.tensor(0))
-    model.register_buffer("answer", torch.zeros(1), persistent=False)
-    return model
+    return nn.Sequential(nn.Linear(64, 512), nn.Tanh(), nn.Linear(512, 1))
 
 
 def train(python: str) -> None:
@@ -37,11 +33,10 @@ def train(python: str) -> None:
             optimizer.zero_grad()
             nn.functional.mse_loss(model(x), x.sum(1, keepdim=True)).backward()
             optimizer.step()
-            with torch.no_grad():
-                model.step.fill_(step)
-                model.answer.copy_(model(probe))
+            # It travels with the weights, so that the worker can check what it got.
+            meta = {"step": step, "answer": model(probe).item()}
             # A snapshot in stream order: the next step changes none of it.
-            cudashare.publish("policy", model, copy=True)
+            cudashare.publish("policy", model, copy=True, meta=meta)
         print(worker.stdout.read().decode(), end="")
     sys.exit(worker.returncode)
 
@@ -50,13 +45,18 @@ def infer() -> None:
     torch.set_grad_enabled(False)
     with torch.device("meta"):
         model = build()
-    probe, version, seen = torch.ones(64, device=DEVICE), 0, 0
+    probe, seen = torch.ones(64, device=DEVICE), 0
     print("ready", flush=True)
-    while not seen or model.step < STEPS:
-        version = cudashare.wait_published("policy", after=version, timeout=60)
-        cudashare.attach("policy", model)
-        torch.testing.assert_close(model(probe), model.answer, rtol=1e-4, atol=1e-4)
+    weights = cudashare.follow("policy", model, timeout=60)
+    while True:
+        answer = model(probe).item()
+        torch.testing.assert_close(answer, weights.meta["answer"], rtol=1e-4, atol=1e-4)
         seen += 1
+        if weights.meta["step"] == STEPS:
+            break
+        # Between batches. It skips to the latest version, and copies nothing.
+        if not weights.update(timeout=60):
+            sys.exit("The trainer has stopped publishing.")
     print(f"On {DEVICE} the worker ran {seen} of {STEPS} versions, and each was whole.")
 
 

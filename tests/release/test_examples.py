@@ -1,7 +1,12 @@
 """The files in examples/ and the README's code run as they stand."""
 
+import contextlib
+import os
 import re
+import signal
 import subprocess
+import time
+from pathlib import Path
 
 import pytest
 
@@ -87,10 +92,64 @@ def test_a_worker_never_sees_half_of_a_training_step(backend):
     assert "and each was whole" in _run(prefix, "push_weights.py", worker)
 
 
+def _changed(folder, script, *replacements):
+    text = (EXAMPLES / script).read_text()
+    for old, new in replacements:
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    (folder / script).write_text(text)
+    return folder / script
+
+
 @pytest.mark.parametrize("backend", ["gpu"])
 def test_control_without_the_snapshot_it_does(backend, tmp_path):
-    script = tmp_path / "in_place.py"
-    script.write_text((EXAMPLES / "push_weights.py").read_text().replace(", copy=True", ""))
+    in_place = (", copy=True", ""), ('follow("policy", model', 'follow("policy", model, copy=True')
+    script = _changed(tmp_path, "push_weights.py", *in_place)
     command = [*machine.prefix(backend), machine.python(machine.default_version()), script]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode and "not close" in done.stderr
+
+
+def _has_processes(group):
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            state, _, its_group, *_ = stat.read_text().rpartition(")")[2].split()
+            if int(its_group) == group and state != "Z":
+                return True
+    return False
+
+
+def _live_weights(backend, script, versions):
+    """Its status and its output, once none of its processes is left."""
+    python = machine.python(machine.default_version())
+    command = [*machine.prefix(backend), python, script, f"--versions={versions}"]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, start_new_session=True, **options) as supervisor:
+        try:
+            output, deadline = supervisor.communicate(timeout=240)[0], time.monotonic() + 5
+            print(output)
+            while _has_processes(supervisor.pid):
+                assert time.monotonic() < deadline, "it has left a process behind"
+                time.sleep(0.05)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(supervisor.pid, signal.SIGKILL)
+    return supervisor.returncode, output
+
+
+@pytest.mark.parametrize(("backend", "versions"), [("host", 8), ("gpu", 100)])
+def test_two_workers_match_each_version_of_a_trainer_while_all_three_are_killed(backend, versions):
+    status, output = _live_weights(backend, EXAMPLES / "live_weights.py", versions)
+    assert status == 0
+    assert re.findall(r"killed (.+)\.", output) == ["worker 1", "the trainer", "worker 2"]
+    assert f"The trainer resumed from step {versions // 2}." in output
+    how = "running on the CPU" if backend == "host" else "replaying a CUDA graph"
+    for worker in 1, 2:
+        assert f"Worker {worker} matched {versions} of {versions} versions, {how}." in output
+
+
+@machine.on_host
+def test_control_a_worker_that_keeps_its_first_weights_does_not_match(backend, tmp_path):
+    stale = "run = capture(model,", "run = capture(__import__('copy').deepcopy(model),"
+    status, output = _live_weights(backend, _changed(tmp_path, "live_weights.py", stale), 8)
+    assert status == 1 and "Worker 2 matched 2 of 8 versions" in output
