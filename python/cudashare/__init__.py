@@ -39,6 +39,7 @@ from ._frameworks.empty import empty, empty_like
 from ._frameworks.pool import pool
 from ._info import Info, info
 from ._models.attach import attach
+from ._models.pretrained import load_pretrained
 from ._paths import cmake_prefix_path
 from ._publish import publish
 from ._shared_stream import SharedStream
@@ -96,6 +97,7 @@ __all__ = [
     "follow",
     "from_pointer",
     "info",
+    "load_pretrained",
     "mpi",
     "open",
     "open_ipc_handle",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from . import _core
+from ._models.configs import with_configs
 from ._models.pairs import publish_pairs
 from .errors import InvalidArgumentError
 
@@ -32,8 +33,10 @@ def publish(
     - With `like`, a module or a dict that has their shapes and dtypes, `x` yields (key, tensor)
       pairs, and only one is held at a time.
 
-    `meta` is a tree with no tensors, which `info`, `follow` and `cudashare ls` give.
+    `meta` is a tree with no tensors, which `info`, `follow` and `cudashare ls` give. For a
+    transformers model, a dict or None gets the configs that `load_pretrained` needs.
     """
+    meta = with_configs(meta, x if like is None else like)
     if like is None and not isinstance(x, Iterator):
         return _core._publish(name, x, (copy, readonly, keep), stream, dtype, meta)
     if copy is False or stream is not None or not isinstance(x, Iterable):

@@ -81,7 +81,7 @@ def test_channels(owner, reader):
 def test_models(owner, reader):
     if reader.version != "2.11":
         pytest.skip("`make venvs` installs transformers beside torch 2.11 alone")
-    attaching, _, pushing = blocks("models")  # test_wrapped_models.py runs the adapter's.
+    loading, _, pushing = blocks("models")  # test_wrapped_models.py runs the adapter's.
     publishing, following = pushing.split("\n\n")
     start = """
         from transformers import AutoModelForCausalLM, GPT2Config
@@ -93,7 +93,7 @@ def test_models(owner, reader):
         "model = AutoModelForCausalLM.from_config(config)",
         "model.lm_head.weight[-1].tolist()",
     )
-    assert owner(f"{build}; cudashare.publish('gpt', model)\n{last}") == reader(attaching + last)
+    assert owner(f"{build}; cudashare.publish('gpt', model)\n{last}") == reader(loading + last)
     assert owner(f"{build}\n{publishing}\n{last}") == reader(following + last)
     owner("cudashare.unpublish('gpt'); cudashare.unpublish('policy')")
 
