@@ -96,8 +96,18 @@ def _standing():
         process.kill()
 
 
+@pytest.fixture(scope="module")
+def _without_leftovers(request, _standing):
+    """An earlier file may have left a token or a name, which would keep `settled()` false."""
+    if "settled(" in request.path.read_text():
+        for process in _standing.values():
+            with contextlib.suppress(OSError, EOFError):
+                if process(f"{SETUP}\ncudashare.empty_cache(); not settled(0.3)"):
+                    process.kill()
+
+
 @pytest.fixture
-def borrow(request, backend, _standing):
+def borrow(request, backend, _standing, _without_leftovers):
     """Lends a process that outlives the test, since importing torch takes seconds."""
     lent = []
     needs_calm = "gate" in request.fixturenames and backend != "host"
