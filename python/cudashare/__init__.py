@@ -8,7 +8,7 @@ import sys as _sys
 from importlib.util import find_spec as _find_spec
 
 # The core needs these later. Importing one then could leave its lock held in a forked child.
-from . import _exit, _streaming, compat, mpi, multiprocessing  # noqa: F401
+from . import _exit, _streaming, _warn, compat, mpi, multiprocessing  # noqa: F401
 from ._core import (
     Array,
     Frame,

@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
 from . import _core
-from ._info import info, note_attach
-from ._models.attach import bind, state_dict_of
-from ._models.composites import is_composite
+from ._models.holders import Bare, Bound
 from ._models.keys import Rename, check_rename
-from ._models.match import Match
-from ._models.modules import slots
-from ._models.refresh import Refresher, refuse_unmappable, synchronize
-from ._models.trees import HeldTree, every_leaf
-from ._types.tags import Unbuilt, noting_unbuilt
 from .errors import (
     CudaError,
     InvalidArgumentError,
@@ -34,92 +25,13 @@ if TYPE_CHECKING:
 _PASSING = KeyboardInterrupt, MemoryError, CudaError, ResourceError, TimeoutError, UnsupportedError
 
 
-class _Bare:
-    """A value with nothing of the user's to bind."""
-
-    def __init__(self, core: _core._Follower) -> None:
-        self._core, self._is_thorough = core, False
-        self.value: Any = None
-
-    def take(self) -> None:
-        if self._core.switch() or self._is_thorough:
-            self.value = self._core.value()
-            self._is_thorough = any(map(is_composite, every_leaf(self.value)))
-
-    def mend(self) -> None:
-        self.value = self._core.value()
-
-
-class _Bound:
-    """A module or a tree of the user's."""
-
-    def __init__(
-        self, core: _core._Follower, target: Any, copy: bool, strict: bool, rename: Rename | None
-    ) -> None:
-        is_module = isinstance(target, sys.modules["torch"].nn.Module)
-        self._tree = None if is_module else HeldTree(target, copy)
-        self._module = self._tree.module if self._tree else target
-        self._core, self._copy, self._strict, self._rename = core, copy, strict, rename
-        self._refresher: Refresher | None = None
-        self.value = target
-
-    def _open(self) -> tuple[dict[Any, Any], dict[str, Any], Unbuilt]:
-        """The tensors by their keys, a tree's other leaves, and what could not be rebuilt."""
-        with noting_unbuilt() as unbuilt:
-            value = self._core.value()
-        if self._tree:
-            return *self._tree.split(value, unbuilt), unbuilt
-        return state_dict_of(self._core.name, value), {}, unbuilt
-
-    def take(self) -> None:
-        if self._refresher:
-            return self._refresh(self._refresher, self._core.switch())
-        if not self._copy:
-            self._core.switch()
-        values, others, unbuilt = self._open()
-        source = None
-        if self._copy:
-            # It may have no tensor at all.
-            with contextlib.suppress(InvalidArgumentError):
-                source = info(values)
-            self._synchronize()
-        else:
-            refuse_unmappable(values.values())
-        options: dict[str, Any] = {"strict": self._strict, "rename": self._rename}
-        match = bind(self._core.name, self._module, values, unbuilt, copy=self._copy, **options)
-        if self._copy:
-            self._synchronize()
-        else:
-            self._refresher = Refresher(match, values)
-        note_attach(self._module, source)
-        if self._tree:
-            self._tree.write_back(others)
-
-    def _synchronize(self) -> None:
-        synchronize(slot.tensor for slot in slots(self._module))
-
-    def _refresh(self, refresher: Refresher, is_other: bool) -> None:
-        if not (is_other or refresher.is_thorough):
-            return refresher.run(None)
-        values, others, unbuilt = self._open()
-        match = Match(self._module, values, unbuilt, False, self._rename)
-        match.check(self._core.name, strict=False)
-        refresher.run(match)
-        if self._tree:
-            self._tree.write_back(others)
-
-    def mend(self) -> None:
-        if self._refresher:
-            self._refresh(self._refresher, is_other=True)
-
-
 class Follower:
     """What `follow` returns.
 
     `value` is the module or the tree. `version` and `meta` are those of the weights that it has.
     """
 
-    def __init__(self, core: _core._Follower, holder: _Bare | _Bound) -> None:
+    def __init__(self, core: _core._Follower, holder: Bare | Bound) -> None:
         self._core, self._holder, self._turn = core, holder, threading.Lock()
         self._taken: tuple[int, Any] = 0, None
 
@@ -157,8 +69,11 @@ class Follower:
             try:
                 if (version := core.next(timeout, is_first)) is None:
                     return False
+                self._holder.check()
                 is_spent = True
                 self._take(version)
+                if is_first:
+                    self._holder.check()
             except _PASSING:
                 is_spent = False
                 raise
@@ -169,12 +84,11 @@ class Follower:
     def _take(self, version: int) -> None:
         before = self._taken
         try:
-            meta = self._core.meta()
-            self._holder.take()
-            self._taken = version, meta
+            taken = version, self._core.meta()
+            self._holder.take(lambda: setattr(self, "_taken", taken))
         except BaseException as error:
-            self._taken = before
             if self._core.undo():
+                self._taken = before
                 self._holder.mend()
             if isinstance(error, NotFoundError):
                 raise PeerDiedError(
@@ -228,7 +142,7 @@ def follow(
         raise InvalidArgumentError("a module or a tree has its framework. Leave `framework` out.")
     core = _core._Follower(name, copy, framework if target is None else "torch")
     try:
-        holder = _Bare(core) if target is None else _Bound(core, target, copy, strict, rename)
+        holder = Bare(core) if target is None else Bound(core, target, copy, strict, rename)
         follower = Follower(core, holder)
         follower._update(timeout, is_first=True)
     except BaseException:

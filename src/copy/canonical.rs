@@ -4,6 +4,7 @@
 //! runs in the order of their least keys. Tensors that share a storage count as tied, and keep
 //! their distances.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::gather::Gather;
@@ -136,8 +137,7 @@ fn pack(
         for &(index, ref range) in &run.storages {
             let padding = || (range.start - sources[index].0.1) / from * to;
             let padding = run.gather.is_none().then(padding).filter(|&it| it <= MAX_PADDING);
-            keeps_offsets[index] = padding.is_some();
-            placed.push((index, offset(range.start)..offset(range.end), padding.unwrap_or(0)));
+            placed.push((index, offset(range.start)..offset(range.end), padding));
         }
         size = offset(run.used.end);
         let (from, to, conversion) = (run.used.clone(), offset(run.used.start), *floats);
@@ -147,11 +147,15 @@ fn pack(
         }
     }
     let head =
-        if placed.iter().any(|(_, at, padding)| at.start < *padding) { HEAD_ROOM } else { 0 };
+        if placed.iter().any(|(_, at, padding)| Some(at.start) < *padding) { HEAD_ROOM } else { 0 };
     moves.iter_mut().for_each(|one| one.to += head);
     gathers.iter_mut().for_each(|(_, to)| *to += head);
+    let mut starts: BTreeSet<_> = placed.iter().map(|(_, at, _)| head + at.start).collect();
     for (index, at, padding) in placed {
-        storages[index] = (place, Some(head + at.start - padding..head + at.end));
+        // Torch takes two storages with one address for the same.
+        let padding = padding.filter(|&it| it == 0 || starts.insert(head + at.start - it));
+        keeps_offsets[index] = padding.is_some();
+        storages[index] = (place, Some(head + at.start - padding.unwrap_or(0)..head + at.end));
     }
     CanonicalBlock { place, size: head + size, moves, gathers }
 }

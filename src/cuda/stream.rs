@@ -246,6 +246,13 @@ impl Stream {
         self.mark(scope)?.wait(deadline)
     }
 
+    /// Waits for all the work of its context, on any stream.
+    pub fn synchronize_context(self) -> Result<()> {
+        let scope = self.gpu.enter()?;
+        let _here = self.visit()?;
+        scope.synchronize()
+    }
+
     /// An event that passes when the stream's work so far has finished.
     pub fn mark(self, scope: &Scope) -> Result<Event> {
         let twin = self.twin(scope);

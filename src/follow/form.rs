@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::Result;
 use crate::cuda::{Uuid, spell_uuid};
 use crate::memory::HEAD_ROOM;
-use crate::wire::{Contents, Dims, Dtype, Head, Layout, Manifest, Node, Types};
+use crate::wire::{Contents, Dims, Dtype, Layout, Manifest, ManifestHead, Node, Types};
 
 const MAX_SHOWN: usize = 5;
 
@@ -14,7 +14,7 @@ pub type Home = Option<Uuid>;
 
 /// A tensor, with no more than must stay the same.
 #[derive(PartialEq)]
-struct Member {
+struct FormTensor {
     dtype: Dtype,
     shape: Dims,
     /// 0 where a stride moves nothing.
@@ -35,7 +35,7 @@ pub struct Span {
 }
 
 pub struct Form {
-    pub head: Head,
+    pub head: ManifestHead,
     pub contents: Contents,
     pub types: Types,
     /// Its storages lie within the windows, and their offsets count from there.
@@ -43,7 +43,7 @@ pub struct Form {
     /// One for each segment.
     pub spans: Vec<Span>,
     /// By path. `None` is a scalar, whose value may change.
-    leaves: BTreeMap<String, Option<Member>>,
+    leaves: BTreeMap<String, Option<FormTensor>>,
 }
 
 pub fn faulty() -> crate::Error {
@@ -53,13 +53,13 @@ pub fn faulty() -> crate::Error {
 impl Form {
     /// The manifest is checked.
     pub fn new(mut manifest: Manifest) -> Result<Self> {
-        let (head, types) = (Head::of(&manifest), manifest.tree.types.clone());
+        let (head, types) = (ManifestHead::of(&manifest), manifest.tree.types.clone());
         let contents = Contents::new(&manifest.storages, &manifest.tree)?;
         let spans = fit_windows(&mut manifest).ok_or_else(faulty)?;
         let mut tensors = manifest.tree.tensors.iter();
         let leaf = |(path, node): (String, &Node)| {
             let layout = (*node == Node::Tensor).then(|| tensors.next()).flatten();
-            (path, layout.map(|layout| Member::new(layout, &manifest)))
+            (path, layout.map(|layout| FormTensor::new(layout, &manifest)))
         };
         let leaves: BTreeMap<_, _> = manifest.tree.paths().into_iter().map(leaf).collect();
         if leaves.values().flatten().count() < manifest.tree.tensors.len() {
@@ -133,7 +133,7 @@ fn fit_windows(
     Some(spans)
 }
 
-impl Member {
+impl FormTensor {
     fn new(layout: &Layout, manifest: &Manifest) -> Self {
         let (storage, is_empty) =
             (&manifest.storages[layout.storage as usize], layout.shape.contains(&0));

@@ -20,6 +20,7 @@ use crate::{Error, Kind, Result};
 
 /// How often the thread looks whether a version has made an earlier one needless.
 const PRUNE_INTERVAL: Duration = Duration::from_millis(5);
+const HEIRS_INTERVAL: Duration = Duration::from_millis(100);
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// A GPU's write wakes no one, so a caller who waits for one sleeps in steps between these.
 const STEPS: [Duration; 2] = [Duration::from_micros(10), Duration::from_millis(1)];
@@ -140,11 +141,7 @@ impl Inbox {
         } else {
             self.end_look();
         }
-        match (self.drop_spent(), retried) {
-            (true, _) => PRUNE_INTERVAL,
-            (_, Some(_)) => RETRY_INTERVAL,
-            _ => Duration::MAX,
-        }
+        self.drop_spent().min(retried.as_ref().map_or(Duration::MAX, |_| RETRY_INTERVAL))
     }
 
     /// A publisher that lives, or that ended in order, takes an ended token out of the link.
@@ -157,15 +154,19 @@ impl Inbox {
         futex::wake_all(&self.looks);
     }
 
-    /// Returns whether a version may yet become needless.
-    fn drop_spent(&self) -> bool {
+    /// Returns how soon another version may become needless.
+    fn drop_spent(&self) -> Duration {
         let mut arrivals = self.arrivals.lock();
         arrivals.prune(&self.name);
         let (spent, held) =
             (std::mem::take(&mut arrivals.spent), arrivals.versions.iter().flatten().count());
         drop(arrivals);
-        drop(spent);
-        held > 1
+        let last = spent.into_iter().filter_map(Arc::into_inner);
+        let inherited: Vec<_> =
+            last.filter_map(|mut it| it.has_heirs().then(|| Arc::new(it))).collect();
+        let pause = if inherited.is_empty() { Duration::MAX } else { HEIRS_INTERVAL };
+        self.arrivals.lock().spent.extend(inherited);
+        if held > 1 { PRUNE_INTERVAL } else { pause }
     }
 
     /// Waits for the thread to deal with what was published before this call, once for each version.

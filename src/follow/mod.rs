@@ -12,6 +12,6 @@ mod form;
 mod version;
 mod inbox;
 mod windows;
-mod follower;
+mod updater;
 
-pub use follower::Follower;
+pub use updater::Updater;

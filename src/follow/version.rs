@@ -6,13 +6,13 @@ use super::form::{Form, Span, faulty};
 use crate::cuda::{Capability, Gpu, Place};
 use crate::lease::{Hold, OwnerConnection, PeerFence, have_finished};
 use crate::memory::Unmapped;
-use crate::os::Deadline;
+use crate::os::{Deadline, Heirs};
 use crate::protocol::MAX_BODY;
 use crate::share::{Description, Listing};
-use crate::wire::{EncodedMeta, Few, Head, Name, Notes, Route, SegmentRef, Token};
+use crate::wire::{EncodedMeta, Few, ManifestHead, Name, Notes, Route, SegmentRef, Token};
 use crate::{Error, Kind, Result};
 
-pub enum Access {
+pub enum VersionData {
     /// Its segments, in the order of its form's spans.
     Mappable(Arc<Form>, Vec<Unmapped>),
     /// Its entry's whole body, for a follower that copies.
@@ -24,9 +24,11 @@ pub struct Version {
     pub meta: EncodedMeta,
     pub is_copy: bool,
     /// Dropped before the hold, so that the owner finds the memory free.
-    pub access: Access,
+    pub data: VersionData,
     pub hold: Arc<Hold>,
     fences: Few<PeerFence>,
+    /// Set where it has CPU memory to map, which a forked child goes on reading.
+    heirs: Option<Heirs>,
 }
 
 /// Makes a name's versions ready, one after another.
@@ -54,21 +56,23 @@ impl Importer {
         let own = head.devices.iter().filter_map(|it| Some(PeerFence::new(&owner, it.fence?)));
         let inherited = head.inherited.iter().map(|&it| PeerFence::inherit(&owner, it, deadline));
         let fences = own.map(Ok).chain(inherited).collect::<Result<_>>()?;
-        let access = match form {
+        let is_on_cpu = form.iter().flat_map(|form| &form.spans).any(|span| span.home.is_none());
+        let heirs = is_on_cpu.then(Heirs::from_now).transpose()?;
+        let data = match form {
             Some(form) => {
                 let import = |(named, &span)| import(&owner, named, span);
                 let segments = head.segments.iter().zip(&form.spans).map(import);
                 let segments = segments.collect::<Result<_>>()?;
-                Access::Mappable(form, segments)
+                VersionData::Mappable(form, segments)
             }
-            None => Access::Openable(body),
+            None => VersionData::Openable(body),
         };
         let (is_copy, meta) = (!notes.causes(1).is_empty(), notes.of_name.meta);
-        Ok(Version { number: listing.version, meta, is_copy, access, hold, fences })
+        Ok(Version { number: listing.version, meta, is_copy, data, hold, fences, heirs })
     }
 
     /// A follower that copies gets no form.
-    fn read(&mut self, body: &[u8]) -> Result<(Head, Notes, Option<Arc<Form>>)> {
+    fn read(&mut self, body: &[u8]) -> Result<(ManifestHead, Notes, Option<Arc<Form>>)> {
         if let Some(form) = &self.form
             && let Some((head, notes)) = form.contents.recognise(&form.head, body)
             && notes.of_name.is_snapshot
@@ -77,7 +81,7 @@ impl Importer {
             return Ok((head, notes, self.form.clone()));
         }
         let Description { manifest, notes, .. } = Description::read_whole(body)?;
-        let head = Head::of(&manifest);
+        let head = ManifestHead::of(&manifest);
         if !self.copies {
             if !notes.of_name.is_snapshot {
                 return Err(use_copy(error!(
@@ -120,6 +124,11 @@ fn import(
 }
 
 impl Version {
+    /// Whether a forked child may still read it. This process will not map it again.
+    pub fn has_heirs(&mut self) -> bool {
+        self.heirs.as_mut().is_some_and(Heirs::any)
+    }
+
     /// `PeerDied` if it never will be.
     pub fn is_finished(&self) -> Result<bool> {
         have_finished(&self.fences, &[])

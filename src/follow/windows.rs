@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::form::{Form, faulty};
-use super::version::{Access, Version};
+use super::version::{Version, VersionData};
 use crate::Result;
-use crate::cuda::{Gpu, Place};
+use crate::cuda::{Gpu, Place, Stream};
 use crate::lease::{Kept, Lease, Publication};
 use crate::memory::{Segment, Unmapped, open_window};
 use crate::os::Mutex;
@@ -20,7 +20,9 @@ pub struct Windows {
 }
 
 fn parts(version: &Version) -> (&Arc<Form>, &[Unmapped]) {
-    let Access::Mappable(form, segments) = &version.access else { unreachable!("it was imported") };
+    let VersionData::Mappable(form, segments) = &version.data else {
+        unreachable!("it was imported")
+    };
     (form, segments)
 }
 
@@ -47,6 +49,10 @@ impl Windows {
 
     fn window(&self, place: Place) -> Option<&Arc<Segment>> {
         self.lease.kept.segments.iter().find(|window| window.place == place)
+    }
+
+    pub fn storages(&self) -> usize {
+        Arc::strong_count(&self.lease) - 1
     }
 
     pub fn shown(&self) -> Arc<Version> {
@@ -78,16 +84,27 @@ impl Windows {
         if is_sound { Ok(is_other) } else { Err(faulty()) }
     }
 
+    /// Waits for each GPU's primary context, since any may read a window as a peer, and for the other
+    /// contexts that this thread is in or that the tensors were given on.
+    fn synchronize(&self, receiver: &dyn Receiver) -> Result<()> {
+        let mut streams = Few::new();
+        for gpu in self.lease.kept.segments.iter().filter_map(|window| window.place.gpu()) {
+            let current = receiver.stream(gpu)?;
+            current.refuse_capture()?;
+            streams.extend([current, Stream::callers_legacy(gpu)]);
+        }
+        if streams.is_empty() {
+            return Ok(());
+        }
+        streams.extend(self.lease.streams());
+        let others = streams.into_iter().map(Stream::or_survivor).filter(|it| !it.is_primary());
+        let primaries = Gpu::all()?.iter().filter(|gpu| gpu.has_context()).map(Stream::legacy);
+        others.chain(primaries).try_for_each(Stream::synchronize_context)
+    }
+
     /// Maps a version that was checked, once no GPU uses the last. A failure leaves the last.
     pub fn switch(&self, next: &Arc<Version>, receiver: &dyn Receiver) -> Result<()> {
-        let mut gpus =
-            self.lease.kept.segments.iter().filter_map(|window| window.place.gpu()).peekable();
-        if gpus.peek().is_some() {
-            gpus.try_for_each(|gpu| receiver.stream(gpu)?.refuse_capture())?;
-            // Any GPU may be reading it as a peer.
-            let mut used = Gpu::all()?.iter().filter(|gpu| gpu.has_context());
-            used.try_for_each(|gpu| gpu.enter()?.synchronize())?;
-        }
+        self.synchronize(receiver)?;
         let show = |version: &Version| {
             let mut segments = parts(version).1.iter();
             segments.try_for_each(|it| self.window(it.place).expect("it was checked").show(it))

@@ -6,14 +6,14 @@ use crate::tensor::Opened;
 use crate::wire::Name;
 use crate::{Result, follow};
 
-pub struct Follower(Local<follow::Follower>);
+pub struct Follower(Local<follow::Updater>);
 
 impl Follower {
     pub fn new(name: &Name, copies: bool) -> Result<Self> {
-        follow::Follower::new(name, copies).map(Local::new).map(Self)
+        follow::Updater::new(name, copies).map(Local::new).map(Self)
     }
 
-    pub fn steps(&self) -> Result<&follow::Follower> {
+    pub fn steps(&self) -> Result<&follow::Updater> {
         self.0.get("follower")
     }
 

@@ -33,8 +33,9 @@ pub use crate::channel::{Completion, DEFAULT_DEPTH, Frame, ReaderOptions};
 pub use crate::copy::{Access, Conversion, DenseBuffer, Float, Payload};
 pub use crate::lease::{KeepAlive, SharedKeepAlive};
 pub use crate::share::{
-    BlankSnapshot, COPY_WARNING, Info, OpenOptions, PublishOptions, ShareOptions, TIME_TO_APPEAR,
-    info, info_and_meta, revoke, stats, unpublish, wait_opened, wait_published, wait_released,
+    BlankSnapshot, COPY_WARNING, Info, OpenOptions, PublishOptions, Recipe, ShareOptions,
+    TIME_TO_APPEAR, info, info_and_meta, last_recipe, revoke, stats, unpublish, wait_opened,
+    wait_published, wait_released,
 };
 
 pub use crate::tensor::{TORCH_CACHE, empty_cache};

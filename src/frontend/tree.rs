@@ -1,13 +1,15 @@
 //! Trees, between a binding's objects and the flat list that crosses the boundary.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::call_streams::CallStreams;
 use super::{Format, StreamChoice, Target, TorchRuntime};
 use crate::Result;
 use crate::cuda::Place;
+use crate::lease::KeepAlive;
 use crate::os::room::{self, Meter};
-use crate::share::{self, BlankSnapshot, PublishOptions, ShareOptions};
+use crate::share::{self, BlankSnapshot, PublishOptions, Recipe, ShareOptions};
 use crate::tensor::{LocalValue, Opened, Receiver, Storage, refusal};
 use crate::wire::{
     Dtype, Layout, MAX_DEPTH, MAX_MANIFEST, MAX_NODES, NODE_ROOM, Name, Node, TENSOR_ROOM, TagText,
@@ -146,6 +148,26 @@ impl ValueBuilder {
 
     pub fn publish_with(self, name: &Name, options: (ShareOptions, PublishOptions)) -> Result<u64> {
         self.streams.run(|pick| share::publish(name, self.value, options, pick))
+    }
+
+    /// [`share::publish_again`], for an empty builder. `stream` is that of the tensors.
+    ///
+    /// # Safety
+    /// As there.
+    #[allow(unsafe_code)]
+    pub unsafe fn publish_again(
+        mut self,
+        name: &Name,
+        (recipe, sources): (Arc<Recipe>, KeepAlive),
+        options: (bool, PublishOptions),
+        stream: &StreamChoice,
+    ) -> Result<u64> {
+        for &gpu in &recipe.outline.gpus {
+            self.streams.add(Place::Gpu(gpu), Some(stream))?;
+        }
+        // SAFETY: the caller's promise.
+        self.streams
+            .run(|pick| unsafe { share::publish_again(name, (recipe, sources), options, pick) })
     }
 
     pub fn tensor_count(&self) -> usize {

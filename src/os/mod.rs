@@ -17,6 +17,7 @@ pub mod stop;
 pub mod trace;
 mod mutex;
 mod fork;
+mod heirs;
 pub mod locks;
 pub mod log;
 pub mod pages;
@@ -31,6 +32,7 @@ pub mod shortage;
 
 pub use deadline::{Deadline, SIGNAL_INTERVAL, check_signals, now, on_signals};
 pub use fork::{Fd, Global, Local, PerProcess, forkings};
+pub use heirs::Heirs;
 pub use hooks::Hooks;
 pub use locks::Lock;
 pub(crate) use log::debug;

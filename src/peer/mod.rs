@@ -33,6 +33,7 @@ pub use reply::reply;
 pub use report::command_of;
 pub use request_socket::{RequestSocket, TIME_TO_ANSWER, bad_answer, owner_gone};
 pub use service::{
-    COPIERS, ChannelHandler, JoinRequest, KEEPERS, ReaderHandler, Service, TRIMS, Watched,
+    COPIERS, ChannelHandler, JoinRequest, KEEPERS, KeeperCall, ReaderHandler, Service, TRIMS,
+    Watched,
 };
 pub use watch::LinkWatch;

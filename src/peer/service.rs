@@ -61,7 +61,9 @@ pub static TRIMS: Hooks<fn(PeerId)> = Hooks::none();
 pub static COPIERS: Hooks<fn(Socket, u32, CopyRequest)> = Hooks::none();
 
 /// Makes this process a keeper. It takes over a connection like the above, with what came on it.
-pub static KEEPERS: Hooks<fn(Socket, u32, KeeperRequest, Vec<Fd>)> = Hooks::none();
+pub static KEEPERS: Hooks<fn(KeeperCall)> = Hooks::none();
+/// The connection, the request's number, the request and its descriptors.
+pub type KeeperCall = (Socket, u32, KeeperRequest, Vec<Fd>);
 
 enum Party {
     /// With the requests that it knows, once it is welcomed. It is never hung up on, whatever it
@@ -268,7 +270,7 @@ impl Service {
                 Some(_) if message.lost_files => refuse("it is out of descriptors: see ulimit -n"),
                 Some(serve) => {
                     let _ = epoll::delete(&self.epoll, &socket);
-                    serve(socket, number, request, message.files);
+                    serve((socket, number, request, message.files));
                     return None;
                 }
                 None => refuse("it is no keeper"),

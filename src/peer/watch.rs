@@ -94,7 +94,8 @@ impl LinkWatch {
     pub fn before_look(&self) -> BeforeLook {
         let changes = self.0.changes.load(Ordering::Relaxed);
         let hears = WATCHERS.lock().hears;
-        let next_look = if hears { Deadline::FOREVER } else { Deadline::after(WITHOUT_INOTIFY) };
+        // A file system may take a watch, and tell of no change.
+        let next_look = Deadline::after(if hears { INTERVAL } else { WITHOUT_INOTIFY });
         BeforeLook { changes, next_look }
     }
 

@@ -20,8 +20,8 @@ use crate::tensor::{
     BlockRequest, Claim, LocalValue, Numbering, PickStream, Storage, View, allocate,
 };
 use crate::wire::{
-    Body, Cause, EntryId, Few, GpuRef, Label, MAX_MANIFEST, Manifest, Name, Node, Notes, PeerId,
-    Route, SegmentId, SegmentRef, StorageRef, TENSOR_ROOM, Token, encode,
+    Body, Cause, EntryId, Few, GpuRef, Label, MAX_MANIFEST, Manifest, Name, Notes, PeerId, Route,
+    SegmentId, SegmentRef, StorageRef, TENSOR_ROOM, Token, Tree, encode,
 };
 
 /// Where a value's storages go.
@@ -79,16 +79,9 @@ impl Drop for ManifestBuilder {
 }
 
 impl ManifestBuilder {
-    /// Describes the storages that stay where they lie, and plans copies of the others.
     #[inline]
-    pub fn new(
-        value: LocalValue,
-        placement: Placement,
-        export: Export,
-        streams: PickStream,
-    ) -> Result<Self> {
-        let (tree, storages) = value.checked()?;
-        let mut this = Self {
+    fn start(tree: Tree, placement: Placement, export: Export) -> Result<Self> {
+        Ok(Self {
             _tidy: reaper::tidy_guard()?,
             owner: Owner::get()?,
             placement,
@@ -104,7 +97,19 @@ impl ManifestBuilder {
             leases: BTreeMap::new(),
             plans: Few::new(),
             body: Vec::new(),
-        };
+        })
+    }
+
+    /// Describes the storages that stay where they lie, and plans copies of the others.
+    #[inline]
+    pub fn new(
+        value: LocalValue,
+        placement: Placement,
+        export: Export,
+        streams: PickStream,
+    ) -> Result<Self> {
+        let (tree, storages) = value.checked()?;
+        let mut this = Self::start(tree, placement, export)?;
         room::ensure(this.manifest.tree.tensors.len() * TENSOR_ROOM)?;
         for storage in &storages {
             let blank = this.blank(storage.place, streams)?;
@@ -134,9 +139,7 @@ impl ManifestBuilder {
     /// One of a published value, whose caller describes it.
     pub(super) fn for_name(name: &Name, readonly: bool) -> Result<Self> {
         let export = Export::of_token(None, u64::MAX, Some(Arc::new(name.clone())));
-        let (mut nothing, placement) = (LocalValue::default(), Placement::default());
-        nothing.tree.nodes.push(Node::None);
-        Self::new(nothing, Placement { readonly, ..placement }, export, &|_| unreachable!())
+        Self::start(Tree::default(), Placement { readonly, ..Placement::default() }, export)
     }
 
     /// Opens the entry, with a block of the pool if it needs one.

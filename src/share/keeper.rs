@@ -9,19 +9,17 @@ use std::time::Duration;
 use super::{Description, Listing, ManifestBuilder, names};
 use crate::Result;
 use crate::memory::{self, Part, own_id};
-use crate::os::{Deadline, Fd, PerProcess, Socket, Ticker, exit, pages};
+use crate::os::{Deadline, Fd, PerProcess, Ticker, exit, pages};
 use crate::owner::{Owner, recall_mappings};
-use crate::peer::{Directory, KEEPER, KEEPERS, VALUE, reply};
+use crate::peer::{Directory, KEEPER, KEEPERS, KeeperCall, VALUE, reply};
 use crate::wire::{KeeperRequest, MAX_MANIFEST, Name, PeerId, Reply, Route};
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
-type Asked = (Socket, u32, KeeperRequest, Vec<Fd>);
-
 pub struct Keeper {
     directory: &'static Directory,
     owner: &'static Owner,
-    requests: Receiver<Asked>,
+    requests: Receiver<KeeperCall>,
     /// Has the readers drop their idle mappings, each of which may pin a whole model.
     recaller: Ticker,
     entries: usize,
@@ -30,12 +28,10 @@ pub struct Keeper {
 
 impl Keeper {
     pub fn start() -> Result<Self> {
-        static REQUESTS: PerProcess<Sender<Asked>> = PerProcess::new();
+        static REQUESTS: PerProcess<Sender<KeeperCall>> = PerProcess::new();
         let ((sender, requests), directory) = (channel(), Directory::get()?);
         REQUESTS.get_or(|| sender);
-        KEEPERS.add(|socket, number, request, files| {
-            REQUESTS.get().map(|to| to.send((socket, number, request, files)));
-        });
+        KEEPERS.add(|call| _ = REQUESTS.get().map(|to| to.send(call)));
         let owner = Owner::get()?;
         if !directory.set_link(KEEPER, KEEPER)? {
             bail!(

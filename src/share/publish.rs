@@ -1,4 +1,5 @@
 //! Publishing a value under a name: in place, as a snapshot, or through the keeper.
+#![allow(unsafe_code)]
 
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use super::{Listing, ShareOptions, keeping, names, pushes, share};
 use crate::Result;
 use crate::copy::{CanonicalLayout, Conversion};
 use crate::cuda::Place;
-use crate::lease::{Kept, Lease};
+use crate::lease::{KeepAlive, Kept, Lease};
 use crate::memory::{PoolBlock, own_id, trim_worn};
 use crate::os::room;
 use crate::peer::{Directory, VALUE};
@@ -49,7 +50,7 @@ pub fn publish(
     }
     keep.then(keeping::require_keeper).transpose()?;
     let known =
-        pushes::recipe(name).filter(|it| it.fits(&value.tree, &value.storages, &conversion));
+        pushes::last_recipe(name).filter(|it| it.fits(&value.tree, &value.storages, &conversion));
     let (recipe, storages) = match known {
         Some(recipe) => (recipe, value.storages),
         None => {
@@ -58,8 +59,34 @@ pub fn publish(
         }
     };
     let mut snapshot = Snapshot::begin(name, &recipe.outline, sharing.readonly, streams)?;
-    snapshot.fill(&recipe, storages)?;
+    snapshot.read_from(storages)?;
+    // SAFETY: the recipe fits those storages.
+    unsafe { snapshot.fill(&recipe, Box::new(())) }?;
     let push = Push { name: name.clone(), floor, meta, keep, cause: Some(Cause::Asked) };
+    push.finish(snapshot, &recipe.outline, Some(Arc::clone(&recipe)))
+}
+
+/// Makes the name's next snapshot by its last `recipe`, with no value to describe and compare.
+///
+/// # Safety
+/// The recipe `is_of_dict`, and `sources` keeps each tensor that it `has_item` for. None is ours.
+pub unsafe fn publish_again(
+    name: &Name,
+    (recipe, sources): (Arc<Recipe>, KeepAlive),
+    (readonly, PublishOptions { meta, keep, .. }): (bool, PublishOptions),
+    streams: PickStream,
+) -> Result<u64> {
+    let push = Push {
+        name: name.clone(),
+        floor: names::floor(name)?,
+        meta,
+        keep,
+        cause: Some(Cause::Asked),
+    };
+    keep.then(keeping::require_keeper).transpose()?;
+    let mut snapshot = Snapshot::begin(name, &recipe.outline, readonly, streams)?;
+    // SAFETY: the caller's promise.
+    unsafe { snapshot.fill(&recipe, sources) }?;
     push.finish(snapshot, &recipe.outline, Some(Arc::clone(&recipe)))
 }
 

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use crate::Result;
-use crate::copy::{CanonicalLayout, Conversion, Filling};
+use crate::copy::{CanonicalLayout, Conversion, Filling, Float};
 use crate::cuda::{Address, Gpu, Place};
 use crate::os::room;
 use crate::tensor::Storage;
-use crate::wire::{Contents, Few, MemoryUse, Node, StorageRef, TENSOR_ROOM, Tree, Types};
+use crate::wire::{Contents, Few, Layout, MemoryUse, Node, StorageRef, TENSOR_ROOM, Tree, Types};
 
 /// A snapshot as its readers see it.
 pub struct Outline {
@@ -49,7 +49,7 @@ pub struct Recipe {
     /// One for each block.
     pub fillings: Vec<Filling>,
     source: Tree,
-    storages: Vec<(Place, Range<usize>)>,
+    pub(super) storages: Vec<(Place, Range<usize>)>,
     conversion: Option<Conversion>,
 }
 
@@ -71,6 +71,28 @@ impl Recipe {
         let fillings = layout.blocks.into_iter().map(Filling::new).collect::<Result<_>>()?;
         let storages = storages.iter().map(|it| (it.place, it.range.clone())).collect();
         Ok(Self { outline, fillings, source, storages, conversion })
+    }
+
+    /// Whether it is of a dict with that many tensors and nothing else, all converted `to` that.
+    pub fn is_of_dict(&self, count: usize, to: Option<Float>) -> bool {
+        let Tree { nodes, tensors, types } = &self.source;
+        (tensors.len(), nodes.len(), types) == (count, 2 * count + 1, &None)
+            && nodes[0] == Node::Dict(count as u32)
+            && self.conversion == to.map(|to| Conversion { to, exempt: Vec::new() })
+    }
+
+    /// Whether the item with that number of such a dict has this str key and this tensor.
+    pub fn has_item(
+        &self,
+        at: usize,
+        key: &[u8],
+        layout: Layout,
+        bytes: (Place, Range<usize>),
+    ) -> bool {
+        let (known, nodes) = (&self.source.tensors[at], &self.source.nodes[1 + 2 * at..]);
+        matches!(nodes, [Node::Str(text), Node::Tensor, ..] if text.as_bytes() == key)
+            && Layout { storage: known.storage, ..layout } == *known
+            && bytes == self.storages[known.storage as usize]
     }
 
     /// Whether every key, scalar, layout and address is what it was made for.

@@ -7,12 +7,13 @@ use super::recipe::{Outline, Recipe};
 use super::{ManifestBuilder, keeping, pushes};
 use crate::Result;
 use crate::cuda::Place;
+use crate::lease::KeepAlive;
 use crate::memory::PoolBlock;
 use crate::os::{Deadline, debug};
 use crate::owner::Owner;
 use crate::protocol::{Progress, incomplete};
 use crate::tensor::{PickStream, Storage, allocate_whole, wait_finished};
-use crate::wire::{Cause, EncodedMeta, Few, Head, Name, NameNotes, Token};
+use crate::wire::{Cause, EncodedMeta, Few, ManifestHead, Name, NameNotes, Token};
 
 pub struct Snapshot {
     builder: ManifestBuilder,
@@ -32,7 +33,7 @@ impl Snapshot {
             builder.device(Place::Gpu(gpu), streams)?;
             builder.stream(Place::Gpu(gpu)).map_or(Ok(()), |stream| stream.refuse_capture())?;
         }
-        pushes::await_turn(name)?;
+        pushes::await_turn(name, outline.memory.bytes())?;
         let blocks = outline.blocks.iter().map(|&(place, size)| allocate_whole(place, size));
         let blocks: Few<_> = blocks.collect::<Result<_>>()?;
         for block in &blocks {
@@ -42,10 +43,9 @@ impl Snapshot {
         Ok(Self { builder, blocks })
     }
 
-    /// Copies on the CPU, and enqueues the GPUs' copies. The recipe fits these storages.
-    pub fn fill(&mut self, recipe: &Arc<Recipe>, mut storages: Few<Storage>) -> Result<()> {
+    /// Goes behind the work on those that are views of ours, and keeps them all.
+    pub fn read_from(&mut self, mut storages: Few<Storage>) -> Result<()> {
         let builder = &mut self.builder;
-        debug!("shares {} storages as a copy, which copy=True asks for", storages.len());
         let mut with_bytes = storages.iter_mut().filter(|storage| !storage.range.is_empty());
         with_bytes.try_for_each(|storage| builder.recognise(storage))?;
         if storages.iter().any(|storage| storage.view.is_some()) {
@@ -53,7 +53,17 @@ impl Snapshot {
         } else {
             builder.export.sources.push(Box::new(storages));
         }
-        builder.export.sources.push(Box::new(Arc::clone(recipe)));
+        Ok(())
+    }
+
+    /// Copies on the CPU, and enqueues the GPUs' copies.
+    ///
+    /// # Safety
+    /// What the recipe reads is kept by `sources`, or was given to `read_from`.
+    pub unsafe fn fill(&mut self, recipe: &Arc<Recipe>, sources: KeepAlive) -> Result<()> {
+        let builder = &mut self.builder;
+        debug!("shares {} storages as a copy, which copy=True asks for", recipe.storages.len());
+        builder.export.sources.push(Box::new((Arc::clone(recipe), sources)));
         // The CPU's block is the first, and is filled while the GPUs work.
         for (filling, block) in recipe.fillings.iter().zip(&self.blocks).rev() {
             // SAFETY: the export keeps the block, the sources and the recipe until the fences pass.
@@ -83,7 +93,7 @@ impl Snapshot {
         let builder = &mut self.builder;
         builder.signal()?;
         builder.export.memory = outline.memory.clone();
-        builder.body = outline.contents.body(&Head::of(&builder.manifest))?;
+        builder.body = outline.contents.body(&ManifestHead::of(&builder.manifest))?;
         let spill = builder.annotate()?;
         builder.open_in_pool(spill)
     }
@@ -118,7 +128,7 @@ impl Snapshot {
 
         let builder = &mut self.builder;
         builder.manifest.inherited.clear();
-        builder.body = outline.contents.body(&Head::of(&builder.manifest))?;
+        builder.body = outline.contents.body(&ManifestHead::of(&builder.manifest))?;
         builder.annotate()?;
         self.blocks.iter().for_each(|block| block.retire());
         let segments: Few<_> = self.blocks.iter().map(|block| Arc::clone(&block.segment)).collect();

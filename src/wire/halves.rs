@@ -13,7 +13,7 @@ use crate::Result;
 
 /// The fields of a [`Manifest`] before its storages.
 #[derive(Serialize, Deserialize)]
-pub struct Head {
+pub struct ManifestHead {
     #[serde(deserialize_with = "at_most::<_, _, 256>")]
     pub devices: Few<GpuRef>,
     #[serde(deserialize_with = "at_most::<_, _, 0>")]
@@ -24,7 +24,7 @@ pub struct Head {
     pub segments: Few<SegmentRef>,
 }
 
-impl Head {
+impl ManifestHead {
     /// The manifest has no origins.
     pub fn of(manifest: &Manifest) -> Self {
         let Manifest { devices, inherited, segments, .. } = manifest;
@@ -51,7 +51,7 @@ impl Contents {
     }
 
     /// The encoding of `Body::Inline`.
-    pub fn body(&self, head: &Head) -> Result<Vec<u8>> {
+    pub fn body(&self, head: &ManifestHead) -> Result<Vec<u8>> {
         let mut body = codec::encode(&Body::<_, ()>::Inline(head))?;
         crate::os::room::ensure(self.0.len())?;
         body.extend(&self.0);
@@ -59,8 +59,10 @@ impl Contents {
     }
 
     /// The rest of a peer's body, if it has these contents, which were `checked` with that head.
-    pub fn recognise(&self, checked: &Head, body: &[u8]) -> Option<(Head, Notes)> {
-        let (Body::<Head, ()>::Inline(head), rest) = postcard::take_from_bytes(body).ok()? else {
+    pub fn recognise(&self, checked: &ManifestHead, body: &[u8]) -> Option<(ManifestHead, Notes)> {
+        let (Body::<ManifestHead, ()>::Inline(head), rest) =
+            postcard::take_from_bytes(body).ok()?
+        else {
             return None;
         };
         let notes = codec::decode(rest.strip_prefix(&self.0[..])?).ok()??;
@@ -88,7 +90,7 @@ mod tests {
     fn the_halves_make_a_body_and_only_the_same_contents_are_recognised() {
         let known = manifest(3, Route::Host);
         let (head, contents) =
-            (Head::of(&known), Contents::new(&known.storages, &known.tree).unwrap());
+            (ManifestHead::of(&known), Contents::new(&known.storages, &known.tree).unwrap());
         assert_eq!(contents.body(&head).unwrap(), Body::Inline(&known).encode());
         let is_recognised = |other: Manifest| {
             let notes = codec::encode(&Notes::default()).unwrap();

@@ -35,7 +35,7 @@ pub use bounded::{Few, at_most, bounded};
 pub use codec::{appended, decode, encode};
 pub use copying::{Cause, CopyRequest, MAX_FENCES_AHEAD, MAX_GPUS_OFFERED, Notes};
 pub use dtype::{DlType, Dtype};
-pub use halves::{Contents, Head};
+pub use halves::{Contents, ManifestHead};
 pub use label::{Label, Meta};
 pub use layout::{Dims, Layout, MAX_DIMENSIONS};
 pub use manifest::{

@@ -3,7 +3,12 @@
 use std::fmt::Write;
 use std::slice::Iter;
 
+use sha2::{Digest, Sha256};
+
 use super::{Node, Tree};
+
+/// A longer path ends in a hash, since each leaf has a copy of its keys.
+const MAX_PATH: usize = 160;
 
 impl Tree {
     /// Each leaf of a checked tree, in order, with a path such as `["layers"][3]`. No two leaves of
@@ -27,7 +32,17 @@ fn walk<'a>(nodes: &mut Iter<'a, Node>, path: &mut String, leaves: &mut Vec<(Str
             _ => _ = write!(path, "{index}"),
         }
         path.push(']');
-        walk(nodes, path, leaves);
+        if path.len() <= MAX_PATH {
+            walk(nodes, path, leaves);
+        } else {
+            let hash = Sha256::digest(&path);
+            let hash = u128::from_be_bytes(std::array::from_fn(|at| hash[at]));
+            walk(
+                nodes,
+                &mut format!("{}…{hash:032x}", &path[..path.floor_char_boundary(64)]),
+                leaves,
+            );
+        }
         path.truncate(length);
     }
 }

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import warnings
+from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
 from .. import _core
 from .._info import info, note_attach
 from .._types.tags import Unbuilt, noting_unbuilt
+from .._warn import warn
 from ..errors import CudaError, InvalidArgumentError, NotShareableError
 from . import bnb, composites
 from .change import Change
@@ -138,10 +139,14 @@ def bind(
     copy: bool,
     strict: bool,
     rename: Rename | None,
+    done: Callable[[Match], object],
+    filled: Container[str] = (),
 ) -> Match:
-    """Gives the module these opened and finished values, or raises and changes nothing."""
-    check_rename(rename)
-    match = Match(module, values, unbuilt, copy, rename)
+    """Gives the module these opened and finished values, or raises and changes nothing.
+
+    `done` is called if the module has changed, even after Ctrl-C. `filled` is that of `Match`.
+    """
+    match = Match(module, values, unbuilt, copy, rename, filled)
     match.check(name, strict)
     change = Change(module, bool(match.extra))
 
@@ -149,10 +154,10 @@ def bind(
         _bind(match, copy, change)
         # A filter may turn the warning into an error.
         if doubts := _doubts(name, module, match):
-            warnings.warn(doubts, stacklevel=5)
+            warn(doubts)
 
     with sys.modules["torch"].no_grad():
-        change.make(work)
+        change.make(work, lambda: done(match))
     return match
 
 
@@ -193,6 +198,9 @@ def attach(
     # It may have no tensor at all.
     with contextlib.suppress(InvalidArgumentError):
         source = info(values) if copy else None
-    bind(name, module, values, unbuilt, copy=copy, strict=strict, rename=rename)
-    note_attach(module, source)
+
+    def done(_: Match) -> None:
+        note_attach(module, source)
+
+    bind(name, module, values, unbuilt, copy=copy, strict=strict, rename=rename, done=done)
     return module

@@ -7,10 +7,10 @@ import contextlib
 import copy
 import functools
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
+from .._warn import warn
 from .modules import Slot
 
 Steps = list[Callable[[], object]]
@@ -77,8 +77,12 @@ class Change:
         self._undo_tensors: Steps = []
         self._undo_states: Steps = []
 
-    def make(self, work: Callable[[], object]) -> None:
-        """Undoes `work` if it raises. After it, an interrupt is raised once the change is whole."""
+    def make(self, work: Callable[[], object], done: Callable[[], object]) -> None:
+        """Undoes `work` if it raises. After it, an interrupt is raised once the change is whole.
+
+        `done` is the last step of a whole change, and may run twice.
+        """
+        self._last += [done, sys.modules["torch"].clear_autocast_cache]
         restore = self._attributes()
         is_final = False
         try:
@@ -89,7 +93,7 @@ class Change:
             # Extra state goes back to modules that have their old tensors again.
             undo = [restore, *self._undo_states, restore, *self._undo_tensors]
             if errors := _insist(self._last if is_final else undo):
-                warnings.warn(f"attach may have left a part changed: {errors[0]!r}", stacklevel=4)
+                warn(f"attach may have left a part changed: {errors[0]!r}")
             raise
 
     def _attributes(self) -> Callable[[], None]:

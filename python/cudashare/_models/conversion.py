@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import sys
 from typing import Any
 
@@ -10,14 +12,26 @@ from .modules import ATTRIBUTE
 from .tensors import is_tensor, storage_of
 
 
-def in_module(state: dict[str, Any]) -> list[Any]:
-    """All but the parameters, and the plain attributes that are views of those."""
-    parameter = sys.modules["torch"].nn.Parameter
+def in_module(found: tuple[Any, dict[str, Any]]) -> list[Any]:
+    """Of a module and its state: all but the parameters, and attributes that are their views."""
+    (module, state), parameter = found, sys.modules["torch"].nn.Parameter
     others = {key: x for key, x in state.items() if not isinstance(x, parameter)}
-    if not any(ATTRIBUTE in key for key in others):
-        return list(others.values())
-    weights = {storage_of(x) for key, x in state.items() if key not in others}
-    return [x for key, x in others.items() if not (ATTRIBUTE in key and storage_of(x) in weights)]
+
+    @functools.cache
+    def storages(kind: str) -> set[int]:
+        return set(map(storage_of, getattr(module, kind)()))
+
+    def is_exempt(key: str, x: Any) -> bool:
+        if ATTRIBUTE in key:
+            return storage_of(x) not in storages("parameters")
+        # A state dict hook may give a parameter or a buffer as another tensor, or another key.
+        path, _, name = key.rpartition(".")
+        with contextlib.suppress(AttributeError):
+            if name in module.get_submodule(path)._buffers:
+                return True
+        return name == "_extra_state" or storage_of(x) in storages("buffers")
+
+    return [x for key, x in others.items() if is_exempt(key, x)]
 
 
 def in_object(x: Any) -> list[Any]:

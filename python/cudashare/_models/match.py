@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Container
 from typing import Any
 
 from .. import _core
@@ -58,7 +59,10 @@ class Match:
         unbuilt: Unbuilt,
         copy: bool,
         rename: Rename | None = None,
+        filled: Container[str] = (),
     ) -> None:
+        """`filled` has the keys that an earlier version gave a value, and so this one too."""
+        self._filled = filled
         # This comes first, since FSDP puts its shards back in place of gathered parameters for it.
         saved = bnb.state_dict(module, to_publish=False)
         self.slots = [
@@ -127,7 +131,7 @@ class Match:
 
     def _keeps(self, key: str, old: Any, new: Any) -> bool:
         """Whether it is the module's own state, or a cache that has another length here."""
-        if key not in self.unsaved or old.is_meta or not is_tensor(new):
+        if key not in self.unsaved or key in self._filled or old.is_meta or not is_tensor(new):
             return False
         is_other = not (old.is_nested or new.is_nested) and old.shape != new.shape
         return bool(is_other or (ATTRIBUTE in key and key not in self.views))

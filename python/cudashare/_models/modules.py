@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,9 @@ from . import bnb
 
 # In the key of a tensor that is neither a parameter nor a buffer. Either side may lack it.
 ATTRIBUTE = "__dict__."
+_SCALARS = frozenset([bool, int, float, str, type(None)])
+# The methods that make a state dict, and that find the slots.
+_SAVERS = "state_dict", "_save_to_state_dict", "get_extra_state", "named_modules"
 
 
 class Slot(NamedTuple):
@@ -57,22 +61,33 @@ def modules(module: Any) -> Iterator[tuple[str, Any]]:
 
 
 def slots(module: Any) -> Iterator[Slot]:
-    torch = sys.modules["torch"]
     for prefix, owner in modules(module):
         for attribute, x in (*owner._parameters.items(), *owner._buffers.items()):
             if x is not None:
                 yield Slot(prefix + attribute, owner, attribute, x)
-        for attribute, value in vars(owner).items():
-            if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-                yield Slot(prefix + ATTRIBUTE + attribute, owner, attribute, value)
-            elif type(value) in (list, tuple, dict) and attribute not in (
-                "_parameters",
-                "_buffers",
-            ):
-                for at, x in value.items() if type(value) is dict else enumerate(value):
-                    if isinstance(x, torch.Tensor) and x.layout == torch.strided:
-                        key = f"{prefix}{ATTRIBUTE}{attribute}[{at!r}]"
-                        yield Slot(key, owner, attribute, x, (at,))
+        yield from _attributes(prefix, owner)
+
+
+@functools.cache
+def _own_attributes() -> frozenset[str]:
+    """Those that every module has. None holds a plain tensor."""
+    return frozenset(vars(sys.modules["torch"].nn.Module()))
+
+
+def _attributes(prefix: str, owner: Any) -> list[Slot]:
+    torch, found, scope, usual = sys.modules["torch"], [], vars(owner), _own_attributes()
+    for attribute in [name for name in scope if name not in usual]:
+        value = scope[attribute]
+        if (kind := type(value)) in _SCALARS:
+            continue
+        if kind in (list, tuple, dict):
+            for at, x in value.items() if kind is dict else enumerate(value):
+                if isinstance(x, torch.Tensor) and x.layout == torch.strided:
+                    key = f"{prefix}{ATTRIBUTE}{attribute}[{at!r}]"
+                    found.append(Slot(key, owner, attribute, x, (at,)))
+        elif isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            found.append(Slot(prefix + ATTRIBUTE + attribute, owner, attribute, value))
+    return found
 
 
 def unsaved(all: Iterable[Slot], saved: dict[str, Any]) -> dict[str, Any]:
@@ -81,8 +96,45 @@ def unsaved(all: Iterable[Slot], saved: dict[str, Any]) -> dict[str, Any]:
     return {s.key: s.tensor for s in all if s.key not in saved and id(s.tensor) not in known}
 
 
+def _saves_as_usual(cls: Any) -> bool:
+    base = sys.modules["torch"].nn.Module
+    return all(getattr(cls, name) is getattr(base, name) for name in _SAVERS)
+
+
+def _gather(
+    prefix: str, owner: Any, saved: dict[str, Any], others: list[Slot], usual: set[type]
+) -> bool:
+    """Adds its state dict and its other slots. False if a hook or a method has a say in that."""
+    scope = vars(owner)
+    if type(owner) not in usual and not _saves_as_usual(type(owner)):
+        return False
+    usual.add(type(owner))
+    has_hooks = scope["_state_dict_hooks"] or scope.get("_state_dict_pre_hooks")
+    if has_hooks or not scope.keys().isdisjoint(_SAVERS):
+        return False
+    for name, x in scope["_parameters"].items():
+        if x is not None:
+            saved[prefix + name] = x
+    for name, x in scope["_buffers"].items():
+        if x is not None and name in scope["_non_persistent_buffers_set"]:
+            others.append(Slot(prefix + name, owner, name, x))
+        elif x is not None:
+            saved[prefix + name] = x
+    others += _attributes(prefix, owner)
+    for name, child in scope["_modules"].items():
+        if child is not None and not _gather(f"{prefix}{name}.", child, saved, others, usual):
+            return False
+    return True
+
+
 def state_of(module: Any) -> dict[str, Any]:
-    """Its state dict, and the tensors that a state dict leaves out. The core calls this."""
-    saved = bnb.state_dict(module, to_publish=True)
-    others = unsaved(slots(module), saved).items()
+    """Its state dict, and the tensors that a state dict leaves out. The core calls this.
+
+    A trainer's push waits for it, so an ordinary module is walked once, and not by `state_dict`.
+    """
+    saved: dict[str, Any] = {}
+    found: list[Slot] = []
+    if not _gather("", module, saved, found, set()):
+        saved, found = bnb.state_dict(module, to_publish=True), list(slots(module))
+    others = unsaved(found, saved).items() if found else ()
     return {**saved, **{k: x for k, x in others if not (ATTRIBUTE in k and x.is_meta)}}

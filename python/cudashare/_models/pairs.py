@@ -11,7 +11,7 @@ from .._frameworks.adapters import dtype_name
 from ..errors import InvalidArgumentError, NotShareableError
 from . import composites, conversion
 from .match import listed
-from .modules import state_of
+from .modules import ATTRIBUTE, state_of
 from .tensors import distinct, identity, is_sharded, is_tensor, storage_of
 
 _FLOATS = "float16", "bfloat16", "float32", "float64"
@@ -26,8 +26,8 @@ def _described(like: object) -> tuple[dict[Any, Any], set[int], list[str]]:
     torch = sys.modules.get("torch")
     if torch and isinstance(like, torch.nn.Module):
         state = state_of(like)
-        others = [k for k, x in state.items() if not isinstance(x, torch.nn.Parameter)]
-        exempt = set(map(id, conversion.in_module(state)))
+        exempt = set(map(id, conversion.in_module((like, state))))
+        others = [key for key, x in state.items() if id(x) in exempt or ATTRIBUTE in key]
         return state, exempt, [key for key in others if is_tensor(state[key])]
     if not (torch and isinstance(like, Mapping)):
         raise InvalidArgumentError(
@@ -117,9 +117,8 @@ def publish_pairs(
     converted = None if dtype is None else _core._float_name(dtype)
     pair = next(pairs, _NOTHING)
     home = sys.modules["torch"].device("cpu") if pair is _NOTHING else _unpack(pair)[1].device
-    snapshot, targets = _core._Snapshot.begin(
-        name, *_layouts(state, exempt, converted, home), *options
-    )
+    items, devices = _layouts(state, exempt, converted, home)
+    snapshot, targets = _core._Snapshot.begin(name, items, devices, *options)
     try:
         # These come first, since one may be a view of a weight.
         own = [k for k in others if not (state[k].is_meta or is_sharded(state[k]))]

@@ -9,7 +9,9 @@ from typing import Any
 from .. import _core
 from ..errors import InvalidArgumentError, UnsupportedError
 from . import composites
-from .match import Match
+from .keys import as_saved
+from .match import Match, listed
+from .modules import slots
 from .tensors import distinct, identity, is_tensor
 
 
@@ -19,8 +21,18 @@ def synchronize(tensors: Iterable[Any]) -> None:
         sys.modules["torch"].cuda.synchronize(device)
 
 
+def forget_casts() -> None:
+    """Inside `torch.autocast`, torch keeps its cast of each parameter."""
+    if torch := sys.modules.get("torch"):
+        torch.clear_autocast_cache()
+
+
 def _is_followed(x: Any) -> bool:
     return not x.numel() or _core._is_mappable(x.data_ptr(), 1)
+
+
+def _start(x: Any) -> int:
+    return next((int(piece.data_ptr()) for piece in composites.dissect(x)[1]), 0)
 
 
 def refuse_unmappable(values: Iterable[Any]) -> None:
@@ -35,7 +47,7 @@ def refuse_unmappable(values: Iterable[Any]) -> None:
 class Refresher:
     """Made once a module is bound to followed memory."""
 
-    def __init__(self, match: Match, values: dict[Any, Any]) -> None:
+    def __init__(self, module: Any, match: Match, values: dict[Any, Any]) -> None:
         # The module's private copies, each with its source.
         self._private: dict[int, tuple[Any, Any]] = {}
         # Pairs that are one tensor in the module, and two as published.
@@ -53,8 +65,25 @@ class Refresher:
         bound = [slot.get() for slot in match.slots if slot.key in match.composites]
         pieces = (piece for x in bound for piece in composites.dissect(x)[1])
         is_sparse = any(x.layout != sys.modules["torch"].strided for x in bound)
+        # Where each of the module's tensors that gets the versions begins.
+        paired = {slot.key for slot in match.slots if id(slot.tensor) in match.paired}
+        self._starts = {
+            s.key: _start(s.tensor) for s in slots(module) if as_saved(s.key, paired) in paired
+        }
         # Whether it needs a new `Match` even for a version whose tree is the same.
         self.is_thorough = bool(match.extra) or is_sparse or not all(map(_is_followed, pieces))
+
+    def check(self, module: Any) -> None:
+        """Refuses a module whose tensors have moved, and so would no longer change."""
+        starts = {
+            slot.key: _start(slot.tensor) for slot in slots(module) if slot.key in self._starts
+        }
+        if moved := [repr(key) for key, start in starts.items() if start != self._starts[key]]:
+            raise InvalidArgumentError(
+                f"these have other memory than follow gave them: {listed(moved)}. That comes of "
+                "`to`, `attach`, or an RNN's `flatten_parameters`. Follow the name again, with "
+                "copy=True if the module needs memory of its own."
+            )
 
     def run(self, match: Match | None) -> None:
         """`match` pairs the module with the version that is mapped, if that is needed."""
@@ -81,3 +110,4 @@ class Refresher:
             synchronize(x for pair in writes for x in pair)
         for owner, _, state in match.extra if match else ():
             owner.set_extra_state(state)
+        forget_casts()

@@ -24,7 +24,7 @@ use crate::wire::Name;
 pub struct ServeOptions {
     /// The name that workers attach to
     name: String,
-    /// A .safetensors file, the index of its shards, or a Hugging Face model folder
+    /// A .safetensors file, the index of its shards, a model folder, or a Hugging Face hub id
     path: PathBuf,
     /// cpu, cuda or cuda:N [default: cuda, or cpu where there is no GPU]
     #[arg(long, value_name = "D")]
@@ -55,7 +55,10 @@ fn serve(options: &ServeOptions) -> Result<()> {
     let (name, start) = (Name::parse(options.name.as_bytes())?, Instant::now());
     share::check_free(&name)?;
     let keep = options.keep.then(share::require_keeper).transpose()?.is_some();
-    let (tensors, meta) = (checkpoint::read(&options.path)?, config::read(&options.path)?);
+    let tensors = checkpoint::read(&options.path)?;
+    let warn =
+        |error: crate::Error| _ = fail("serve", error.and("The weights go without a config."));
+    let meta = config::read(&options.path).map_err(warn).unwrap_or_default();
     let reading = start.elapsed();
     let default = || if cuda::is_absent() { "cpu" } else { "cuda" };
     let place = Place::parse(options.device.as_deref().unwrap_or_else(default), Gpu::current)?;

@@ -22,7 +22,7 @@ pub fn warn_of_copy(message: &str) -> crate::Result<()> {
     daemon::protect();
     let warn = |py: Python| {
         let class = py.import("cudashare.errors")?.getattr("CopyWarning")?;
-        py.import("warnings")?.call_method1("warn", (message, class)).map(drop)
+        py.import("cudashare._warn")?.call_method1("warn", (message, class)).map(drop)
     };
     Python::try_attach(warn).unwrap_or(Ok(())).map_err(|raised| {
         ESCALATED.set(Some((message.into(), raised)));

@@ -50,6 +50,10 @@ impl _Follower {
         unpack(py, py.detach(|| self.core.tensors(options, &self.target))?, self.target.format)
     }
 
+    fn storages(&self) -> PyResult<usize> {
+        Ok(self.core.steps()?.storages())
+    }
+
     fn undo(&self, py: Python) -> PyResult<bool> {
         Ok(py.detach(|| self.core.steps()?.undo(&self.target))?)
     }

@@ -33,6 +33,7 @@ mod create;
 mod frame;
 mod channel;
 mod packed;
+mod repeat;
 mod publishing;
 mod follower;
 mod sharing;

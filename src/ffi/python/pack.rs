@@ -95,6 +95,15 @@ fn torch_of(x: &Object, class: fn(&Torch) -> &Py<PyType>) -> PyResult<Option<&'s
     Ok(x.get_type().is_subclass(class(torch).bind(x.py()))?.then_some(torch))
 }
 
+pub fn is_module(x: &Object) -> PyResult<bool> {
+    Ok(torch_of(x, |torch| &torch.module)?.is_some())
+}
+
+/// The dict that a module is shared as.
+pub fn state_of<'py>(module: &Object<'py>) -> PyResult<Object<'py>> {
+    module.py().import("cudashare._models.modules")?.call_method1("state_of", (module,))
+}
+
 impl<'py> Walker<'py> {
     fn new(builder: ValueBuilder, leaves: Option<Leaves<'py>>) -> Self {
         daemon::protect();
@@ -162,10 +171,10 @@ impl<'py> Walker<'py> {
             self.add_items(Node::List, &items(list)?)
         } else if let Ok(tuple) = x.cast::<PyTuple>() {
             self.add_items(Node::Tuple, tuple)
-        } else if torch_of(x, |torch| &torch.module)?.is_some() {
-            let state =
-                x.py().import("cudashare._models.modules")?.call_method1("state_of", (x,))?;
-            self.exempt("in_module", &state).and_then(|()| self.add(&state))
+        } else if is_module(x)? {
+            let state = state_of(x)?;
+            self.exempt("in_module", (x, &state).into_pyobject(x.py())?.as_any())
+                .and_then(|()| self.add(&state))
         } else {
             self.add_tensor(x)
         }
@@ -173,10 +182,9 @@ impl<'py> Walker<'py> {
 
     fn add_dict(&mut self, dict: &Bound<'py, PyDict>, are_fields: bool) -> PyResult<()> {
         self.exemptions.as_mut().map_or(Ok(()), |exemptions| exemptions.ask_of_dict(dict))?;
-        let items = items(&dict.as_mapping().items()?)?;
-        self.builder.begin(Node::Dict, items.len())?;
-        for item in items {
-            let (key, value) = item.extract()?;
+        let (keys, values) = entries(dict)?;
+        self.builder.begin(Node::Dict, keys.len())?;
+        for (key, value) in keys.iter().zip(values.iter()) {
             let added = self.add(&key).and_then(|()| self.add(&value));
             added.inspect_err(|_| self.path.key(&key, are_fields))?;
         }
@@ -253,6 +261,23 @@ fn items<'py>(list: &Bound<'py, PyList>) -> PyResult<Bound<'py, PyTuple>> {
     // SAFETY: it takes a list, and returns a new reference or null.
     let tuple = unsafe { Bound::from_owned_ptr_or_err(list.py(), PyList_AsTuple(list.as_ptr())) };
     Ok(tuple?.cast_into()?)
+}
+
+/// A snapshot of its keys and values. Thousands of pairs would set Python's garbage collector off.
+pub fn entries<'py>(
+    dict: &Bound<'py, PyDict>,
+) -> PyResult<(Bound<'py, PyList>, Bound<'py, PyList>)> {
+    if dict.is_exact_instance_of::<PyDict>() {
+        // No other code can change the copy between the two calls.
+        let copy = dict.copy()?;
+        return Ok((copy.as_mapping().keys()?, copy.as_mapping().values()?));
+    }
+    let (keys, values) = (PyList::empty(dict.py()), PyList::empty(dict.py()));
+    for item in items(&dict.as_mapping().items()?)? {
+        let (key, value): (Object, Object) = item.extract()?;
+        keys.append(key).and_then(|()| values.append(value))?;
+    }
+    Ok((keys, values))
 }
 
 /// Adds `x` if it is a scalar, and says whether it is.

@@ -1,13 +1,19 @@
 //! What is behind `publish`: a value's way out, and a snapshot that Python fills.
+#![allow(unsafe_code)]
 
 use pyo3::prelude::*;
 
 use super::framework::{Framework, target};
 use super::objects::{Object, adapters, parse};
-use super::pack::{builder, pack, pack_into, pack_to_convert};
+use super::pack::{builder, is_module, pack, pack_into, pack_to_convert, state_of};
+use super::repeat::recognise;
+use super::torch::Torch;
+use super::types::flatten;
 use super::unpack::{unpack, unpack_as};
 use crate::cuda::Place;
-use crate::frontend::{BlankSnapshot, Conversion, Float, PublishOptions, ShareOptions};
+use crate::frontend::{
+    BlankSnapshot, Conversion, Float, PublishOptions, ShareOptions, StreamChoice, last_recipe,
+};
 use crate::os::{Local, Mutex};
 use crate::tensor::{Opened, refusal};
 use crate::wire::{Dtype, EncodedMeta, Few, Layout, Name, Node};
@@ -44,17 +50,32 @@ pub fn _publish(
     meta: Option<&Object>,
 ) -> PyResult<u64> {
     let (name, meta) = (parse(name, Name::parse)?, encode_meta(meta)?);
-    let (copy, readonly, keep) = switches;
-    let (value, conversion) = match dtype.map(float).transpose()? {
-        None => (pack(x, stream)?, None),
-        Some(to) => pack_to_convert(x, stream)
-            .map(|(value, exempt)| (value, Some(Conversion { to, exempt })))?,
+    let ((copy, readonly, keep), to, py) = (switches, dtype.map(float).transpose()?, x.py());
+    let mut options = PublishOptions { meta, conversion: None, keep };
+    // A conversion has to see the module, to know its buffers.
+    let is_module = to.is_none() && is_module(x)? && flatten(x)?.is_none();
+    let x = &if is_module { state_of(x)? } else { x.clone() };
+    if let Some(torch) = Torch::get().filter(|_| copy.unwrap_or(keep || to.is_some()))
+        && let Some(recipe) = last_recipe(&name)
+        && let Some(sources) = recognise(torch, x, &recipe, to)
+    {
+        let (value, known) = (builder(stream)?, (recipe, Box::new(sources) as _));
+        // SAFETY: `recognise` has tested each of them.
+        let publish = || unsafe {
+            value.publish_again(&name, known, (readonly, options), &StreamChoice::Torch(torch))
+        };
+        return Ok(py.detach(publish)?);
+    }
+    let value = match to {
+        None => pack(x, stream)?,
+        Some(to) => {
+            let (value, exempt) = pack_to_convert(x, stream)?;
+            options.conversion = Some(Conversion { to, exempt });
+            value
+        }
     };
-    let options = (
-        ShareOptions { copy, readonly, ..ShareOptions::DEFAULT },
-        PublishOptions { meta, conversion, keep },
-    );
-    Ok(x.py().detach(|| value.publish_with(&name, options))?)
+    let sharing = ShareOptions { copy, readonly, ..ShareOptions::DEFAULT };
+    Ok(py.detach(|| value.publish_with(&name, (sharing, options)))?)
 }
 
 /// A tensor's storage, dtype, shape, strides and offset.

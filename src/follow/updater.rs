@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::inbox::Inbox;
-use super::version::{Access, Version};
+use super::version::{Version, VersionData};
 use super::windows::Windows;
 use crate::lease::reaper;
 use crate::os::{Deadline, Mutex};
@@ -24,12 +24,12 @@ struct Steps {
 }
 
 /// An update is `next`, then `switch` and `tensors` as needed, then `end`. One runs at a time.
-pub struct Follower {
+pub struct Updater {
     inbox: Arc<Inbox>,
     steps: Mutex<Steps>,
 }
 
-impl Follower {
+impl Updater {
     /// With `copies`, it only holds each version for its caller to open.
     pub fn new(name: &Name, copies: bool) -> Result<Self> {
         Ok(Self { inbox: Inbox::open(name, copies)?, steps: Mutex::default() })
@@ -90,8 +90,13 @@ impl Follower {
         }
         let next = steps.next.clone().expect("`next` has found it");
         drop(steps);
-        let Access::Openable(body) = &next.access else { unreachable!("it was not imported") };
+        let VersionData::Openable(body) = &next.data else { unreachable!("it was not imported") };
         open_held((&next.hold, body), (&self.inbox.name, next.number), options, receiver)
+    }
+
+    /// How many storages over the windows are alive.
+    pub fn storages(&self) -> usize {
+        self.steps.lock().windows.as_ref().map_or(0, Windows::storages)
     }
 
     /// Maps what was mapped before `switch`, if that has run, and says whether it has.
@@ -119,7 +124,7 @@ impl Follower {
     }
 }
 
-impl Drop for Follower {
+impl Drop for Updater {
     fn drop(&mut self) {
         self.close();
     }
