@@ -10,6 +10,7 @@ use cudashare::wire::{
 };
 use cudashare::wire::{Cause, CopyRequest, Notes, TagText, Tags};
 use cudashare::wire::{ChannelReport, EntryReport, MemoryUse, ReaderReport, Report, Subject};
+use cudashare::wire::{EncodedMeta, KeeperRequest, NameNotes, Node};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -24,6 +25,7 @@ const FILES: &[&str] = &[
     include_str!("golden/wire-1-copies.txt"),
     include_str!("golden/wire-1-private.txt"),
     include_str!("golden/wire-1-types.txt"),
+    include_str!("golden/wire-1-names.txt"),
 ];
 
 fn golden(name: &str) -> Option<&'static str> {
@@ -166,6 +168,25 @@ fn types() {
 }
 
 #[test]
+fn names() {
+    let meta = EncodedMeta::new(&Tree { nodes: [Node::Int(7)].into(), ..Tree::default() }).unwrap();
+    let mut notes = Notes::default();
+    notes.set_causes([Some(Cause::Followed)].into_iter());
+    notes.of_name = NameNotes { is_snapshot: true, meta: meta.clone() };
+    check([("notes of a name", notes)]);
+    check([(
+        "report with meta",
+        Report { metas: [("a".into(), meta)].into(), ..Report::default() },
+    )]);
+    let (name, sizes) = ("a".to_owned(), vec![90, 1 << 33]);
+    check([
+        ("remove", Request::Keeper(KeeperRequest::Remove { name: name.clone(), up_to: 3 })),
+        ("keep", Request::Keeper(KeeperRequest::Keep { name, publisher: OWNER, after: 2, sizes })),
+    ]);
+    check([("kept", Reply::Kept { version: 3 }), ("not kept", Reply::NotKept)]);
+}
+
+#[test]
 fn a_report() {
     let memory = MemoryUse(vec![(None, 10), (Some([3; 16]), 1 << 33)].into());
     let holders = BTreeMap::from([(Some(OWNER), memory.clone())]);
@@ -197,6 +218,7 @@ fn a_report() {
         entries: subjects.map(entries).into(),
         mapped: [(OWNER, memory)].into(),
         channels: vec![channel],
+        ..Report::default()
     };
     check([("report", report)]);
 }

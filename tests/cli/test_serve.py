@@ -194,3 +194,18 @@ def test_bad_paths_and_options_are_clear_errors(tmp_path):
     assert 'several checkpoints: ["a.safetensors", "b.safetensors"]' in refusal(tmp_path)
     assert "float16, bfloat16" in refusal(tmp_path / "a.safetensors", "--dtype=int8")
     assert '"cuda:N"' in refusal(tmp_path / "a.safetensors", "--device=tpu")
+
+
+def test_keep_loads_and_exits_and_a_follower_takes_the_next_checkpoint(model, backend, tmp_path):
+    (path := tmp_path / "model.safetensors").write_bytes(GOOD)
+    refused = command.run(backend, "serve", "net", path, "--keep")
+    assert refused.returncode == 1 and "`cudashare keep`" in refused.stderr
+    ends = "{key: peek(x) for key, x in f.value.items()}"
+    with command.keeping(backend):
+        assert command.run(backend, "serve", "net", path, "--keep").stdout.startswith("Kept")
+        assert model(f"f = cudashare.follow('net', timeout=0); {ends}") == {"a": {1}, "b": {2}}
+        path.write_bytes(stored(b=(4, 300), a=(3, 100)))
+        (tmp_path / "config.json").write_text('{"é": 1}', "utf-16")
+        assert command.run(backend, "serve", "net", tmp_path, "--keep").returncode == 0
+        assert model(f"f.update(timeout=10), {ends}") == (True, {"a": {3}, "b": {4}})
+        assert model("f.meta") == {"config.json": '{"é": 1}'}

@@ -38,3 +38,11 @@ def serving(backend, *arguments, **options):
         server.line = server.stdout.readline()
         assert server.line.startswith("Serving"), server.line
         yield server
+
+
+@contextlib.contextmanager
+def keeping(backend, **options):
+    """The keeper, once it is ready."""
+    with started(backend, "keep", **options) as keeper:
+        assert keeper.stdout.readline().startswith("Keeping")
+        yield keeper

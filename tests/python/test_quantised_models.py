@@ -384,3 +384,23 @@ def test_a_model_of_quantize_dynamic_is_refused_with_a_remedy(trainer, worker):
     attach = "cudashare.attach('net', net, strict=False)"
     worker.refuses(f"{build}; {attach}", "InvalidArgumentError", "quantise with torchao")
     assert "'0.weight'" in worker("refusal(nn.Sequential(nn.Linear(4, 4)))")
+
+
+@every_kind
+def test_a_follower_gets_each_version_and_dtype_leaves_the_quantised_parts(trainer, worker, kind):
+    push = """
+        net = quantised(kind)
+        cudashare.publish('net', net, dtype=net[0].weight.dtype if kind in BNB else 'bfloat16')
+        output(net)
+    """
+    wanted = trainer(push)
+    assert worker("net = hollow(kind); f = cudashare.follow('net', net); output(net)") == wanted
+    before = worker("addresses(net)")
+    wanted = trainer(push)
+    assert worker("f.update(timeout=10), output(net), addresses(net)") == (True, wanted, before)
+
+    dtypes = "[str(x.dtype) for x in pieces(nn.Sequential(*net[1:])) if x.shape != (WIDTH,)]"
+    for x in "net", "{'in': net.state_dict()}['in']":
+        wanted = trainer(f"cudashare.publish('net', {x}, dtype='float64'); {dtypes}")
+        found = worker(f"net = cudashare.attach('net', hollow(kind)); {dtypes}")
+        assert found == wanted and worker("str(net[0].weight.dtype)") == "torch.float64"

@@ -363,12 +363,12 @@ def test_a_lora_adapter_is_published_alone_as_the_manual_says(with_packages):
         process.start(build, unanswered=True)
     logits = "model(ids).logits.tolist()"
     before = worker("base_weights()")
-    for _ in range(2):
+    for step in attaching, "assert adapter.update()":
         trainer("model(ids, labels=ids).loss.backward()")
         trainer("torch.optim.SGD(model.parameters(), lr=10).step()")
         trainer(publishing)
         assert worker(logits) != trainer(logits)
-        assert not worker("warned(lambda: exec(text, globals()))", text=attaching)
+        assert not worker("warned(lambda: exec(text, globals()))", text=step)
         assert worker(logits) == trainer(logits)
     assert worker("base_weights()") == before
     assert worker("['lora_' in key for key in cudashare.open('adapter')]") == [True] * 8

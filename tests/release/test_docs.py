@@ -13,7 +13,7 @@ PAGES = [machine.ROOT / "README.md", *sorted((machine.ROOT / "docs").glob("*.md"
 # How many blocks of code the tests below run. The `diff` blocks are those of two examples.
 RUN = {
     "README": 1, "channels": 2, "cpp-and-rust": 3, "frameworks": 2,
-    "migrating": 3, "models": 3, "mpi": 2, "operators": 2, "values": 1,
+    "migrating": 3, "models": 2, "mpi": 2, "operators": 2, "values": 1, "weights": 1,
 }  # fmt: skip
 
 
@@ -81,11 +81,10 @@ def test_channels(owner, reader):
 def test_models(owner, reader):
     if reader.version != "2.11":
         pytest.skip("`make venvs` installs transformers beside torch 2.11 alone")
-    loading, _, pushing = blocks("models")  # test_wrapped_models.py runs the adapter's.
-    publishing, following = pushing.split("\n\n")
+    loading, _ = blocks("models")  # test_wrapped_models.py runs the adapter's.
     start = """
         from transformers import AutoModelForCausalLM, GPT2Config
-        config, version = GPT2Config(n_embd=8, n_layer=1, n_head=1), 0
+        config = GPT2Config(n_embd=8, n_layer=1, n_head=1)
     """
     for process in owner, reader:
         process.start(start, unanswered=True)
@@ -94,8 +93,20 @@ def test_models(owner, reader):
         "model.lm_head.weight[-1].tolist()",
     )
     assert owner(f"{build}; cudashare.publish('gpt', model)\n{last}") == reader(loading + last)
-    assert owner(f"{build}\n{publishing}\n{last}") == reader(following + last)
-    owner("cudashare.unpublish('gpt'); cudashare.unpublish('policy')")
+    owner("cudashare.unpublish('gpt')")
+
+
+@on_host
+def test_live_weights(owner, reader):
+    publishing, following = blocks("weights")[0].split("\n\n")
+    push = f"model = torch.nn.Linear(2, 2)\n{publishing}\nmodel.bias.bfloat16().tolist()"
+    start, update = following.split("\n", 1)
+    assert owner(push, n=1) == reader(
+        f"model = torch.nn.Linear(2, 2)\n{start}\nmodel.bias.tolist()"
+    )
+    assert owner(push, n=2) == reader(f"{update}model.bias.tolist()")
+    assert reader("weights.meta") == {"step": 2}
+    owner("cudashare.unpublish('policy')")
 
 
 @on_host

@@ -132,6 +132,28 @@ def test_the_release_sees_objects_as_their_plain_parts(start):
     assert found == (plain, plain, 1)
 
 
+def test_the_release_opens_snapshots_with_meta_and_kept_ones(start, backend):
+    trainer, worker = start("new", "old")
+    push = "cudashare.publish('w', {'b': filled(n), 'a': filled(9)}, copy=True, meta=n, keep=keep)"
+    with command.keeping(backend):
+        for n, keep in enumerate([False, True, False], 1):
+            version = trainer(push, n=n, keep=keep)
+            assert worker("cudashare.wait_published('w'), peek(cudashare.open('w')['b'])") == (
+                version,
+                {n},
+            )
+
+
+def test_a_publisher_of_the_release_wakes_a_wait_and_is_followed_by_copies(start):
+    trainer, worker = start("old", "new", torch=True)
+    worker.start("x = filled(0); f = cudashare.follow('w', x, copy=True, timeout=60); peek(x)")
+    trainer("cudashare.publish('w', filled(1), copy=True)")
+    assert worker.result() == {1}
+    trainer("cudashare.publish('w', filled(2), copy=True)")
+    assert worker("f.update(timeout=10), peek(x)") == (True, {2})
+    worker.refuses("cudashare.follow('w')", "NotShareableError", "copy=True")
+
+
 def test_a_token_with_notes_after_its_manifest_opens(pair):
     owner, reader = pair
     for value in "filled(1), copy=False", "filled(1), copy=True":
