@@ -31,9 +31,13 @@ class Follower:
     `value` is the module or the tree. `version` and `meta` are those of the weights that it has.
     """
 
-    def __init__(self, core: _core._Follower, holder: Bare | Bound) -> None:
-        self._core, self._holder, self._turn = core, holder, threading.Lock()
-        self._taken: tuple[int, Any] = 0, None
+    _core: _core._Follower
+    _holder: Bare | Bound
+    _turn: threading.Lock
+    _taken: tuple[int, Any] = 0, None
+
+    def __init__(self) -> None:
+        raise InvalidArgumentError("cudashare.follow(name, model) makes a Follower. Call that.")
 
     @property
     def name(self) -> str:
@@ -143,7 +147,8 @@ def follow(
     core = _core._Follower(name, copy, framework if target is None else "torch")
     try:
         holder = Bare(core) if target is None else Bound(core, target, copy, strict, rename)
-        follower = Follower(core, holder)
+        follower = object.__new__(Follower)
+        follower._core, follower._holder, follower._turn = core, holder, threading.Lock()
         follower._update(timeout, is_first=True)
     except BaseException:
         core.close()
