@@ -96,6 +96,8 @@ LOOP = """
                 fill(x, 1)
             size = os.write(out, cudashare.share(x, copy=i % 100 == 0 or None).encode())
             cudashare.open(os.read(source, size))
+            # Memory grows with the most entries at one time, which a starved thread would decide.
+            assert i % 100 or eventually(lambda: cudashare.stats()["exports"] < 300, 30)
         del x
         assert settled(5), cudashare.stats()
         gc.collect()
