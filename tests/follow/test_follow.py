@@ -306,6 +306,8 @@ def test_a_snapshot_may_span_the_cpu_and_a_gpu_between_equal_pids(start):
     worker(FOLLOW)
     trainer(push, n=2)
     assert worker("f.update(timeout=10), peek(tree[0]), tree[1].item()") == (True, {2}, 2)
+    # A container's process outlives the one that started it for a moment.
+    trainer("cudashare.unpublish('w')")
 
 
 ONWARD = {

@@ -242,7 +242,7 @@ def test_meta_is_that_of_each_version_and_ls_shows_it_safely(trainer, worker):
     assert (row["meta"], row["kept"]) == (shown, False)
     trainer("cudashare.publish('w', filled(1), meta='\\x1b[2J' * 99)")
     table = command.run("host", "ls").stdout
-    assert "[2J" in table and "\x1b" not in table and len(table) < 1500
+    assert 0 < table.count("[2J") < 10 and "\x1b" not in table
     trainer("cudashare.publish('w', filled(1))")
     assert worker("cudashare.info(cudashare.open('w')).meta") is None
     assert command.ls()["names"][0]["meta"] is None

@@ -235,21 +235,14 @@ def test_rename_gets_plain_keys_and_may_leave_values_out(trainer, worker):
     trainer("net = holding(a=nn.PReLU(init=1), b=nn.PReLU(init=2))")
     trainer("cudashare.publish('net', nested(net))")
     code = """
-        from cudashare._models.attach import bind
-
         def rename(key):
             given.append(key)
             return {"b.weight": "weight"}.get(key)
 
-        given, net, values = [], ddp(nn.PReLU()), cudashare.open("net")
-        match = bind("net", net, values, {}, copy=False, strict=True, rename=rename)
-        given, weights(net), match.published_key
+        given = []
+        given, weights(cudashare.attach("net", ddp(nn.PReLU()), rename=rename))
     """
-    assert worker(code) == (
-        ["a.weight", "b.weight"],
-        [[2]],
-        {"module.weight": "_orig_mod.module.b._orig_mod.weight"},
-    )
+    assert worker(code) == (["a.weight", "b.weight"], [[2]])
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from .tensors import Unusable, is_tensor
 
 _HOME = "bitsandbytes.nn"
 _SETTINGS = "quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4"
+_SETTINGS_STEP = 512
 _STATISTICS = "absmax", "quant_map", "nested_absmax", "nested_quant_map", *_SETTINGS
 
 
@@ -98,7 +99,10 @@ def _statistics(layer: Any, made: dict[int, Any]) -> dict[str, Any]:
         found = {f"weight.{key}": x for key, x in state.as_dict(packed=True).items()}
         if state.nested:
             found["weight.nested_quant_map"] = state.state2.code
-        settings = found[f"weight.quant_state.bitsandbytes__{state.quant_type}"]
+        key = f"weight.quant_state.bitsandbytes__{state.quant_type}"
+        # It is JSON with a float in it. Spaces give every version the same length, for `follow`.
+        spaces = found[key].new_full([-len(found[key]) % _SETTINGS_STEP], ord(" "))
+        settings = found[key] = torch.cat([found[key], spaces])
     elif (scales := _scales(weight, layer)) is None:
         return {}
     else:
