@@ -132,7 +132,9 @@ def test_a_state_dict_does_as_well_as_a_module(trainer, worker, kind):
 
 @pytest.mark.parametrize("kind", ["nf4 nested", "8bit"])
 def test_a_published_module_has_the_keys_and_statistics_of_its_state_dict(trainer, worker, kind):
-    listing = "{k: k.endswith('weight') or x.tolist() for k, x in values.items()}"
+    # The settings are JSON, which a module has with spaces after it.
+    item = "bytes(x.tolist()).rstrip() if '.quant_state.' in k else x.tolist()"
+    listing = f"{{k: k.endswith('weight') or ({item}) for k, x in values.items()}}"
     wanted = trainer(f"{PUBLISH}; values = net.state_dict(); {listing}")
     assert worker(f"values = cudashare.open('net'); {listing}") == wanted
 
