@@ -38,6 +38,16 @@ def test_a_kept_value_outlives_its_publisher_and_a_later_one_goes_on(keeper, sta
 
 
 @on_cuda
+def test_a_keeper_in_a_container_with_no_gpu_serves_two_others(start, tmp_path):
+    env = {"CUDASHARE_DIR": str(tmp_path)}
+    trainer, worker = start(container=True, env=env), start(container=True, env=env)
+    with command.keeping("host", container=True, env={**os.environ, **env}):
+        trainer(KEEP, n=1)
+        assert trainer.exit() == 0
+        assert worker("seen(cudashare.follow('w').value)") == {1}
+
+
+@on_cuda
 def test_it_returns_once_the_snapshot_is_finished(keeper, trainer, worker, gate):
     trainer("x = rows(1)")
     gate.blocks(trainer, "hold(); cudashare.publish('w', refill(x, 2), keep=True)")

@@ -243,6 +243,8 @@ def test_meta_is_that_of_each_version_and_ls_shows_it_safely(trainer, worker):
     trainer("cudashare.publish('w', filled(1), meta='\\x1b[2J' * 99)")
     table = command.run("host", "ls").stdout
     assert 0 < table.count("[2J") < 10 and "\x1b" not in table
+    trainer("cudashare.publish('w', filled(1), meta={'config.json': 'x' * 99, 'step': 7})")
+    assert '"step":7' in command.run("host", "ls").stdout
     trainer("cudashare.publish('w', filled(1))")
     assert worker("cudashare.info(cudashare.open('w')).meta") is None
     assert command.ls()["names"][0]["meta"] is None

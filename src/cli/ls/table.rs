@@ -49,10 +49,17 @@ fn process(row: &ProcessRow) -> [String; 7] {
     [who(&row.who), status.into(), gpus, bytes(shared), bytes(mapped), known(row.tokens), command]
 }
 
+/// A model's configs would fill the cell.
+fn start_of(mut meta: serde_json::Value) -> String {
+    let fields = meta.as_object_mut().into_iter().flatten();
+    fields.filter(|(key, _)| key.ends_with("config.json")).for_each(|(_, text)| *text = "…".into());
+    format!("{:.MAX_COMMAND$}", meta.to_string())
+}
+
 fn value(row: &ValueRow) -> [String; 8] {
     let ([gpus, bytes], version) = (size(&row.size), row.version.to_string());
     let kept = if row.kept { "kept" } else { "no" }.into();
-    let meta = known(row.meta.as_ref().map(|meta| format!("{:.MAX_COMMAND$}", meta.to_string())));
+    let meta = known(row.meta.clone().map(start_of));
     [row.name.clone(), version, who(&row.publisher), gpus, bytes, known(row.readers), kept, meta]
 }
 
