@@ -16,6 +16,10 @@ libfuzzer_sys::fuzz_target!(init: sow("manifest", seeds()), |bytes: &[u8]| {
     match Body::decode_with_notes(bytes) {
         Ok((body, notes)) => {
             assert!(matches!(notes.causes(3).len(), 0 | 3));
+            match notes.of_name.meta.decode() {
+                Ok(meta) => assert_eq!(meta.as_ref().map_or(0, count_tensors), 0),
+                Err(error) => check_refusal(&error, &[Kind::Protocol]),
+            }
             check(&body)
         }
         Err(error) => check_refusal(&error, &[Kind::Protocol]),
@@ -38,6 +42,7 @@ fn seeds() -> Vec<Vec<u8>> {
         Node::None,
     ];
     let meta = Tree { nodes: [&scalars[..], &[Node::None]].concat().into(), ..Tree::default() };
+    let of_name = NameNotes { is_snapshot: true, meta: EncodedMeta::new(&meta).unwrap() };
     let label = Label::new(Some(1), Some(Box::new(meta))).unwrap();
     let spilled = Body::Spilled { segment: id, offset: 0, size: 900, checksum: 1 };
     let mut seeds = vec![spilled.encode()];
@@ -66,6 +71,7 @@ fn seeds() -> Vec<Vec<u8>> {
         let texts = ["[]", "é"].map(|text| TagText(text.into()));
         let tags = Tags { texts: texts[..].into(), nodes: [(0, 1), (0, 0), (10, 1)][..].into() };
         (notes.types, notes.meta_types) = (Some(Box::new(tags.clone())), Some(Box::new(tags)));
+        notes.of_name = of_name.clone();
         notes.set_causes([Some(Cause::Managed), None].into_iter());
         seeds.extend([[&frame[..], &wire::encode(&notes).unwrap()].concat(), frame]);
     }
@@ -103,6 +109,9 @@ fn check_manifest(manifest: &Manifest) {
         assert!(storage.offset.checked_add(storage.size).is_some());
     }
     assert_eq!(count_tensors(&manifest.tree), manifest.tree.tensors.len());
+    let paths = manifest.tree.paths();
+    let tensors = paths.iter().filter(|(_, leaf)| **leaf == Node::Tensor);
+    assert_eq!(tensors.count(), manifest.tree.tensors.len());
     for layout in &manifest.tree.tensors {
         check_layout(layout, &manifest.storages[layout.storage as usize]);
     }
