@@ -83,11 +83,11 @@ impl Inbox {
     }
 
     fn run(&self, mut importer: Importer) {
-        // The token whose import has failed in a way that may pass.
-        let mut retried = None;
+        // Whether the import of the token that was last handled has failed in a way that may pass.
+        let mut retries = false;
         while !self.arrivals.lock().is_closed {
             let before = self.watch.before_look();
-            let look = || self.look(&mut importer, &mut retried);
+            let look = || self.look(&mut importer, &mut retries);
             let Some(pause) = exit::PROCESS.pass(look) else { return };
             if !self.arrivals.lock().is_closed {
                 self.watch.sleep(before, pause);
@@ -102,25 +102,22 @@ impl Inbox {
     }
 
     /// Returns how long it may sleep.
-    fn look(&self, importer: &mut Importer, retried: &mut Option<String>) -> Duration {
+    fn look(&self, importer: &mut Importer, retries: &mut bool) -> Duration {
         // The owner may be waiting for that memory.
         self.drop_spent();
         let (listing, handled) =
             (Listing::read(self.directory, &self.link), self.arrivals.lock().handled.clone());
-        let is_due = |it: &Listing| {
-            Some(&it.token) != handled.as_ref() || Some(&it.token) == retried.as_ref()
-        };
-        let due = listing.ok().flatten().filter(is_due);
-        let was_tried =
-            retried.take().is_some() && due.as_ref().map(|it| &it.token) == handled.as_ref();
-        if let Some(listing) = due {
+        let (is_handled, may_retry) =
+            (|it: &Listing| Some(&it.token) == handled.as_ref(), std::mem::take(retries));
+        if let Some(listing) = listing.ok().flatten().filter(|it| may_retry || !is_handled(it)) {
+            let was_tried = is_handled(&listing);
             let importer = std::cell::RefCell::new(importer);
             let import = || shortage::retrying(|| importer.borrow_mut().import(&listing));
             let arrival = match reaper::tidy_guard().and_then(|_tidy| import()) {
                 Ok(version) => Some(Ok(Arc::new(version))),
                 // A dying owner's GPU memory goes before its socket, so the next try tells.
                 Err(error) if matches!(error.kind, Kind::Timeout | Kind::Resource | Kind::Cuda) => {
-                    *retried = Some(listing.token.clone());
+                    *retries = true;
                     (error.kind != Kind::Timeout && !was_tried).then_some(Err(error))
                 }
                 Err(error) if error.kind != Kind::NotFound => Some(Err(error)),
@@ -141,7 +138,7 @@ impl Inbox {
         } else {
             self.end_look();
         }
-        self.drop_spent().min(retried.as_ref().map_or(Duration::MAX, |_| RETRY_INTERVAL))
+        self.drop_spent().min(if *retries { RETRY_INTERVAL } else { Duration::MAX })
     }
 
     /// A publisher that lives, or that ended in order, takes an ended token out of the link.

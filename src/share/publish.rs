@@ -32,7 +32,7 @@ pub fn publish(
     (sharing, options): (ShareOptions, PublishOptions),
     streams: PickStream,
 ) -> Result<u64> {
-    let (floor, PublishOptions { meta, conversion, keep }) = (names::floor(name)?, options);
+    let PublishOptions { meta, conversion, keep } = options;
     let needs_snapshot = keep || conversion.is_some();
     if needs_snapshot && sharing.copy == Some(false) {
         bail!(
@@ -40,15 +40,14 @@ pub fn publish(
             "`dtype` and `keep` make a snapshot, which copy=False forbids. Leave `copy` out."
         );
     }
+    let push = Push::new(name, meta, keep, Some(Cause::Asked))?;
     if !(needs_snapshot
         || sharing.copy == Some(true) && pushes::deserves_segments(name, &value.tree))
     {
         let sharing = ShareOptions { readers: None, ttl: None, ..sharing };
-        let version =
-            install(name, share(Some((name, &meta)), value, sharing, streams)?, &meta, floor);
-        return version.inspect(|_| pushes::forget(name));
+        let token = share(Some((name, &push.meta)), value, sharing, streams)?;
+        return install(name, token, &push.meta, push.floor).inspect(|_| pushes::forget(name));
     }
-    keep.then(keeping::require_keeper).transpose()?;
     let known =
         pushes::last_recipe(name).filter(|it| it.fits(&value.tree, &value.storages, &conversion));
     let (recipe, storages) = match known {
@@ -62,7 +61,6 @@ pub fn publish(
     snapshot.read_from(storages)?;
     // SAFETY: the recipe fits those storages.
     unsafe { snapshot.fill(&recipe, Box::new(())) }?;
-    let push = Push { name: name.clone(), floor, meta, keep, cause: Some(Cause::Asked) };
     push.finish(snapshot, &recipe.outline, Some(Arc::clone(&recipe)))
 }
 
@@ -76,14 +74,7 @@ pub unsafe fn publish_again(
     (readonly, PublishOptions { meta, keep, .. }): (bool, PublishOptions),
     streams: PickStream,
 ) -> Result<u64> {
-    let push = Push {
-        name: name.clone(),
-        floor: names::floor(name)?,
-        meta,
-        keep,
-        cause: Some(Cause::Asked),
-    };
-    keep.then(keeping::require_keeper).transpose()?;
+    let push = Push::new(name, meta, keep, Some(Cause::Asked))?;
     let mut snapshot = Snapshot::begin(name, &recipe.outline, readonly, streams)?;
     // SAFETY: the caller's promise.
     unsafe { snapshot.fill(&recipe, sources) }?;
@@ -99,7 +90,7 @@ fn install(name: &Name, token: Token, meta: &EncodedMeta, floor: u64) -> Result<
     Ok(version)
 }
 
-/// What becomes of a snapshot once it is filled.
+/// What becomes of a value once it is ready.
 struct Push {
     name: Name,
     floor: u64,
@@ -109,6 +100,13 @@ struct Push {
 }
 
 impl Push {
+    /// It comes before any work, so that a missing keeper costs none.
+    fn new(name: &Name, meta: EncodedMeta, keep: bool, cause: Option<Cause>) -> Result<Self> {
+        let floor = names::floor(name)?;
+        keep.then(keeping::require_keeper).transpose()?;
+        Ok(Self { name: name.clone(), floor, meta, keep, cause })
+    }
+
     fn finish(
         self,
         mut snapshot: Snapshot,
@@ -148,8 +146,7 @@ impl BlankSnapshot {
         (readonly, is_copy, PublishOptions { meta, keep, .. }): (bool, bool, PublishOptions),
         streams: PickStream,
     ) -> Result<Self> {
-        let floor = names::floor(name)?;
-        keep.then(keeping::require_keeper).transpose()?;
+        let push = Push::new(name, meta, keep, is_copy.then_some(Cause::Asked))?;
         tree.check(|index| places.get(index).and(Some(1 << 46)))
             .map_err(|why| error!(NotShareable, "this value cannot be shared: {why}"))?;
         room::ensure(tree.room() + tree.tensors.len() * TENSOR_ROOM)?;
@@ -165,8 +162,6 @@ impl BlankSnapshot {
         let layout = CanonicalLayout::new(tree, &starts, None);
         let outline = Outline::of(&layout)?;
         let snapshot = Snapshot::begin(name, &outline, readonly, streams)?;
-        let push =
-            Push { name: name.clone(), floor, meta, keep, cause: is_copy.then_some(Cause::Asked) };
         Ok(Self { snapshot, outline, layout, push })
     }
 

@@ -139,13 +139,17 @@ def bind(
     copy: bool,
     strict: bool,
     rename: Rename | None,
-    done: Callable[[Match], object],
+    done: Callable[[Match], object] = lambda _: None,
     filled: Container[str] = (),
 ) -> Match:
     """Gives the module these opened and finished values, or raises and changes nothing.
 
     `done` is called if the module has changed, even after Ctrl-C. `filled` is that of `Match`.
     """
+    source = None
+    # It may have no tensor at all.
+    with contextlib.suppress(InvalidArgumentError):
+        source = info(values) if copy else None
     match = Match(module, values, unbuilt, copy, rename, filled)
     match.check(name, strict)
     change = Change(module, bool(match.extra))
@@ -156,8 +160,12 @@ def bind(
         if doubts := _doubts(name, module, match):
             warn(doubts)
 
+    def finish() -> None:
+        note_attach(module, source)
+        done(match)
+
     with sys.modules["torch"].no_grad():
-        change.make(work, lambda: done(match))
+        change.make(work, finish)
     return match
 
 
@@ -194,13 +202,5 @@ def attach(
     values = state_dict_of(name, values)
     # A publisher that dies before its weights are finished must not leave a half-updated model.
     _core.wait(values)
-    source = None
-    # It may have no tensor at all.
-    with contextlib.suppress(InvalidArgumentError):
-        source = info(values) if copy else None
-
-    def done(_: Match) -> None:
-        note_attach(module, source)
-
-    bind(name, module, values, unbuilt, copy=copy, strict=strict, rename=rename, done=done)
+    bind(name, module, values, unbuilt, copy=copy, strict=strict, rename=rename)
     return module

@@ -6,15 +6,12 @@ error the core maps the last version again, and `mend` brings the rest back.
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from .. import _core
-from .._info import info, note_attach
 from .._types.tags import Unbuilt, noting_unbuilt
-from ..errors import InvalidArgumentError
 from .attach import bind, state_dict_of
 from .composites import is_composite
 from .keys import Rename
@@ -81,11 +78,7 @@ class Bound:
         if not self._copy:
             self._core.switch()
         values, others, unbuilt = self._open()
-        source = None
         if self._copy:
-            # It may have no tensor at all.
-            with contextlib.suppress(InvalidArgumentError):
-                source = info(values)
             self._synchronize()
         else:
             refuse_unmappable(values.values())
@@ -93,21 +86,22 @@ class Bound:
         def finish(match: Match) -> None:
             if self._tree:
                 self._tree.write_back(others)
-            self._filled = {
-                key for key, old, _ in match.pairs.values() if old.is_meta
-            } | self._filled
-            note_attach(self._module, source)
+            self._filled |= {key for key, old, _ in match.pairs.values() if old.is_meta}
             done()
             if self._copy:
                 self._synchronize()
 
-        options: dict[str, Any] = {
-            "copy": self._copy,
-            "strict": self._strict,
-            "rename": self._rename,
-        }
-        name, filled = self._core.name, self._filled
-        match = bind(name, self._module, values, unbuilt, done=finish, filled=filled, **options)
+        match = bind(
+            self._core.name,
+            self._module,
+            values,
+            unbuilt,
+            copy=self._copy,
+            strict=self._strict,
+            rename=self._rename,
+            done=finish,
+            filled=self._filled,
+        )
         if not self._copy:
             self._refresher = Refresher(self._module, match, values)
 
